@@ -14,8 +14,7 @@ from typing import Any
 
 import requests
 
-from sglang_spec.cli import models
-from sglang_spec.cli.bench import prompts
+from sglang_spec.cli import models, prompts
 from sglang_spec.cli.bench.sample import Sampling, sample
 from sglang_spec.policy import compression
 from sglang_spec.policy.lookup import Lookup

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_spec.cli import cores, launch, models
-from sglang_spec.cli.bench import prompts, table
+from sglang_spec.cli import cores, launch, models, prompts
+from sglang_spec.cli.bench import table
 from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results

@@ -42,6 +42,8 @@ class Status(msgspec.Struct):
     drafters: list[DrafterLink] = []
     targets: list[Any] = []
     kv_tokens: int = 0
+    parse: dict[str, Any] | None = None
+    dspark: str | None = None
 
 
 def parse_url(text: str) -> str:

@@ -1,8 +1,8 @@
-"""One streamed /generate request, and when each of its tokens came."""
+"""One /generate request, and when each of its tokens came."""
 
 import dataclasses
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -21,6 +21,8 @@ class Request:
     temperature: float = 0.0
     seed: int = 0
     ignore_eos: bool = False
+    rid: str | None = None
+    custom_params: Mapping[str, object] | None = None
 
 
 @dataclasses.dataclass
@@ -76,8 +78,11 @@ async def generate(
     client: Client,
     request: Request,
     on_chunk: Callable[[Answer], None] | None = None,
+    *,
+    stream: bool = True,
 ) -> Answer:
-    body = _body(request)
+    """Without `stream` the tokens have no times of their own, and both sides save work."""
+    body = _body(request, stream)
     answer = Answer(request, sent=time.perf_counter())
     try:
         async with session.post(
@@ -85,7 +90,7 @@ async def generate(
         ) as response:
             if response.status != 200:
                 client.check("/generate", response.status, await response.read())
-            async for now, event in _events(response.content):
+            async for now, event in (_events if stream else _whole)(response.content):
                 _take(answer, now, msgspec.json.decode(event, type=_Chunk))
                 if on_chunk:
                     on_chunk(answer)
@@ -96,7 +101,7 @@ async def generate(
     return answer
 
 
-def _body(request: Request) -> bytes:
+def _body(request: Request, stream: bool) -> bytes:
     sampling: dict[str, object] = {
         "max_new_tokens": request.max_new_tokens,
         "temperature": request.temperature,
@@ -104,9 +109,15 @@ def _body(request: Request) -> bytes:
     }
     if request.temperature > 0:
         sampling["sampling_seed"] = request.seed
-    return msgspec.json.encode(
-        {"input_ids": list(request.input_ids), "sampling_params": sampling, "stream": True}
-    )
+    if request.custom_params:
+        sampling["custom_params"] = request.custom_params
+    body = {"input_ids": list(request.input_ids), "sampling_params": sampling, "stream": stream}
+    return msgspec.json.encode(body | {"rid": request.rid} if request.rid else body)
+
+
+async def _whole(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
+    data = await content.read()
+    yield time.perf_counter(), data
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:

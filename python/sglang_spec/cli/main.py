@@ -11,12 +11,19 @@ from types import ModuleType
 from sglang_spec import __version__
 from sglang_spec.cli import demo, doctor
 from sglang_spec.cli.bench import command as bench
+from sglang_spec.cli.calibrate import command as calibrate
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import command as plan
 from sglang_spec.cli.terminal import printable
 
 # Each has a docstring, `add_arguments(parser)` and `run(args) -> int`.
-COMMANDS: dict[str, ModuleType] = {"demo": demo, "bench": bench, "plan": plan, "doctor": doctor}
+COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
+    "bench": bench,
+    "plan": plan,
+    "doctor": doctor,
+    "calibrate": calibrate,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -50,6 +50,9 @@ class Tokenizer:
             raise ValueError(f"the model's chat template refuses it: {error}") from None
         return list(tokenizer.encode(text, add_special_tokens=False))
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
     def vocabulary(self) -> tuple[dict[str, int], set[int]]:
         """Every token's id, and the ids of the added tokens."""
         return self._tokenizer.get_vocab(), set(self._tokenizer.get_added_vocab().values())

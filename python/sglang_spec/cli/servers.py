@@ -43,7 +43,8 @@ def free_port() -> int:
 class Server:
     """One `sglang.launch_server` and its children. `with` starts and stops it.
 
-    `env` adds to our environment. A stopped server can be started again, on the same port.
+    `env` adds to our environment, or with None takes from it. A stopped server can be started again,
+    on the same port.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Server:
         cores: Sequence[int] | None = None,
         log: Path,
         port: int | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
     ) -> None:
         self.model = model
         self.flags = tuple(flags)
@@ -97,6 +98,7 @@ class Server:
         warden = [sys.executable, "-m", "sglang_spec.cli.warden", str(os.getpid()), cores]
         server = [sys.executable, "-m", "sglang.launch_server", "--model-path", self.model]
         server += ["--host", HOST, "--port", str(self.port), *self.flags]
+        env = {**os.environ, "PYTHONUNBUFFERED": "1", **self._env}
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("wb" if self._pid is None else "ab") as log:
             self._warden = subprocess.Popen(
@@ -104,7 +106,7 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **self._env},
+                env={name: value for name, value in env.items() if value is not None},
                 start_new_session=True,
             )
         assert self._warden.stdout is not None

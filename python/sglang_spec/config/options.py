@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+from msgspec.structs import asdict
+
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import DEFAULT_ADDRESS, Address, parse_addresses
 from sglang_spec.config.declare import (
@@ -17,11 +19,23 @@ from sglang_spec.config.declare import (
     number,
     option,
 )
+from sglang_spec.config.parse import (
+    MAX_GAP,
+    MIN_GAP,
+    SCORES,
+    THRESHOLDS,
+    Judging,
+    Score,
+    is_same_model,
+    parse_verdicts,
+    read_calibration,
+)
 
 ALGORITHM = "SPECTRE"
 DEFAULT_NUM_STEPS = 7
 MAX_NUM_STEPS = 16
 MAX_DRAFT_TOKENS = 32
+_JUDGING = Judging()
 
 
 def _word_or_share(*words: str) -> Callable[[str], str | float]:
@@ -37,6 +51,10 @@ def _word_or_share(*words: str) -> Callable[[str], str | float]:
     return parse
 
 
+def parse_layers(text: str) -> tuple[int, ...]:
+    return tuple(sorted({int(number(int, 0, 1000)(part)) for part in text.split(",")}))
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     role: Role | None = choice(None, "target|draft", "Whether this server verifies or drafts.")
@@ -49,7 +67,8 @@ class Options:
     )
     drafters: tuple[Address, ...] = option(
         (DEFAULT_ADDRESS,),
-        "The drafters. A DNS name stands for all its addresses.",
+        "The drafters. A DNS name stands for all its addresses. With a DSpark head, the default "
+        "is none.",
         parse=parse_addresses,
         metavar="URL[,URL]",
         role="target",
@@ -151,15 +170,90 @@ class Options:
         False, "On a GPU server with no role, give seeded requests the text that a target gives."
     )
     dspark_path: str | None = option(
-        None, "Reserved for DSpark heads; refused today.", parse=str, metavar="DIR", role="target"
+        None,
+        "Also draft with this DSpark head: a folder, or a name on the Hub.",
+        parse=str,
+        metavar="DIR",
+        role="target",
+    )
+    record_path: str | None = option(
+        None,
+        "Write the tokens and hidden states of each request whose `rid` is a number to this "
+        "folder. `sglang-spec train dspark` sets it.",
+        parse=str,
+        metavar="DIR",
+        role="target",
+    )
+    record_layers: tuple[int, ...] = option(
+        (), "The layers to record, from 0.", parse=parse_layers, metavar="N[,N]", role="target"
     )
     parse: Literal["off", "request", "all"] = choice(
-        "off", "off|request|all", "Reserved for PARSE; only `off` is accepted today.", role="target"
+        "off",
+        "off|request|all",
+        "PARSE, which changes answers: for requests that ask for it, or for all that do not refuse.",
+        role="target",
+    )
+    parse_calibration: str | None = option(
+        None,
+        "From `sglang-spec calibrate parse`. It sets the next five options.",
+        parse=str,
+        metavar="FILE",
+        role="target",
+    )
+    parse_score: Score = choice(
+        _JUDGING.score,
+        "|".join(SCORES),
+        "Judge a prefix by the target's likelihood of its worst segment, or by asking the target.",
+        role="target",
+    )
+    parse_threshold: float | None = option(
+        None,
+        "The least score that passes. Without it: "
+        + ", ".join(f"{value} for `{score}`" for score, value in THRESHOLDS.items())
+        + ".",
+        parse=number(float, 0, 1),
+        metavar="SHARE",
+        role="target",
+    )
+    parse_question: str = option(
+        _JUDGING.question, "What the target is asked.", parse=str, metavar="TEXT", role="target"
+    )
+    parse_verdicts: tuple[str, str] = option(
+        _JUDGING.verdicts,
+        "The replies for right and for wrong.",
+        parse=parse_verdicts,
+        metavar="YES,NO",
+        role="target",
+    )
+    parse_gap: int = option(
+        _JUDGING.gap,
+        "Most tokens between two boundaries.",
+        parse=number(int, MIN_GAP, MAX_GAP),
+        metavar="N",
+        role="target",
+    )
+    parse_rows: int = option(
+        512,
+        "Most tokens in one judging pass, suffixes included. Other requests decode between passes.",
+        parse=number(int, 16, 4096),
+        metavar="N",
+        role="target",
+    )
+    parse_max_draft: int = option(
+        4096,
+        "A request whose draft grows longer takes the exact path.",
+        parse=number(int, 1, 2**18),
+        metavar="N",
+        role="target",
     )
     access: Access = dataclasses.field(default_factory=Access)
     # SGLang's own flags set these two: the longest draft, and the most rows for one request.
     num_steps: int = DEFAULT_NUM_STEPS
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
+
+    @property
+    def judging(self) -> Judging:
+        return Judging(*(getattr(self, f"parse_{name}") for name in Judging.__struct_fields__))
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -185,16 +279,38 @@ def read_options(args: argparse.Namespace) -> Options:
     if role is None:
         return Options(**values)
     _read_zmq_spelling(values, "listen" if role == "draft" else "drafters")
+    if ("dspark_path" in values or "record_path" in values) and values.get("parse", "off") == "off":
+        values.setdefault("drafters", ())
     access = Access(**{f.name: values.pop(f.name) for f in flags_of(Access) if f.name in values})
-    options = Options(**values, access=access)
-    if options.dspark_path is not None:
-        raise ConfigError("This release cannot serve DSpark heads: remove --spectre-dspark-path.")
-    if options.parse != "off":
-        raise ConfigError("This release has no PARSE: remove --spectre-parse.")
+    options = Options(**values, **_calibrated(values, args), access=access)
+    if bool(options.record_path) != bool(options.record_layers):
+        raise ConfigError("--spectre-record-path and --spectre-record-layers go together.")
+    if options.record_path and options.dspark_path:
+        raise ConfigError("Give --spectre-record-path or --spectre-dspark-path, not both.")
     if role == "draft" and options.state == "shadow":
         raise ConfigError("Only a target can shadow: use --spectre-state on or paused.")
     access.validate(role, options.addresses)
     return options
+
+
+def _calibrated(values: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    """The options that PARSE's calibration file sets."""
+    given = [
+        flag.spelling for flag in FLAGS if flag.name.startswith("parse_") and flag.name in values
+    ]
+    if given and values.get("parse", "off") == "off":
+        raise ConfigError(f"{given[0]} needs --spectre-parse request or all.")
+    if (file := values.get("parse_calibration")) is None:
+        return {}
+    calibration, model = read_calibration(file), str(getattr(args, "model_path", ""))
+    if not is_same_model(calibration.model, model):
+        raise ConfigError(f"{file} is for {calibration.model}, not {model}: calibrate again.")
+    if calibration.judging is None:
+        raise ConfigError(f"{file} found no threshold both safe and faster: leave PARSE off.")
+    settings = {f"parse_{name}": value for name, value in asdict(calibration.judging).items()}
+    if clash := next((f for f in FLAGS if f.name in settings and f.name in values), None):
+        raise ConfigError(f"Remove {clash.spelling}, which {file} sets.")
+    return settings
 
 
 def _check_role(role: Role | None, algorithm: str | None, given: list[Flag]) -> None:

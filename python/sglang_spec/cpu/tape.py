@@ -80,7 +80,10 @@ class Recorder(TorchDispatchMode):
 
 
 class Tape:
-    """A recorded function of token ids [tokens] and positions [tokens], giving [tokens, width]."""
+    """A recorded function of token ids [tokens] and positions [tokens].
+
+    It gives [tokens, width], or such tensors in tuples and lists.
+    """
 
     def __init__(self, forward: Callable[[torch.Tensor, torch.Tensor], Any], tokens: int) -> None:
         # In inference mode, operators such as `reshape` would hide whether they copy.
@@ -95,7 +98,7 @@ class Tape:
                     Recorder.active = None
         self._memory = recorder.memory
         self._ops = (Op * len(recorder.ops))(*recorder.ops)
-        self._output = self._whole_buffer(output, tokens)
+        self._output = _each(output, lambda part: self._whole_buffer(part, tokens))
 
     def _whole_buffer(self, output: Any, tokens: int) -> torch.Tensor:
         if isinstance(output, torch.Tensor) and output.dim() == 2 and len(output) == tokens:
@@ -105,9 +108,15 @@ class Tape:
                     return whole[:, : output.shape[1]]
         raise NotRecordable("its result is not one kernel's output")
 
-    def replay(self, ids: torch.Tensor, positions: torch.Tensor, step: Step) -> torch.Tensor:
+    def replay(self, ids: torch.Tensor, positions: torch.Tensor, step: Step) -> Any:
         step.rows = tokens = len(ids)
         self._inputs[0, :tokens] = ids
         self._inputs[1, :tokens] = positions
         library().run(self._ops, len(self._ops), step)
-        return self._output[:tokens].clone()
+        return _each(self._output, lambda whole: whole[:tokens].clone())
+
+
+def _each(output: Any, change: Callable[[Any], torch.Tensor]) -> Any:
+    if isinstance(output, tuple | list):
+        return type(output)(_each(part, change) for part in output)
+    return change(output)

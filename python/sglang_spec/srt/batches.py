@@ -1,6 +1,8 @@
 """Forward passes that belong to no user's request: draft steps, and the cost profile."""
 
+import copy
 import dataclasses
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +61,17 @@ def _counts_of_all_ranks(mode: Any, requests: int, tokens: int) -> dict[str, Any
         "is_extend_in_batch": mode.is_extend(),
         "can_run_decode_cuda_graph": mode.is_decode(),
     }
+
+
+def part_of(batch: ScheduleBatch, places: list[int]) -> ScheduleBatch:
+    """Some of the requests of a batch that is in its forward pass. The batch stays as it is."""
+    part = copy.copy(batch)
+    # By now the penalties are out of the batch, but filtering still turns to them.
+    nobody = types.SimpleNamespace(filter=lambda _places: None)
+    part.sampling_info = dataclasses.replace(batch.sampling_info, penalizer_orchestrator=nobody)
+    part.filter_batch(keep_indices=places)
+    part.sampling_info.penalizer_orchestrator = None
+    return part
 
 
 def to_forward(batch: ScheduleBatch, runner: Any) -> ForwardBatch:

@@ -78,6 +78,8 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
             )
         if args.max_running_requests is None and not on_cpu:
             args.max_running_requests = GPU_RUNNING_REQUESTS * groups
+        if options.record_path:
+            args.disable_cuda_graph = True  # a graph does not return the last hidden states
         steps, width = _size_drafts(args, on_cpu)
         return dataclasses.replace(options, num_steps=steps, num_draft_tokens=width)
     # Any algorithm at all would make SGLang replace the worker that serves the drafter's users.

@@ -77,6 +77,10 @@ def _scopes(options: Options) -> set[Scope]:
     scopes: set[Scope] = {"cpu"} if platform.is_active() else set()
     if options.role is not None:
         scopes |= {"roles", options.role}
+    if options.dspark_path or options.record_path:
+        scopes.add("features")
+    if options.parse != "off":
+        scopes.add("parse")
     # A drafter's own users keep the sampler that they had.
     if "cpu" in scopes or options.role == "target" or options.invariant_sampling:
         scopes.add("sampling")

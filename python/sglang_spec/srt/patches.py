@@ -8,7 +8,7 @@ where stock SGLang could not have started.
 import dataclasses
 from typing import Literal
 
-Scope = Literal["always", "cpu", "sampling", "roles", "target", "draft"]
+Scope = Literal["always", "cpu", "sampling", "roles", "target", "features", "parse", "draft"]
 Process = Literal["every", "scheduler", "tokenizer", "detokenizer"]
 
 
@@ -128,6 +128,29 @@ PATCHES = (
     *_group("target", "tokenizer", "target.stream",
         ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_stream_content",
          "token_by_token", "Tool-call and reasoning parsers lose text that comes in blocks."),
+    ),
+    *_group("features", "scheduler", "target.tap",
+        ("model_executor.forward_batch_info.get_server_return_hidden_states_mode",
+         "capture_every_token", "SGLang's flag for this would also offer the states to clients."),
+    ),
+    *_group("parse", "scheduler", "parse.hooks",
+        (f"{_COMPONENTS}.batch_result_processor.SchedulerBatchResultProcessor."
+         "_resolve_spec_v2_tokens", "settle_tokens",
+         "It expects a token from every request, and would count judged tokens as verified."),
+        (f"{_COMPONENTS}.output_streamer._GenerationStreamAccumulator.accept", "skip_empty_chunks",
+         "It would stream an empty chunk in each round that a request sits out."),
+    ),
+    *_group("parse", "tokenizer", "parse.receipts",
+        ("sampling.sampling_params.SamplingParams.verify", "check_fields",
+         "Here a bad field can still be answered with a 400."),
+        (f"{_TOKENIZER}.generate_request", "generate_request",
+         "All routes pass through it, and only some can say that an answer was judged."),
+        (f"{_TOKENIZER}.update_request_meta_info", "take_report",
+         "A plugin's data can leave the scheduler only as a list, with a value for each token."),
+        (f"{_TOKENIZER}._calculate_spec_decoding_metrics", "add_report",
+         "It is where a finished request's `meta_info` is completed."),
+        ("entrypoints.openai.serving_base.OpenAIServingBase.handle_request", "tell_openai_clients",
+         "OpenAI responses have a closed set of fields."),
     ),
     *_group("draft", "scheduler", "drafter.hooks",
         ("model_executor.model_runner.ModelRunner.forward", "forward",

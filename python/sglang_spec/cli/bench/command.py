@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_spec.cli import launch, models
-from sglang_spec.cli.bench import options, plot, prompts, table, tenants
+from sglang_spec.cli import launch, models, plots, prompts
+from sglang_spec.cli.bench import options, plot, table, tenants
 from sglang_spec.cli.bench.arms import Arm, Endpoint, standard_arms
 from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results
@@ -30,7 +30,7 @@ _NOTED = ("tasks", "raw", "tenant_burst", "tenant_tokens", "low_memory")
 
 def run(args: argparse.Namespace) -> int:
     if args.plot:
-        plot.check(args.plot)
+        plots.check(args.plot)
         _check_writable(args.plot)
     results = Results.read(args.show) if args.show else _measure(args)
     table.show(results, counters=args.counters)

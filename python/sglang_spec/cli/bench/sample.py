@@ -5,10 +5,10 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sglang_spec.cli.bench.prompts import Prompt
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.models import Messages
+from sglang_spec.cli.prompts import Prompt
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,11 +22,14 @@ class Abilities:
     ragged: bool  # requests may differ in their number of rows
 
 
+def verify_backend(runner: Any) -> str:
+    if get_spec().speculative_attention_mode == "decode":
+        return str(runner.decode_attention_backend_str)
+    return str(runner.prefill_attention_backend_str)
+
+
 def abilities_of(runner: Any) -> Abilities:
-    by_decode = get_spec().speculative_attention_mode == "decode"
-    name = (
-        runner.decode_attention_backend_str if by_decode else runner.prefill_attention_backend_str
-    )
+    name = verify_backend(runner)
     # Ranks that exchange tokens in each layer count them as requests times one width.
     in_step = require_mlp_sync()
     if name == ATTENTION_BACKEND:

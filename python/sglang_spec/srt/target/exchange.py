@@ -5,6 +5,8 @@ import secrets
 import time
 from typing import Any
 
+import msgspec
+
 from sglang_spec.config.options import Options
 from sglang_spec.policy.controller import Controller
 from sglang_spec.policy.dispatch import Dispatcher
@@ -13,6 +15,7 @@ from sglang_spec.policy.request import Request
 from sglang_spec.policy.round import Round
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol.messages import VERSIONS, Hello
+from sglang_spec.srt.parse.court import Court
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.role import fingerprint_of
 from sglang_spec.srt.target.drafters import Drafters
@@ -40,8 +43,13 @@ class Exchange:
         self._takes_trees = step.takes_trees
         self.options = options
         self._telemetry = Telemetry(stats, options, leader=self._ranks.is_leader)
+        self._court: Court | None = None
+        if options.parse != "off":
+            self._court = Court(self._worker, tokenizer, options, dispatcher, cost)
         if self._ranks.is_leader:
             self._drafters = Drafters(options, pool, stats, self._telemetry)
+            if self._court:
+                self._court.drafters = self._drafters
 
     @property
     def options(self) -> Options:
@@ -60,6 +68,8 @@ class Exchange:
             return
         for req in [r for r in self._requests if idle or r.finished() or r.is_retracted]:
             self._requests.pop(req).release()
+            if self._court:
+                self._court.docket.drop(req)
         self._drafters.receive(promptly=idle)
         self._drafters.send()
         if self._telemetry.is_due(now := time.monotonic()):
@@ -72,10 +82,19 @@ class Exchange:
         if new := [req for req in batch.reqs if req not in self._requests]:
             company = [len(request.text) for request in self._requests.values()]
             unread = sum(req.seqlen - req.prefix_len for req in new)
-            self._controller.prepare(
-                list(map(self._request, new)), company, unread, time.monotonic()
-            )
+            requests = {req: self._request(req) for req in new}
+            held = self._court.docket if self._court else ()
+            if exact := [requests[req] for req in new if req not in held]:
+                self._controller.prepare(exact, company, unread, time.monotonic())
         self._drafters.send(self._controller.cost.time([0], [batch.extend_num_tokens]))
+
+    def judge(self, batch: Any) -> dict[int, list[int]]:
+        """The requests that PARSE keeps out of this verify, each with the tokens that it gains."""
+        if self._court is None:
+            return {}
+        for req in batch.reqs if self._ranks.is_leader else ():
+            self._request(req)  # a decode server has seen no prefill
+        return self._court.sit(batch, self.options)
 
     def collect(self, batch: Any, spare_slots: list[int]) -> Layout:
         """The drafts to verify, after waiting for those that are worth it."""
@@ -110,6 +129,8 @@ class Exchange:
     def _request(self, req: Any) -> Request:
         if req not in self._requests:
             self._requests[req] = describe(req, self._secret)
+            if self._court:
+                self._court.docket.admit(req, self._requests[req], self.options)
         request = self._requests[req]
         # A prefill yields a token too.
         if missing := req.output_ids[len(request.text) - request.prompt_length :]:
@@ -121,4 +142,6 @@ class Exchange:
 
     def status(self) -> dict[str, Any]:
         drafters = self._drafters.describe() if self._ranks.is_leader else []
-        return self._telemetry.status(self.options) | {"drafters": drafters}
+        parse = msgspec.to_builtins(self.options.judging) if self._court else None
+        extras = {"drafters": drafters, "parse": parse, "dspark": self.options.dspark_path}
+        return self._telemetry.status(self.options) | extras

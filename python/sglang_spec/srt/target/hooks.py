@@ -29,7 +29,7 @@ def correct_meta_info(original: Original, manager: Any, meta: Any, output: Any, 
 
 def report_decode_stats(original: Original, reporter: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang divides by rounds times a fixed length; lend it the true mean length."""
-    rounds = reporter.spec_num_forward_ct
-    mean = reporter.spec_num_cap_tokens / rounds if rounds else 1
-    with get_spec().override(speculative_num_draft_tokens=mean):
+    if not (rounds := reporter.spec_num_forward_ct):
+        return  # all requests were PARSE's, and SGLang would divide by zero
+    with get_spec().override(speculative_num_draft_tokens=reporter.spec_num_cap_tokens / rounds):
         original(reporter, *args, **kwargs)

@@ -69,12 +69,15 @@ class Step:
             batch=batch,
         )
 
-    def load(self, batch: Any, layout: Layout) -> None:
-        """Turns the batch into this verify step. The scheduler restores it afterwards."""
+    def load(self, batch: Any, layout: Layout, *, eager: bool = False) -> None:
+        """Turns the batch into this verify step. The scheduler restores it afterwards.
+
+        An `eager` step is not shaped to fit a captured graph.
+        """
         graphs = self._runner.decode_cuda_graph_runner
         sizes = getattr(graphs, "capture_num_tokens", None)  # of graphs that take ragged chains
-        compact = bool(sizes) and len(layout.counts) <= graphs.max_bs
-        if not (compact or self._allocates):
+        compact = bool(sizes) and not eager and len(layout.counts) <= graphs.max_bs
+        if not (compact or eager or self._allocates):
             layout = layout.padded(max(self.width, *layout.counts))
         info = VerifyInput(layout, batch.device, masked=self._abilities.needs_mask)
         table = batch.req_to_token_pool.req_to_token

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from sglang_spec.cli.bench.prompts import Prompt, read_prompts
 from sglang_spec.cli.bench.sample import Sampling, sample
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.prompts import Prompt, read_prompts
 
 TEXT = "Où est\u2028la gare?"
 USER = {"role": "user", "content": TEXT}

@@ -1,5 +1,6 @@
 """Reads prompt files: Spec-Bench, ShareGPT, OpenAI messages or plain, as JSON Lines or an array."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -24,6 +25,7 @@ _MT_BENCH = {
     "humanities",
 }
 _TEXT_KEYS = ("prompt", "question", "text")
+_ANSWER_KEYS = ("answer", "reference", "expected", "completion", "response", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "developer": "system"}
 # Files that were joined have byte order marks inside; DOS ends a file with Ctrl-Z.
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
@@ -35,6 +37,7 @@ class Prompt:
     name: str  # the file's name and the line
     task: str
     messages: Messages = dataclasses.field(repr=False)
+    answer: str = dataclasses.field(default="", repr=False)  # the right one, if the file has it
 
 
 def built_in() -> list[Prompt]:
@@ -55,12 +58,13 @@ def read_prompts(path: Path) -> list[Prompt]:
         line, counted, on_line = line + newlines, start, 1 if newlines else on_line + 1
         item = f"#{on_line}" if on_line > 1 else ""  # an array may be all on one line
         try:
-            messages, task = _interpret(record)
+            fields = _fields(record)
+            messages, task = _interpret(fields)
         except ValueError as error:
             where = f"line {line}, item {on_line}" if item else f"line {line}"
             raise CommandError(f"{path}, {where}: {error}.") from None
         if messages:
-            prompts.append(Prompt(f"{path.name}:{line}{item}", task, messages))
+            prompts.append(Prompt(f"{path.name}:{line}{item}", task, messages, _answer(fields)))
         else:
             skipped.append(line)
     if skipped:
@@ -128,14 +132,33 @@ def _is_conversation(value: list[Any]) -> bool:
     return bool(value) and isinstance(value[0], dict) and {"role", "content"} <= value[0].keys()
 
 
-def _interpret(record: Any) -> tuple[Messages, str]:
+def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, str | list):
         record = {"prompt": record}
     if not isinstance(record, dict):
         raise ValueError("expected an object or a string")
     if isinstance(record.get("body"), dict):  # OpenAI's batch files
         record = record["body"]
-    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+
+
+def _answer(fields: dict[str, Any]) -> str:
+    """A field that holds it, or else the reply to the question that `_interpret` takes."""
+    for key in _ANSWER_KEYS:
+        if isinstance(value := fields.get(key), str | int | float):
+            return str(value).strip()
+    key = next((k for k in ("conversations", "messages", *_TEXT_KEYS) if k in fields), "turns")
+    turns = [] if "turns" in fields or not isinstance(fields[key], list) else fields[key]
+    with contextlib.suppress(ValueError):
+        messages = list(map(_message, turns))
+        asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        for message in messages[asked[0 if key == "conversations" else -1] :] if asked else ():
+            if message["role"] == "assistant":
+                return message["content"].strip()
+    return ""
+
+
+def _interpret(fields: dict[str, Any]) -> tuple[Messages, str]:
     task = str(fields.get("category") or fields.get("task") or "").strip() or "all"
     if "turns" in fields:
         turns = _list(fields["turns"], "turns") or [""]

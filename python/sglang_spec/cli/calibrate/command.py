@@ -1,0 +1,229 @@
+"""Pick PARSE's threshold from your own prompts and answers."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from sglang_spec.cli import launch, models, plots
+from sglang_spec.cli.arguments import checked, count, token_count
+from sglang_spec.cli.calibrate import choice, report, statistics
+from sglang_spec.cli.calibrate.choice import Point, Tally
+from sglang_spec.cli.calibrate.hearing import Audit, Hearing, Pace
+from sglang_spec.cli.calibrate.journal import Journal
+from sglang_spec.cli.calibrate.marking import MATCHES
+from sglang_spec.cli.client import Client, parse_url
+from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.generate import Request
+from sglang_spec.cli.prompts import Prompt, read_prompts
+from sglang_spec.cli.terminal import say
+from sglang_spec.config.declare import number
+from sglang_spec.config.parse import FIELD, FORMAT_VERSION, SCORES, Calibration, Judging
+
+MIN_EXAMPLES = 4
+TIMED = 3  # examples that are run one at a time
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("what", choices=["parse"], help="What to calibrate.")
+    text = 'JSONL, such as {"prompt": "...", "answer": "..."}, or conversations with their replies.'
+    add("--examples", type=Path, required=True, metavar="FILE", help=text)
+    text = "For --spectre-parse-calibration (default parse.json)."
+    add("--output", type=Path, default=Path("parse.json"), metavar="FILE", help=text)
+    text = "Most accuracy to lose (default 0.02: two points)."
+    add(
+        "--max-loss", type=checked(number(float, 1e-4, 1)), default=0.02, metavar="SHARE", help=text
+    )
+    text = "How sure to be of that (default 0.95)."
+    add(
+        "--confidence",
+        type=checked(number(float, 0.5, 0.9999)),
+        default=0.95,
+        metavar="SHARE",
+        help=text,
+    )
+    text = "Share of the examples that only check the choice (default 0.25)."
+    add(
+        "--held-out",
+        type=checked(number(float, 0.01, 0.9)),
+        default=0.25,
+        metavar="SHARE",
+        help=text,
+    )
+    text = "How to mark an answer (default auto: by its last number if one is expected)."
+    add("--match", choices=list(MATCHES), default="auto", help=text)
+    add("--num-examples", type=count, metavar="N", help="Use only so many, drawn at random.")
+    add("--max-new-tokens", type=token_count, default=512, metavar="N", help="Default 512.")
+    add(
+        "--levels",
+        type=count,
+        default=5,
+        metavar="N",
+        help="Thresholds for each score (default 5).",
+    )
+    add("--concurrency", type=count, default=8, metavar="N", help="Requests at once (default 8).")
+    add("--seed", type=int, default=0, metavar="N", help="Of the draw and the split (default 0).")
+    text = "Accuracy against speed (default: the output's name with .png)."
+    add("--plot", type=Path, metavar="FILE", help=text)
+    text = "Use this running target, which has --spectre-parse on, and launch nothing."
+    add("--target-url", type=checked(parse_url), metavar="URL", help=text)
+    launch.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        plots.check(args.plot)
+    if args.output.is_dir() or not os.access(args.output.parent, os.W_OK):
+        raise CommandError(
+            f"Cannot write {args.output}: give --output a file in a folder of yours."
+        )
+    if args.output.resolve() == args.examples.resolve():
+        raise CommandError("--output would overwrite the examples.")
+    tuning, held_out = _split(args)
+    needed = statistics.examples_needed(args.max_loss, choice.level_of_each(args.confidence))
+    if len(tuning) < needed:
+        say(
+            f"Even with no answer lost, this bound takes {needed} examples besides the held-out "
+            f"ones, and there are {len(tuning)}. The curve will be drawn, but expect no threshold.",
+            stderr=True,
+        )
+    with _target(args) as client:
+        calibration = _Calibrator(args, client).calibrate(tuning, held_out)
+    partial = args.output.with_name(f"{args.output.name}.partial")
+    partial.write_bytes(msgspec.json.format(msgspec.json.encode(calibration)) + b"\n")
+    os.replace(partial, args.output)
+    if calibration.judging is None:
+        say(
+            f"No threshold is both safe and faster: leave PARSE off. The curve is in {args.output}."
+        )
+        return 1
+    say(f"Launch the target with --spectre-parse all --spectre-parse-calibration {args.output}")
+    return 0
+
+
+def _split(args: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
+    prompts = read_prompts(args.examples)
+    if bare := next((prompt for prompt in prompts if not prompt.answer), None):
+        raise CommandError(f'{bare.name} has no "answer", and no reply to its question.')
+    # A prompt that came twice would count as two pieces of evidence.
+    prompts = list({repr(prompt.messages): prompt for prompt in prompts}.values())
+    random.Random(args.seed).shuffle(prompts)
+    if len(prompts := prompts[: args.num_examples]) < MIN_EXAMPLES:
+        raise CommandError(f"A calibration takes {MIN_EXAMPLES} different examples at the least.")
+    cut = min(len(prompts) - 1, max(1, round(len(prompts) * (1 - args.held_out))))
+    return prompts[:cut], prompts[cut:]
+
+
+@contextlib.contextmanager
+def _target(args: argparse.Namespace) -> Iterator[Client]:
+    if args.target_url:
+        yield Client(args.target_url)
+        return
+    args.target_flags = ["--spectre-parse", "request", *(args.target_flags or ())]
+    args.drafter_flags = ["--spectre-draft-kv-share", "0.9", *(args.drafter_flags or ())]
+    with launch.from_arguments(args) as setup:
+        for model in (setup.draft_model, setup.model):
+            models.download(model)
+        with launch.supervising(servers := [setup.drafter(), setup.target()]):
+            launch.bring_up(servers)
+            yield Client(servers[1].url)
+
+
+class _Calibrator:
+    def __init__(self, args: argparse.Namespace, client: Client) -> None:
+        if client.require("target").parse is None:
+            raise CommandError(f"{client.url} was launched without --spectre-parse request.")
+        client.wait_for_drafter()
+        status, self._args = client.require("target"), args
+        self._judging = msgspec.convert(status.parse, Judging)
+        self._model = str(client.model_info()["model_path"])
+        self._draft_model = next(str(link.model) for link in status.drafters if link.up)
+        self._tokenizer = models.Tokenizer(args.model or self._model)
+        self._references: dict[str, str] = {}
+        asking = msgspec.structs.replace(self._judging, score=SCORES[0], threshold=None)
+        path = args.output.with_name(f"{args.output.name}.progress")
+        journal = Journal(path, (self._model, self._draft_model, asking))
+        self._hearing = Hearing(client, journal, args.concurrency)
+
+    def calibrate(self, tuning: Sequence[Prompt], held_out: Sequence[Prompt]) -> Calibration:
+        args, hearing = self._args, self._hearing
+        requests, checks = list(map(self._request, tuning)), list(map(self._request, held_out))
+        timed = hearing.audit(requests[:TIMED], timed=True)
+        audits, pace = timed + hearing.audit(requests[TIMED:]), Pace.of(timed)
+        settings = [s for score in SCORES for s in choice.settings_for(audits, score, args.levels)]
+        points = choice.curve(hearing, audits, settings, self._is_right, pace, args.confidence)
+        marks = [self._is_right(audit.request, audit.entry.tokens) for audit in audits]
+        own = Tally.of(marks, marks, args.confidence, args.confidence)
+        self._show(own, points)
+        evidence = {"max_loss": args.max_loss, "confidence": args.confidence, "match": args.match}
+        evidence |= {"exact": own, "points": points, "pace": pace}
+        evidence["separation"] = self._separation(audits)
+        judging = None
+        if (best := choice.choose(points, args.max_loss)) is None:
+            safe = len(choice.safe(points, args.max_loss))
+            say(f"Thresholds shown to be within the bound: {safe}. None of them is faster.")
+        else:
+            evidence["held_out"] = check = self._check(best, checks)
+            if check.loss <= args.max_loss:
+                judging = msgspec.structs.replace(self._judging, **dataclasses.asdict(best.setting))
+        return Calibration(FORMAT_VERSION, self._model, self._draft_model, judging, evidence)
+
+    def _request(self, prompt: Prompt) -> Request:
+        self._references[prompt.name] = prompt.answer
+        try:
+            ids = self._tokenizer.encode(prompt.messages)
+        except ValueError as error:
+            raise CommandError(f"{prompt.name}: {error}.") from None
+        return Request(prompt.name, ids, self._args.max_new_tokens, custom_params={FIELD: False})
+
+    def _is_right(self, request: Request, tokens: list[int]) -> bool:
+        return MATCHES[self._args.match](
+            self._tokenizer.decode(tokens), self._references[request.name]
+        )
+
+    def _show(self, own: Tally, points: Sequence[Point]) -> None:
+        report.show(own, points)
+        if plots.can_draw():
+            report.draw(
+                own, points, self._args.plot or Path(f"{self._args.output.with_suffix('')}.png")
+            )
+        else:
+            say(f"For a plot: {plots.INSTALL}.", stderr=True)
+
+    def _separation(self, audits: Sequence[Audit]) -> dict[str, float | None]:
+        drafted = [audit for audit in audits if audit.draft]
+        right = [self._is_right(a.request, a.entry.tokens[:1] + a.draft) for a in drafted]
+        areas: dict[str, float | None] = {
+            score: statistics.separation([audit.scores(score)[-1] for audit in drafted], right)
+            for score in SCORES
+        }
+        known = ", ".join(f"{name} {area:.2f}" for name, area in areas.items() if area is not None)
+        say(
+            f"Right drafts: {sum(right)} of {len(right)}."
+            + (known and f" Separation (AUC): {known}.")
+        )
+        return areas
+
+    def _check(self, best: Point, requests: Sequence[Request]) -> Tally:
+        """With real PARSE requests, on examples that had no part in the choice."""
+        judged = list(map(best.setting.applied_to, requests))
+        own, new = (
+            [
+                self._is_right(r, e.tokens)
+                for r, e in zip(part, self._hearing.ask(label, part), strict=True)
+            ]
+            for label, part in (("Held out, exact", requests), ("Held out, with PARSE", judged))
+        )
+        tally = Tally.of(own, new, self._args.confidence, self._args.confidence)
+        verdict = "within" if tally.loss <= self._args.max_loss else "beyond"
+        say(
+            f"Chosen: {best.setting.score} at {best.setting.threshold:g}. Of {tally.count} held-out "
+            f"answers it loses {tally.lost} and gains {tally.gained}, which is {verdict} the bound."
+        )
+        return tally

@@ -1,0 +1,1 @@
+"""`sglang-spec train`."""

@@ -1,0 +1,1 @@
+"""PARSE inside a target: a drafter writes the whole answer, and the target judges it."""

@@ -1,0 +1,135 @@
+"""The requests that PARSE holds. They stay in the running batch, and sit out its rounds."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+from sglang_spec.config.options import Options
+from sglang_spec.config.parse import FIELD, Terms, terms_of
+from sglang_spec.policy.author import Author
+from sglang_spec.policy.dispatch import Dispatcher
+from sglang_spec.policy.prefixes import Piece, Trial
+from sglang_spec.policy.request import Request
+from sglang_spec.srt.parse.judge import Judge
+from sglang_spec.srt.parse.reading import Reader
+from sglang_spec.srt.target.picker import has_history
+
+
+@dataclasses.dataclass
+class _Case:
+    terms: Terms
+    author: Author
+    trial: Trial | None = None
+    held_since: float = 0.0
+    seconds: dict[str, float] = dataclasses.field(default_factory=lambda: {"draft": 0, "judge": 0})
+
+
+class Docket:
+    """Only the leading rank has cases."""
+
+    def __init__(self, dispatcher: Dispatcher, reader: Reader, judge: Judge, suffix: int) -> None:
+        self._dispatcher, self._stats = dispatcher, dispatcher.stats
+        self._reader, self._judge, self._suffix = reader, judge, suffix
+        self._cases: dict[Any, _Case] = {}
+        self._rulings: dict[Any, list[int]] = {}
+
+    def __contains__(self, req: Any) -> bool:
+        return req in self._cases
+
+    def admit(self, req: Any, request: Request, options: Options) -> None:
+        """Call for each request that is new to the target."""
+        custom = req.sampling_params.custom_params or {}
+        default = options.parse == "all" and request.exclusion != "opt_out"
+        terms = terms_of(custom, options.judging, default=default)
+        if terms is None or (req.customized_info and FIELD in req.customized_info):
+            return
+        if len(req.output_ids) > 1 or req.sampling_params.max_new_tokens < 2:
+            return
+        wants_odds = req.return_logprob or req.return_sampling_mask
+        if wants_odds or has_history(req) or request.exclusion not in (None, "opt_out"):
+            self._report(req, "unsupported")
+        elif options.state != "on":
+            self._report(req, "paused")
+        else:
+            author = Author(request, self._dispatcher, options.parse_max_draft)
+            author.prepare(time.monotonic())
+            self._cases[req] = _Case(terms, author)
+
+    def drop(self, req: Any) -> None:
+        if req in self._cases:
+            self._close(req, "kv_full" if req.is_retracted else "aborted", keep=False)
+            del self._rulings[req]
+
+    def poll(self, reqs: list[Any], options: Options, step_s: float) -> bool:
+        """Takes in what the drafters have written. Returns whether all of `reqs` wait for more."""
+        for req in reqs:
+            case, now = self._cases.get(req), time.monotonic()
+            if case and (req.to_finish or options.state != "on"):
+                self._close(req, "aborted" if req.to_finish else "paused", keep=False)
+            elif case and case.trial is None:
+                case.held_since = case.held_since or now
+                case.seconds["draft"] = now - case.held_since
+                self._poll(req, case, step_s, now)
+        return all(req in self._cases and self._cases[req].trial is None for req in reqs)
+
+    def _poll(self, req: Any, case: _Case, step_s: float, now: float) -> None:
+        author, first = case.author, req.output_ids[0]
+        author.poll(first, functools.partial(self._reader.ending, req), step_s, now)
+        if author.failure:
+            self._close(req, author.failure)
+        elif author.is_complete:
+            cuts = self._reader.boundaries(author.draft)
+            case.trial = Trial([first, *author.draft], cuts, case.terms, self._suffix)
+            if not cuts:
+                self._close(req)
+
+    def next_piece(self, batch: Any, most: int, cheap: int) -> tuple[int, Piece] | None:
+        """For the oldest request that has its draft: its place in the batch, and what to run."""
+        for index, req in enumerate(batch.reqs):
+            if req in self._cases and (trial := self._cases[req].trial):
+                room = self._judge.room(batch, req, trial.start)
+                if piece := trial.next_piece(min(most, room), cheap):
+                    return index, piece
+                self._close(req, None if trial.passed else "kv_full")
+        return None
+
+    def note(self, req: Any, scores: tuple[list[float], list[float]], seconds: float) -> None:
+        case = self._cases[req]
+        assert case.trial is not None
+        case.trial.note(*scores)
+        case.seconds["judge"] += seconds
+        if case.trial.is_over:
+            self._close(req)
+
+    def rulings(self, reqs: list[Any]) -> dict[int, list[int] | None]:
+        """By place in `reqs`, those that sit this round out: the tokens that passed, or None."""
+        held: dict[int, list[int] | None] = {i: None for i, req in enumerate(reqs) if req in self}
+        return held | {
+            i: self._rulings.pop(req) for i, req in enumerate(reqs) if req in self._rulings
+        }
+
+    def _close(self, req: Any, outcome: str | None = None, *, keep: bool = True) -> None:
+        case = self._cases.pop(req)
+        case.author.close()
+        draft, trial = case.author.draft, case.trial
+        kept = draft[: trial.passed] if trial and keep else []
+        details: dict[str, object] = {f"{phase}_seconds": s for phase, s in case.seconds.items()}
+        if case.terms.audit and trial and trial.is_over:
+            lengths = [boundary.length for boundary in trial.boundaries]
+            details |= {"draft": draft, "boundaries": lengths, "scores": trial.scores}
+            details |= {"judged_rows": trial.rows, "is_finished": self._reader.finishes(req, draft)}
+            outcome = "audit"
+        outcome = outcome or ("none" if not kept else "whole" if kept == draft else "part")
+        self._rulings[req] = kept
+        self._report(req, outcome, judged_tokens=len(kept), drafted_tokens=len(draft), **details)
+        self._stats.count("parse_tokens", "kept", by=len(kept))
+        self._stats.count("parse_tokens", "discarded", by=len(draft) - len(kept))
+        for phase, seconds in case.seconds.items():
+            self._stats.count("parse_seconds", phase, by=seconds)
+
+    def _report(self, req: Any, outcome: str, **details: object) -> None:
+        """SGLang sends one such value with each token. This one goes with the second."""
+        report = {"outcome": outcome, "judged_tokens": 0} | details
+        req.customized_info = (req.customized_info or {}) | {FIELD: [None, report]}
+        self._stats.count("parse_requests", outcome)
