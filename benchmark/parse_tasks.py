@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def capitals(record: dict[str, str]) -> dict[str, str]:
-    """A task that the small model does well: restore the capitals of a question's first sentence."""
+    """One that the small model does well: restore the capitals of a question's first sentence."""
     sentence = re.split(r"(?<=[a-z]{3}[.?])\s", record["question"])[0]
     prompt = f"Correct the capitalization of this sentence: {sentence.lower()}"
     return {"prompt": prompt, "answer": sentence}

@@ -56,7 +56,7 @@ def flag_row(flag: Flag) -> list[str]:
     return [
         f"`{spelling}`{negation}",
         f"{flag.role or 'both'}{live}",
-        "" if shown is None else f"`{shown}`",
+        "" if shown in (None, "") else f"`{shown}`",
         flag.help,
     ]
 

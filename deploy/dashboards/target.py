@@ -19,6 +19,7 @@ def build() -> Dashboard:
             "Why not: are they right?": _quality(),
             "Why not: are they on time?": _timing(),
             "Why not: is verifying dear?": _cost(),
+            "PARSE, where it is on": _parse(),
         },
     )
 
@@ -132,7 +133,7 @@ def _quality() -> list[list[Panel]]:
             ),
             graph(
                 "Acceptance by source",
-                "Of verified tokens. `lookup` drafts come from the request's own text.",
+                "Of verified tokens. `lookup` is the request's own text, `head` a DSpark head.",
                 "percentunit",
                 {"{{source}}": _acceptance("source_tokens", "source")},
             ),
@@ -204,6 +205,7 @@ def _cost() -> list[list[Panel]]:
                 "s",
                 {
                     "waiting": share(rate("round_seconds", 'phase="wait"'), rounds),
+                    "DSpark head": share(rate("round_seconds", 'phase="head"'), rounds),
                     "verifying": share(rate("round_seconds", 'phase="verify"'), rounds),
                     "plain step": mean("plain_step_seconds"),
                     "cost model's error": share(rate("cost_error_seconds"), rounds),
@@ -230,6 +232,33 @@ def _cost() -> list[list[Panel]]:
                 "The least chance of acceptance at which verifying it pays.",
                 "percentunit",
                 {"{{instance}}": mean("verify_price", by="instance")},
+            ),
+        ]
+    ]
+
+
+def _parse() -> list[list[Panel]]:
+    return [
+        [
+            graph(
+                "PARSE's requests by outcome",
+                "Per second. All but `whole` and `part` were answered exactly.",
+                "none",
+                {"{{outcome}}": rate("parse_requests", by="outcome")},
+                stacked=True,
+            ),
+            graph(
+                "Tokens of PARSE's drafts",
+                "Per second. `kept` ones were judged, not verified.",
+                "none",
+                {"{{fate}}": rate("parse_tokens", by="fate")},
+                stacked=True,
+            ),
+            graph(
+                "Time in PARSE",
+                "Seconds a second, summed over requests. Only judging holds up the others.",
+                "none",
+                {"{{phase}}": rate("parse_seconds", by="phase")},
             ),
         ]
     ]

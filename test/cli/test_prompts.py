@@ -106,3 +106,32 @@ def test_a_sample_is_seeded_stratified_and_the_head_of_any_larger_one():
 def test_a_sample_keeps_to_the_lengths_and_has_no_repeats():
     names = sorted(request.name for request in draw(99, min_prompt_tokens=2, max_prompt_tokens=3))
     assert names == ["a2", "a3", "b2", "b3", "c2"]
+
+
+@pytest.mark.parametrize(
+    ("record", "answer"),
+    [
+        ({"question": "Q", "Answer": 0}, "0"),
+        ({"prompt": "Q"}, ""),
+        ({"turns": ["Q"], "reference": ["A", "B"]}, ""),
+        (
+            [
+                {"role": r, "content": c}
+                for r, c in zip(["user", "assistant"] * 2, "QARB", strict=True)
+            ],
+            "B",
+        ),
+        (
+            {
+                "conversations": [
+                    {"from": r, "value": c}
+                    for r, c in zip(["human", "gpt"] * 2, "QARB", strict=True)
+                ]
+            },
+            "A",
+        ),
+    ],
+)
+def test_the_answer_is_the_one_to_the_question_that_is_taken(tmp_path, record, answer):
+    (file := tmp_path / "examples.jsonl").write_text(json.dumps(record))
+    assert read_prompts(file)[0].answer == answer

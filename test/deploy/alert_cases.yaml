@@ -24,6 +24,12 @@ tests:
         values: 1x30
       - series: sglang_spec_state{job="j", instance="lost", state="paused"}
         values: 0x30
+      - series: sglang_spec_missed_deadlines_total{job="j", instance="only-a-head"}
+        values: 0x30
+      - series: sglang_spec_drafter_addresses{job="j", instance="only-a-head"}
+        values: 0x30
+      - series: sglang_spec_drafter_addresses{job="j", instance="unresolved"}
+        values: 1x30
       - series: sglang_spec_state{job="j", instance="a-drafter", state="on"}
         values: 1x30
     alert_rule_test:

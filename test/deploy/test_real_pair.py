@@ -69,8 +69,9 @@ class Pair:
     def drafters_up(self):
         return sum(drafter["up"] for drafter in self.status("r-chat")["drafters"])
 
-    def generate(self, job, tokens, topic="a lighthouse"):
+    def generate(self, job, tokens, topic="a lighthouse", judged=False):
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        sampling |= {} if judged else {"custom_params": {"spectre_parse": False}}
         body = {"text": f"A story about {topic}:", "sampling_params": sampling, "stream": True}
         status, text = call(f"{self.servers[job].url}/generate", body, self.key("api-key"))
         assert status == 200, text
@@ -106,6 +107,7 @@ def pair(tmp_path_factory):
     values = yaml.safe_load((CHART / "examples/cpu.yaml").read_text())
     # With equal models speculation cannot pay, and a target left to choose would stop drafting.
     insist = ["--spectre-mode=ordinary", "--spectre-verify-budget=full"]
+    insist += ["--spectre-parse=all", "--spectre-parse-threshold=0"]
     values["targets"][0] |= {"model": MODEL, "args": insist}
     manifests = render(values | {"ports": {"link": free_port()}})
     with contextlib.ExitStack() as stack:
@@ -155,6 +157,7 @@ def ask(pair, tmp_path_factory):
                 jobs = [("r-chat", 64), ("r-chat", 48), ("r-small", 32)]
                 for future in [pool.submit(pair.generate, *job, topic) for job in jobs]:
                     future.result()
+            pair.generate("r-chat", 9, topic, judged=True)
             moment = time.time() + 1
             prometheus.until(lambda: both_scraped_since(moment))  # noqa: B023
         yield query
@@ -214,6 +217,19 @@ def test_prometheus_has_the_counts_of_the_status_route(pair, ask):
     counters = pair.status("r-chat")["counters"]
     expected = {o: counters[f"draft_tokens.{o}"] for o in ("accepted", "rejected", "pruned")}
     assert {m["outcome"]: v for m, v in ask("sglang_spec_draft_tokens_total")} == expected
+
+
+def test_prometheus_has_parses_outcomes(ask):
+    outcomes = {m["outcome"]: v for m, v in ask("sglang_spec_parse_requests_total > 0")}
+    assert outcomes == {"whole": 2}
+    assert [v for _, v in ask('sglang_spec_parse_tokens_total{fate="kept"}')] == [16]
+
+
+def test_a_route_that_cannot_report_judged_tokens_answers_exactly(pair):
+    body = {"model": MODEL, "input": "Tell a story.", "max_output_tokens": 12}
+    before = pair.status("r-chat")["counters"]["parse_tokens.kept"]
+    assert call(f"{pair.servers['r-chat'].url}/v1/responses", body, pair.key("api-key"))[0] == 200
+    assert pair.status("r-chat")["counters"]["parse_tokens.kept"] == before
 
 
 def test_a_stopping_drafter_finishes_its_user_and_the_target_carries_on(pair, ask, tmp_path):

@@ -125,3 +125,13 @@ def test_the_round_trip_leaves_out_the_time_at_the_drafter(link):
         link.outgoing(start, 10)
         reply(link, echo=start, held_s=0.3, now=start + 0.32)
     assert link.round_trip_s == pytest.approx(0.02, rel=0.05)
+
+
+def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(link):
+    resting, busy = opened(link, [0]), opened(link, [1])
+    commit(busy, 5)
+    update = link.outgoing(1.01, 100)
+    assert (sorted(a.req for a in update.asks), update.lease_s) == ([resting.req, busy.req], 100)
+    assert link.outgoing(1.02, 100) is None
+    link.outgoing(1.01 + HEARTBEAT_S, 10)
+    assert len(link.outgoing(1.02 + HEARTBEAT_S, 100).asks) == 2

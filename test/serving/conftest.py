@@ -17,6 +17,9 @@ from support.served import CORES, MEDIUM, SMALL, Served, eventually, role
 TIGHT = ["--page-size", "4", "--chunked-prefill-size", "32", "--max-total-tokens", "512"]
 # SGLang then admits more requests than fit, and so has to retract some.
 TIGHT += ["--schedule-conservativeness", "0.01"]
+# Requests that do not ask for PARSE must not notice it.
+PARSE = ["--spectre-parse", "request", "--spectre-parse-rows", "96", "--spectre-parse-gap", "16"]
+PARSE += ["--spectre-parse-max-draft", "200"]
 
 
 @pytest.fixture(scope="package")
@@ -66,7 +69,7 @@ def trio(launch, links, model_flags):
     addresses = f"{links.drafter},{links.liar}"
     extras = [*model_flags, "--enable-custom-logit-processor"]
     return ready(
-        launch("target", MEDIUM, [*role("target", addresses), *extras], 0),
+        launch("target", MEDIUM, [*role("target", addresses), *PARSE, *extras], 0),
         launch("drafter", SMALL, role("draft", links.drafter), -1),
         launch("plain", MEDIUM, extras, None),
     )
@@ -97,7 +100,7 @@ def token_file(folder):
 @pytest.fixture(scope="package")
 def tight_pair(launch, links, token_file, model_flags):
     both = [*TIGHT, "--spectre-token-file", str(token_file)]
-    target = [*role("target", f"{links.tight},{links.stranger}"), *both, *model_flags]
+    target = [*role("target", f"{links.tight},{links.stranger}"), *both, *PARSE, *model_flags]
     drafter = [*role("draft", links.tight), *both, "--spectre-draft-kv-share", "0.5"]
     return ready(
         launch("tight-target", MEDIUM, target, 0), launch("tight-drafter", SMALL, drafter, -1)

@@ -65,3 +65,23 @@ class Liar:
             guesses.append(m.Guess(path, tokens, [1.0]))
             path = path + tokens
         return m.Draft(ask.req, ask.start + len(ask.tokens), guesses, True)
+
+
+class Ghost(Liar):
+    """Writes the same `tokens` after every prompt's first token, and then falls silent."""
+
+    def __init__(self, address, model, tokens):
+        super().__init__(address, model)
+        self._tokens, self._starts = tokens, {}
+
+    def _reply(self, message):
+        for opened in getattr(message, "opens", ()):
+            self._starts[opened.req] = opened.length + 1
+        return super()._reply(message)
+
+    def _draft(self, ask):
+        length = ask.start + len(ask.tokens)
+        written = length - self._starts[ask.req]
+        rest = self._tokens[written:][: ask.depth] if written >= 0 else []
+        guesses = [m.Guess(rest[:i], [token], [1.0]) for i, token in enumerate(rest)]
+        return m.Draft(ask.req, length, guesses, True)

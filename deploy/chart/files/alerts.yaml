@@ -9,6 +9,7 @@ groups:
           count by (namespace, job, instance) (sglang_spec_missed_deadlines_total{job=~".+"})
           unless on (namespace, job, instance) sglang_spec_drafter_up == 1
           unless on (namespace, job, instance) sglang_spec_state{state="paused"} == 1
+          unless on (namespace, job, instance) sglang_spec_drafter_addresses == 0
         for: 5m
         labels:
           severity: warning

@@ -141,7 +141,12 @@ def check_server(client: Client) -> Iterator[Finding]:
         fix = 'To use drafts, POST {"state": "on"} to its /spectre.'
         yield Finding("warn", f"Its state is {state}.", fix)
     if role == "target":
-        yield from _check_links(status.drafters)
+        if status.dspark:
+            yield Finding("ok", f"It drafts with the DSpark head {status.dspark}.")
+        if status.parse:
+            yield Finding("ok", f"PARSE is on, by {status.parse.get('score')}. It changes answers.")
+        if status.estimates.get("drafter_addresses", 1):
+            yield from _check_links(status.drafters)
         yield from _check_gain(status)
     elif status.targets:
         yield Finding("ok", f"Targets: {len(status.targets)}. Draft KV: {status.kv_tokens} tokens.")

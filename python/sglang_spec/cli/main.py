@@ -15,6 +15,7 @@ from sglang_spec.cli.calibrate import command as calibrate
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import command as plan
 from sglang_spec.cli.terminal import printable
+from sglang_spec.cli.train import command as train
 
 # Each has a docstring, `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS: dict[str, ModuleType] = {
@@ -23,6 +24,7 @@ COMMANDS: dict[str, ModuleType] = {
     "plan": plan,
     "doctor": doctor,
     "calibrate": calibrate,
+    "train": train,
 }
 
 

@@ -60,7 +60,7 @@ class Tokenizer:
 
 def download(model: str) -> None:
     """Fetches a model unless it is here, so that a launch spends no silent minutes on that."""
-    if Path(model).is_dir() or _local_weights(model):
+    if Path(model).is_dir() or local_weights(model):
         return
     from huggingface_hub import constants, hf_hub_download, model_info
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -89,7 +89,7 @@ def _holds_weights(name: str) -> bool:
 
 def weight_bytes(model: str) -> int | None:
     """The size of a model's weights, if that can be had without fetching them."""
-    if (files := _local_weights(model)) or Path(model).is_dir():
+    if (files := local_weights(model)) or Path(model).is_dir():
         return sum(file.stat().st_size for file in files) or None
     from huggingface_hub import model_info
 
@@ -125,7 +125,7 @@ def _local_folder(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _local_weights(model: str) -> list[Path]:
+def local_weights(model: str) -> list[Path]:
     """Empty unless every shard is here."""
     if (folder := _local_folder(model)) is None:
         return []

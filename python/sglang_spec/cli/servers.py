@@ -43,8 +43,8 @@ def free_port() -> int:
 class Server:
     """One `sglang.launch_server` and its children. `with` starts and stops it.
 
-    `env` adds to our environment, or with None takes from it. A stopped server can be started again,
-    on the same port.
+    `env` adds to our environment, or with None takes from it. A stopped server can be started
+    again, on the same port.
     """
 
     def __init__(

@@ -77,6 +77,8 @@ METRICS = (
     Metric("verify_budget_tokens", "gauge", "target", "Draft tokens verified in the last round."),
     Metric("verify_price", "gauge", "target", "The least survival at which a draft token pays."),
     Metric("plain_step_seconds", "gauge", "target", "The last round's cost with no draft."),
+    Metric("drafter_addresses", "gauge", "target",
+           "Addresses of drafters that it was given: 0 if it has only a DSpark head."),
     Metric("drafter_up", "gauge", "target", "1 while a drafter answers.", {"drafter": None}),
     Metric("breaker_open", "gauge", "target", "1 while a late drafter is not waited for.",
            {"drafter": None}),

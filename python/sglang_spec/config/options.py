@@ -190,7 +190,7 @@ class Options:
     parse: Literal["off", "request", "all"] = choice(
         "off",
         "off|request|all",
-        "PARSE, which changes answers: for requests that ask for it, or for all that do not refuse.",
+        "PARSE, which changes answers: for requests that ask, or for all that do not refuse.",
         role="target",
     )
     parse_calibration: str | None = option(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -60,7 +61,12 @@ def read_calibration(file: str) -> Calibration:
 
 def is_same_model(one: str, other: str) -> bool:
     """A model may be named on the Hub in one place and by its folder in another."""
-    return Path(one).name.lower() in other.lower() or Path(other).name.lower() in one.lower()
+    return _short_name(one) == _short_name(other)
+
+
+def _short_name(model: str) -> str:
+    cached = re.search(r"--([^/]+)/snapshots/", model)  # as in the Hub's cache
+    return (cached[1].rpartition("--")[2] if cached else Path(model).name).lower()
 
 
 @dataclasses.dataclass(frozen=True)

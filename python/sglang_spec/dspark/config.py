@@ -1,6 +1,8 @@
 """A head's two descriptions: DeepSpec's `config.json`, and our own notes beside it."""
 
+import contextlib
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -79,6 +81,28 @@ class Notes(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.version != FORMAT_VERSION:
             raise ValueError(f"it has format {self.version}; this release reads {FORMAT_VERSION}")
+
+
+def locate(name: str) -> Path:
+    """The folder of a head, which is fetched if `name` is one on the Hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise ConfigError(f"--spectre-dspark-path: there is no folder {name}.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        folder = Path(hf_hub_download(name, CONFIG_FILE)).parent
+        _read(folder / CONFIG_FILE, HeadConfig)
+        hf_hub_download(name, WEIGHTS_FILE)
+    except ConfigError:
+        raise
+    except Exception as error:  # the Hub and its HTTP client share no base
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{name} is no folder, and the Hub did not serve it: {cause}") from None
+    with contextlib.suppress(Exception):  # published heads have none
+        hf_hub_download(name, NOTES_FILE)
+    return folder
 
 
 def read(folder: Path) -> tuple[HeadConfig, Notes]:

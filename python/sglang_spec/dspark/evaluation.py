@@ -59,7 +59,7 @@ def _reliability(told: Tensor, true: Tensor) -> list[tuple[float, float, int]]:
 
 @torch.no_grad()
 def replay(objective: Objective, files: Sequence[Path]) -> Rounds:
-    """While drafts are right, they follow the true tokens; so one pass tells what each round does."""
+    """While drafts are right they follow the true tokens, so one pass tells every round."""
     device, clues, results = objective.scale.device, [], []
     for file in files:
         sample = Sample.load(file, device)

@@ -10,15 +10,18 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import distributed
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
 
 from sglang_spec.dspark.features import Sample
 from sglang_spec.dspark.objective import Objective
+from sglang_spec.dspark.optimizer import Levelled
 from sglang_spec.dspark.start import hold_constant
 
 WARM_UP, COOL_DOWN = 0.04, 0.5  # shares of the steps in which the rate rises, and falls
 COLD = 0.6  # share of the steps in which the loss moves from cross-entropy to the paper's
+MATRIX_RATE = 15.0  # from Adam's step for one weight to the norm of a whole matrix's
 TABLE_RATE = 5.0  # a row of the Markov head is seldom used, and so must learn faster
 
 
@@ -38,6 +41,21 @@ class Schedule:
         return min(1.0, max(0.0, 2 * (1 - step / (COLD * self.steps))))
 
 
+def _optimizers(weights: dict[str, nn.Parameter], objective: Objective) -> list[Optimizer]:
+    """The backbone's matrices have one of their own. Each weight has a factor on the rate."""
+    # What a layer adds to the embedding must not drown it, since only that tells the anchor.
+    embedding = objective.head.embed_tokens.weight[objective.head.vocabulary]
+    stream = min(1.0, 2 * float(embedding.float().square().mean().sqrt()))
+    matrices, others = [], []
+    for name, weight in weights.items():
+        factor = stream if "o_proj" in name or "down_proj" in name else 1.0
+        if name.endswith(("_proj.weight", "fc.weight")):
+            matrices.append({"params": [weight], "factor": MATRIX_RATE * factor})
+        else:
+            others.append({"params": [weight], "factor": TABLE_RATE if "_w1" in name else factor})
+    return [Levelled(matrices), AdamW(others, betas=(0.9, 0.98), weight_decay=0, fused=True)]
+
+
 class Trainer:
     """A step's batch depends only on its number, so a resumed run goes on as if never stopped."""
 
@@ -45,11 +63,7 @@ class Trainer:
         self._objective, self._files, self._schedule = objective, files, schedule
         self._device = objective.scale.device
         self._trained = {n: p for n, p in objective.named_parameters() if p.requires_grad}
-        groups = [
-            {"params": [p for n, p in self._trained.items() if ("markov_w1" in n) == table]}
-            for table in (False, True)
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
+        self._optimizers = _optimizers(self._trained, objective)
         self._rank, self._ranks = 0, 1
         self._loss: Callable[..., torch.Tensor] = objective
         if distributed.is_initialized():
@@ -58,9 +72,7 @@ class Trainer:
         self.step, self.loss = 0, 0.0
 
     def run(self, state: Path, save_every_s: float) -> None:
-        """Goes on from the file `state` if there is one, and keeps it up to date."""
-        if state.exists():
-            self._restore(state)
+        """Keeps the file `state` up to date."""
         saved_at = time.monotonic()
         while self.step < self._schedule.steps:
             self._take_step()
@@ -70,15 +82,16 @@ class Trainer:
                 saved_at = time.monotonic()
 
     def _take_step(self) -> None:
-        schedule, optimizer = self._schedule, self._optimizer
-        for group, factor in zip(optimizer.param_groups, (1.0, TABLE_RATE), strict=True):
-            group["lr"] = factor * schedule.rate(self.step)
+        schedule = self._schedule
         with torch.autocast(self._device.type, torch.bfloat16, self._device.type != "cpu"):
             loss = self._loss(*self._batch(), schedule.warmth(self.step))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0, error_if_nonfinite=True)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["factor"] * schedule.rate(self.step)
+            optimizer.step()
+            optimizer.zero_grad()
         hold_constant(self._objective.head)
         self.loss += (loss.item() - self.loss) * (0.05 if self.loss else 1)
         self.step += 1
@@ -102,20 +115,31 @@ class Trainer:
             samples.append(sample)
         return samples, torch.tensor(anchors, device=self._device)
 
+    def _state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        (state,) = (
+            optimizer.state[weight]
+            for optimizer in self._optimizers
+            if any(weight is own for group in optimizer.param_groups for own in group["params"])
+        )
+        return state  # type: ignore[no-any-return]
+
     def _save(self, path: Path) -> None:
         tensors = {name: weight.detach() for name, weight in self._trained.items()}
         for name, weight in self._trained.items():
-            tensors |= {f"{name}:{k}": v for k, v in self._optimizer.state[weight].items()}
+            tensors |= {f"{name}:{k}": v.contiguous() for k, v in self._state(weight).items()}
         save_file(tensors, path.with_suffix(".partial"), {"step": str(self.step)})
         os.replace(path.with_suffix(".partial"), path)
 
     @torch.no_grad()
-    def _restore(self, path: Path) -> None:
+    def restore(self, path: Path) -> bool:
+        if not path.exists():
+            return False
         with safe_open(path, "pt") as file:
             self.step = int(file.metadata()["step"])
         for key, value in load_file(path, str(self._device)).items():
             name, _, moment = key.partition(":")
             if moment:
-                self._optimizer.state[self._trained[name]][moment] = value.clone()
+                self._state(self._trained[name])[moment] = value.clone()
             else:
                 self._trained[name].copy_(value)
+        return True

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from sglang_spec.config.options import Options
 from sglang_spec.policy import score
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.mode import Switch
@@ -11,6 +12,7 @@ from sglang_spec.policy.request import Request
 from sglang_spec.policy.round import Round
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.tree import Offer
+from sglang_spec.protocol.link import Link
 
 MEMORY = 0.95  # of the running averages, per round
 CALIBRATED_REQUESTS = 16  # of a round, in turn; more would only replace counts that are fresh
@@ -51,7 +53,7 @@ class Accounts:
         accept_length = sum(map(len, tokens)) / len(tokens)
         if round_.options.state != "shadow":
             # The model's time rather than the measured one, whose noise would enter the price.
-            round_s = predicted_s + round_.waited_s
+            round_s = predicted_s + round_.waited_s + round_.head_s
             self._note_speed(accept_length, round_s / round_.plain_s)
         if any(counts):
             self.accept_length += (1 - MEMORY) * (accept_length - self.accept_length)
@@ -76,6 +78,8 @@ class Accounts:
             accepted += [tree.nodes[row - 1] for row in rows[1:]]
             if turn % stride == 0:
                 score.calibrate(tree, rows, new)
+        for place, tree in round_.runners_up.items():
+            score.calibrate(tree, tree.follow(tokens[place][:-1]), tokens[place])
         verified = list(itertools.chain.from_iterable(round_.drafts))
         pruned = sum(len(tree.nodes) for tree in round_.trees) - len(verified)
         score.tally(verified, accepted, pruned, self._stats)
@@ -90,20 +94,24 @@ class Accounts:
         mode = "ordinary" if ordinary else "parallel"
         stats.count("rounds", mode if any(round_.drafts) else "plain")
         stats.count("round_seconds", "wait", by=round_.waited_s)
+        stats.count("round_seconds", "head", by=round_.head_s)
         stats.count("round_seconds", "verify", by=step_s)
         stats.count("request_rounds", "ahead", by=round_.ahead)
         stats.count("request_rounds", "rolled_back", by=len(round_.requests) - round_.ahead)
+        links = [drafter.link for drafter in self._pool.drafters.values() if drafter.link.up]
         for request, draft in zip(round_.requests, round_.drafts, strict=True):
             if not draft:
-                stats.count("fallbacks", self._why_plain(request, round_.options.state))
+                stats.count("fallbacks", self._why_plain(request, round_.options, links))
 
-    def _why_plain(self, request: Request, state: str) -> str:
-        links = [drafter.link for drafter in self._pool.drafters.values()]
+    def _why_plain(self, request: Request, options: Options, links: list[Link]) -> str:
+        state = options.state
         if request.exclusion or state != "on":
             return request.exclusion or state
         if not request.spare_slots:
             return "kv_full"
-        if not any(link.up for link in links):
+        if options.dspark_path:
+            return "not_worth_it"
+        if not links:
             return "no_drafter"
         if request.track and request.track.wish.depth and not request.track.ready:
             return "drafter_prefill"

@@ -9,12 +9,14 @@ from sglang_spec.policy.accounts import Accounts
 from sglang_spec.policy.calibration import Calibration
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.dispatch import Dispatcher
+from sglang_spec.policy.head import HeadPolicy, RunHead
 from sglang_spec.policy.overlap import Overlap
 from sglang_spec.policy.patience import Patience
 from sglang_spec.policy.request import Request
 from sglang_spec.policy.round import Round
-from sglang_spec.policy.tree import Offer, Sources, Tree, grow
+from sglang_spec.policy.tree import Offer, Sources, Tree, grow, profit
 from sglang_spec.policy.wishes import Wishes
+from sglang_spec.protocol.guesses import Node
 
 MIN_SURVIVAL = 0.03  # rarer tokens are not worth the host's time, even where rows are free
 
@@ -25,7 +27,7 @@ class Controller:
         self.pool, self.stats = dispatcher.pool, dispatcher.stats
         self._wishes, self._patience = Wishes(dispatcher), Patience(cost, self.stats)
         self._accounts = Accounts(cost, self.pool, self.stats)
-        self._overlap = Overlap()
+        self._overlap, self._head = Overlap(), HeadPolicy()
         self._lookup, self._nobody = Calibration(), Calibration()
 
     @property
@@ -47,6 +49,8 @@ class Controller:
         for drafter in self.pool.drafters.values():
             drafter.breaker.note_round()
         self._wishes.at_start(round_, now)
+        if self.options.dspark_path:
+            round_.head_gain = self._head.net_gain(round_)
         round_.ahead = sum(bool(r.track and r.track.root.candidates is not None) for r in requests)
         return round_
 
@@ -55,11 +59,13 @@ class Controller:
         self._plan(round_)
         return self._patience.left(round_, self._accounts.accept_length, now)
 
-    def settle(self, round_: Round, now: float) -> list[list[Offer]]:
+    def settle(self, round_: Round, now: float, head: RunHead | None = None) -> list[list[Offer]]:
         """Each request's draft to verify. The drafters go on to the round after."""
         round_.waited_s = now - round_.started_at if round_.deadline is not None else 0.0
         for drafter in round_.awaited:
             drafter.breaker.note_wait(in_time=True)
+        if head and round_.wants_drafts and (requests := self._head.wanted(round_)):
+            self._run_head(round_, requests, head)
         counts = round_.choice.counts if round_.options.state == "on" else [0] * len(round_.trees)
         round_.drafts = [tree.nodes[:n] for tree, n in zip(round_.trees, counts, strict=True)]
         self._wishes.during_verify(round_)
@@ -105,6 +111,24 @@ class Controller:
         self._overlap.note_step(round_.overlaps if telling else None, step_s, predicted_s)
         self.stats.gauges[("interference",)] = self._overlap.interference
 
+    def _run_head(self, round_: Round, requests: dict[int, Request], head: RunHead) -> None:
+        """Each of `requests` takes the head's draft, if that is better than the one it has."""
+        fixed = round_.share is not None
+        roots, round_.head_s = head(
+            requests, round_.options.num_steps, 0 if fixed else round_.price
+        )
+        trees = [
+            self._grow(round_, r, root) for r, root in zip(requests.values(), roots, strict=True)
+        ]
+        self._head.note(trees, round_.head_s)
+        price = 0 if fixed else round_.price
+        for place, tree in zip(requests, trees, strict=True):
+            tree.frontier.clear()  # nothing more will come
+            if profit(tree.survivals, price) > profit(round_.trees[place].survivals, price):
+                tree, round_.trees[place] = round_.trees[place], tree
+            round_.runners_up[place] = tree
+        self._plan(round_)
+
     def _plan(self, round_: Round) -> None:
         known: list[Tree | None] = [*round_.trees] or [None] * len(round_.requests)
         round_.trees = [
@@ -116,16 +140,19 @@ class Controller:
             survivals, round_.contexts, self.cost, round_.rate, round_.share
         )
 
-    def _grow(self, round_: Round, request: Request) -> Tree:
+    def _grow(self, round_: Round, request: Request, head: Node | None = None) -> Tree:
         options, track = round_.options, request.track
         if not (round_.wants_drafts and request.room):
             return Tree()
+        remote = track.root if track and not track.lost else None
+        calibration = request.drafter.calibration if request.drafter else self._nobody
         sources = Sources(
-            remote=track.root if track and not track.lost else None,
-            remote_calibration=request.drafter.calibration if request.drafter else self._nobody,
+            model=head or remote,
+            model_name="head" if head else "remote",
+            model_calibration=self._head.calibration if head else calibration,
             lookup=request.lookup.propose(options.num_steps) if options.lookup == "on" else [],
             lookup_calibration=self._lookup,
-            kind=(request.sampling is not None, bool(track and track.skipped)),
+            kind=(request.sampling is not None, bool(track and track.skipped and not head)),
         )
         fixed = round_.share is not None
         return grow(

@@ -6,6 +6,7 @@ from sglang_spec.policy.mode import Outlook, Switch
 from sglang_spec.policy.pool import Drafter
 from sglang_spec.policy.round import Round
 from sglang_spec.policy.stats import Stats
+from sglang_spec.policy.tree import profit
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
 
@@ -69,7 +70,12 @@ class Patience:
             in_flight_s = max(0.0, track.asked_at + track.link.round_trip_s - now)
             wait_s = max(wait_s, in_flight_s + steps * track.link.step_s)
         choice = budget.choose(survivals, round_.contexts, self._cost, round_.rate, round_.share)
-        return Outlook(max(0.0, choice.profit - round_.choice.profit), wait_s)
+        # Where the head could draft instead, only what waiting adds to that is a gain.
+        instead = sum(
+            max(0.0, round_.head_gain - profit(round_.trees[i].survivals, round_.price))
+            for i in (missing if round_.head_gain > 0 else ())
+        )
+        return Outlook(max(0.0, choice.profit - round_.choice.profit - instead), wait_s)
 
 
 def _awaited(round_: Round, index: int) -> Drafter | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sglang_spec.config.parse import MIN_GAP, Score, Terms
+from sglang_spec.config.parse import MIN_GAP, SCORES, Score, Terms
 
 _CLOSERS = "\"')]*\u201d\u2019"
 _STOPS, _WIDE_STOPS = (".", "!", "?"), ("\u3002", "\uff01", "\uff1f")
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
     start: int  # the row of `chain[0]`; those before it have their KV already
     chain: list[int]
-    following: list[int]  # the draft's token after each of them, as far as it goes
+    following: list[int]  # the draft's token after each of them, if its likelihood is wanted
     asked: list[int]  # places in `chain` that get a suffix
 
 
@@ -55,33 +55,29 @@ class Trial:
     boundaries: list[Boundary]
     terms: Terms
     suffix: int  # its length
-    logprobs: list[float] = dataclasses.field(default_factory=list)  # of the draft's tokens
-    scores: dict[Score, list[float]] = dataclasses.field(
-        default_factory=lambda: {"likelihood": [], "verdict": []}
-    )
-    _planned: int = 0  # boundaries
 
-    @property
-    def _asks(self) -> bool:
-        return self.terms.audit or self.terms.score == "verdict"
+    def __post_init__(self) -> None:
+        wanted = SCORES if self.terms.audit else (self.terms.score,)
+        self.scores: dict[Score, list[float]] = {score: [] for score in wanted}
+        self._logprobs: list[float] = []  # of the draft's tokens
+        self._done = self._planned = 0  # boundaries
 
     @property
     def start(self) -> int:
         """The first row that has not been run."""
-        done = len(self.scores["likelihood"])
-        return self.boundaries[done - 1].row + 1 if done else 0
+        return self.boundaries[self._done - 1].row + 1 if self._done else 0
 
     @property
     def rows(self) -> int:
         """That have been run."""
-        return self.start + self.suffix * len(self.scores["verdict"])
+        return self.start + self.suffix * len(self.scores.get("verdict", ()))
 
     @property
     def is_over(self) -> bool:
         """A prefix is only as likely as its worst segment, so after one fails all do."""
-        likelihoods = self.scores["likelihood"]
-        failed = min(likelihoods[-1:], default=1.0) < self.terms.threshold
-        return len(likelihoods) == len(self.boundaries) or (failed and not self._asks)
+        if self._done == len(self.boundaries) or "verdict" in self.scores:
+            return self._done == len(self.boundaries)
+        return min(self.scores["likelihood"], default=1.0) < self.terms.threshold
 
     @property
     def passed(self) -> int:
@@ -94,29 +90,30 @@ class Trial:
 
         Where a failure ends the trial, pieces double from `cheap` rows, so that few are wasted.
         """
-        done, start, suffix = len(self.scores["likelihood"]), self.start, self.suffix * self._asks
-        wanted = most if self._asks else min(most, max(cheap, start))
+        start, asks = self.start, "verdict" in self.scores
+        wanted = most if asks else min(most, max(cheap, start))
         rows: list[int] = []
-        for boundary in self.boundaries[done:]:
-            size = boundary.row + 1 - start + suffix * (len(rows) + 1)
+        for boundary in self.boundaries[self._done :]:
+            size = boundary.row + 1 - start + asks * self.suffix * (len(rows) + 1)
             if size > (wanted if rows else most):
                 break
             rows.append(boundary.row)
         if not rows:
             return None
-        self._planned, end = done + len(rows), rows[-1] + 1
-        asked = [row - start for row in rows] if self._asks else []
-        return Piece(start, self.text[start:end], self.text[start + 1 : end + 1], asked)
+        self._planned, end = self._done + len(rows), rows[-1] + 1
+        following = self.text[start + 1 : end + 1] if "likelihood" in self.scores else []
+        return Piece(start, self.text[start:end], following, [r - start for r in rows if asks])
 
     def note(self, logprobs: list[float], verdicts: list[float]) -> None:
         """Takes the result of the latest piece."""
-        self.logprobs += logprobs
-        self.scores["verdict"] += verdicts
-        likelihoods = self.scores["likelihood"]
-        for index in range(len(likelihoods), self._planned):
-            start = self.boundaries[index - 1].length if index else 0
-            segment = self.logprobs[start : self.boundaries[index].length]
-            likelihoods.append(min([math.exp(sum(segment) / len(segment)), *likelihoods[-1:]]))
+        self._logprobs += logprobs
+        self.scores.get("verdict", []).extend(verdicts)
+        if (known := self.scores.get("likelihood")) is not None:
+            ends = [0, *(boundary.length for boundary in self.boundaries)]
+            for index in range(self._done, self._planned):
+                segment = self._logprobs[ends[index] : ends[index + 1]]
+                known.append(min([math.exp(sum(segment) / len(segment)), *known[-1:]]))
+        self._done = self._planned
 
 
 def longest(lengths: Sequence[int], scores: Sequence[float], threshold: float) -> int:

@@ -27,6 +27,9 @@ class Round:
     deadline: float | None = None  # set once the round waits
     awaited: set[Drafter] = dataclasses.field(default_factory=set)
     waited_s: float = 0.0
+    head_gain: float = 0.0  # tokens that the DSpark head should bring a request, net of its time
+    head_s: float = 0.0
+    runners_up: dict[int, Tree] = dataclasses.field(default_factory=dict)  # by place; not verified
     ahead: int = 0  # requests whose drafts were there when the round began
     drafts: list[list[Offer]] = dataclasses.field(default_factory=list)  # what is verified
 

@@ -16,7 +16,7 @@ class Offer(NamedTuple):
     parent: int  # a row of the verify: 0 for the committed text, i + 1 for the tree's node i
     depth: int
     token: int
-    source: str  # "remote", "lookup" or "both"
+    source: str  # "remote", "head", "lookup", or "both" for lookup and one of the others
     confidence: float
     first: bool  # its source's first choice
     calibration: Calibration
@@ -25,8 +25,9 @@ class Offer(NamedTuple):
 
 @dataclasses.dataclass
 class Sources:
-    remote: Node | None
-    remote_calibration: Calibration
+    model: Node | None  # the guesses of a remote drafter, or of the DSpark head
+    model_name: str
+    model_calibration: Calibration
     lookup: list[tuple[int, float]]
     lookup_calibration: Calibration
     kind: object  # whatever else about the request bears on acceptance
@@ -58,12 +59,17 @@ class Tree:
         return rows
 
 
+def profit(survivals: list[float], price: float) -> float:
+    """Tokens that a draft should bring, beyond the `price` of verifying each."""
+    return sum(survival - price for survival in survivals if survival > price)
+
+
 def grow(sources: Sources, *, size: int, depth: int, floor: float, branch: bool) -> Tree:
     """Takes the best offer, `size` times at most, as long as its survival reaches `floor`."""
     tree = Tree()
     heap: list[Offer] = []
-    node, on_lookup, survival, level = sources.remote, True, 1.0, 0
-    remotes = [node]  # the drafter's node for each row
+    node, on_lookup, survival, level = sources.model, True, 1.0, 0
+    guessed = [node]  # the model's node for each row
     while True:
         if level < depth and node is not None and node.candidates is None:
             tree.frontier.append((survival, level, node))
@@ -75,34 +81,34 @@ def grow(sources: Sources, *, size: int, depth: int, floor: float, branch: bool)
         if not heap or len(tree.nodes) == size:
             return tree
         best = heapq.heappop(heap)
-        survival, level, parent = -best.negative_survival, best.depth + 1, remotes[best.parent]
+        survival, level, parent = -best.negative_survival, best.depth + 1, guessed[best.parent]
         node = parent.child(best.token) if parent and best.source != "lookup" else None
-        on_lookup = best.source != "remote"
+        on_lookup = best.source != sources.model_name
         tree.nodes.append(best)
         tree.survivals.append(survival)
-        remotes.append(node)
+        guessed.append(node)
 
 
 def _offers(
     sources: Sources, tree: Tree, node: Node | None, on_lookup: bool, survival: float, level: int
 ) -> list[Offer]:
     """The candidates that follow the tree's newest row."""
-    remote = (node and node.candidates) or []
+    known = (node and node.candidates) or []
     looked_up, lookup_confidence = -1, 0.0
     if on_lookup and level < len(sources.lookup):
         looked_up, lookup_confidence = sources.lookup[level]
     guesses = [
         (token, p + (1 - p) * lookup_confidence / 2, "both", not rank, False)
         if token == looked_up
-        else (token, p, "remote", not rank, looked_up >= 0)
-        for rank, (token, p) in enumerate(remote)
+        else (token, p, sources.model_name, not rank, looked_up >= 0)
+        for rank, (token, p) in enumerate(known)
     ]
-    if looked_up >= 0 and looked_up not in dict(remote):
-        confidence = lookup_confidence * (0.3 if remote else 1)
-        guesses.append((looked_up, confidence, "lookup", True, bool(remote)))
+    if looked_up >= 0 and looked_up not in dict(known):
+        confidence = lookup_confidence * (0.3 if known else 1)
+        guesses.append((looked_up, confidence, "lookup", True, bool(known)))
     row, offers, start = len(tree.nodes), tree.offers, len(tree.offers)
     for token, p, source, first, opposed in guesses:
-        judge = sources.lookup_calibration if source == "lookup" else sources.remote_calibration
+        judge = sources.lookup_calibration if source == "lookup" else sources.model_calibration
         cell = judge.cell(p, level, (source, first, opposed, sources.kind))
         worth = -survival * judge.chance(p, cell)
         fields = (worth, len(offers), row, level, token, source, p, first, judge, cell)

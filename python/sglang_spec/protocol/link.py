@@ -1,6 +1,7 @@
 """The target's side of its conversation with one drafter."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -98,6 +99,7 @@ class Link:
         self._update = m.Update(self._session, 0, 0)
         self._speak_at = self._opened_at = self._sent_at = 0.0
         self._unanswered_since: float | None = None
+        self._lease_s = math.inf  # the shortest that a request may be on
 
     @property
     def accepts_more(self) -> bool:
@@ -137,11 +139,14 @@ class Link:
         if self._unanswered_since is not None and now - self._unanswered_since > patience:
             self.reset("silent")
         update = self._update
-        if not update.asks:
-            self._renew_leases(now)
-        if now < self._speak_at and not (update.opens or update.asks or update.closes):
+        # A long step is coming, which the leases that the drafter has would not outlast.
+        outgrown = self.up and lease_s > 1.5 * self._lease_s
+        if outgrown or not update.asks:
+            self._renew_leases(math.inf if outgrown else now - RENEW_S)
+        if now < self._speak_at and not (outgrown or update.opens or update.asks or update.closes):
             return None
         self._speak_at = now + HEARTBEAT_S
+        self._lease_s = lease_s if outgrown else min(lease_s, self._lease_s)
         if not self.up:
             return replace(self._hello, session=self._session)
         self._update = m.Update(self._session, 0, 0)
@@ -156,10 +161,11 @@ class Link:
             self._unanswered_since = now
         return update
 
-    def _renew_leases(self, now: float) -> None:
+    def _renew_leases(self, asked_before: float) -> None:
         """During a long prefill no round mentions the requests, but they are still wanted."""
+        named = {ask.req for ask in self._update.asks}
         for track in list(self.tracks.values()):
-            if track.wish.depth and now - track.asked_at > RENEW_S:
+            if track.wish.depth and track.asked_at < asked_before and track.req not in named:
                 self.ask(track, track.wish)
 
     def receive(self, message: m.ToTarget, now: float, *, promptly: bool) -> None:

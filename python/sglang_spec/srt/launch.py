@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options, add_flags, read_options
+from sglang_spec.dspark import config as head
 from sglang_spec.srt import register, version
 from sglang_spec.srt.compatibility import adapt_server_args
 from sglang_spec.srt.cpu import footprint, platform
@@ -52,7 +53,7 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
         if options.role is not None and kwargs["role"] == "tokenizer":
             from sglang_spec.srt import routes
 
-            _check_model(server_args)
+            _check_model(server_args, options)
             routes.install(options)
     if platform.is_active():
         footprint.shrink()
@@ -61,14 +62,18 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     return context
 
 
-def _check_model(server_args: Any) -> None:
+def _check_model(server_args: Any, options: Options) -> None:
     """Here the launch has yet to start a process or read a weight."""
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
     from sglang_spec.srt.batches import require_rollback
 
     try:
-        require_rollback(model_config_of(server_args))
+        require_rollback(model := model_config_of(server_args))
+        if options.dspark_path:
+            head.check_target(
+                head.locate(options.dspark_path), model.model_path, model.hf_text_config
+            )
     except ConfigError as error:
         raise SystemExit(f"sglang-spec: {error}") from None
 

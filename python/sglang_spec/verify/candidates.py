@@ -30,11 +30,18 @@ def _best(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]
 
 
 def propose(
-    logits: torch.Tensor, samplings: Sequence[Sampling | None], positions: Sequence[int]
+    logits: torch.Tensor,
+    samplings: Sequence[Sampling | None],
+    positions: Sequence[int],
+    vocabulary: torch.Tensor | None = None,
 ) -> list[Candidates]:
-    """logits: [rows, vocabulary]. A position is the guessed token's, in the target's text."""
+    """logits: [rows, vocabulary]. A position is the guessed token's, in the target's text.
+
+    `vocabulary` is the token of each column, if not all have one.
+    """
     sampled = [(row, s) for row, s in enumerate(samplings) if s is not None]
-    scores, tokens = (t.cpu() for t in _best(logits, _POOL if sampled else _GREEDY_POOL))
+    scores, tokens = _best(logits, _POOL if sampled else _GREEDY_POOL)
+    scores, tokens = scores.cpu(), (tokens if vocabulary is None else vocabulary[tokens]).cpu()
     if sampled:
         rows = [row for row, _ in sampled]
         where = torch.tensor(positions)[rows]

@@ -223,7 +223,7 @@ class _Calibrator:
         tally = Tally.of(own, new, self._args.confidence, self._args.confidence)
         verdict = "within" if tally.loss <= self._args.max_loss else "beyond"
         say(
-            f"Chosen: {best.setting.score} at {best.setting.threshold:g}. Of {tally.count} held-out "
-            f"answers it loses {tally.lost} and gains {tally.gained}, which is {verdict} the bound."
+            f"Chosen: {best.setting.score} at {best.setting.threshold:g}. Of {tally.count} "
+            f"held-out answers it loses {tally.lost} and gains {tally.gained}: {verdict} the bound."
         )
         return tally

@@ -45,6 +45,11 @@ class Cache:
     most_bytes: int
     token_bytes: int
 
+    @property
+    def profile(self) -> Path:
+        """The step costs of the server that answered."""
+        return self.folder / "cost.json"
+
     def open(self) -> None:
         file = self.folder / "recipe.json"
         if not file.exists():
@@ -116,6 +121,7 @@ def _server(cache: Cache, flags: Sequence[str]) -> Server:
     ours = ["--speculative-algorithm", ALGORITHM, "--spectre-role", "target"]
     ours += ["--spectre-record-path", str(cache.folder.resolve())]
     ours += ["--spectre-record-layers", ",".join(map(str, cache.recipe.layers))]
+    ours += ["--spectre-cost-profile", str(cache.profile)]
     env: dict[str, str | None] = {name: None for name in os.environ if name.startswith(_TORCHRUN)}
     if "TORCHELASTIC_RUN_ID" in env:
         env["OMP_NUM_THREADS"] = None  # torchrun's share for one trainer; the others are waiting

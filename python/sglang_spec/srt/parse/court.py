@@ -43,6 +43,7 @@ class Court:
             started_at = time.monotonic()
             scores = self._judge.run(batch, *job)
             if leads:
+                self.drafters.receive(promptly=False)  # or their silence would count against them
                 self.docket.note(batch.reqs[job[0]], scores, time.monotonic() - started_at)
         rulings = self._ranks.share(self.docket.rulings(batch.reqs) if leads else {})
         return {index: self._carry_out(batch, index, kept) for index, kept in rulings.items()}

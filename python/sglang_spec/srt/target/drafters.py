@@ -17,6 +17,7 @@ class Drafters:
         self._pool, self._stats, self._telemetry = pool, stats, telemetry
         self.transport = connect(options.drafters, options.access)
         self._lease_s = MIN_LEASE_S
+        stats.gauges[("drafter_addresses",)] = len(options.drafters)
 
     def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
         """`promptly` is false after a forward pass, during which messages lay unread."""

@@ -1,6 +1,7 @@
 """Joins the controller to the scheduler, the network and the clock."""
 
 import dataclasses
+import functools
 import secrets
 import time
 from typing import Any
@@ -110,7 +111,8 @@ class Exchange:
         drafters.send()
         while (patience := controller.patience(round_, time.monotonic())) > 0:
             drafters.receive(patience)
-        drafts = controller.settle(round_, time.monotonic())
+        head = self._worker.head and functools.partial(self._worker.head.draft, batch.reqs)
+        drafts = controller.settle(round_, time.monotonic(), head)
         drafters.send(round_.plain_s)
         self._round = round_, time.monotonic()
         return [

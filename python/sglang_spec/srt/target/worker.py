@@ -12,6 +12,7 @@ from sglang_spec.srt.batches import part_of, require_plain_kv
 from sglang_spec.srt.launch import options_of
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.target.accept import accept
+from sglang_spec.srt.target.head import HeadServer
 from sglang_spec.srt.target.picker import Picker
 from sglang_spec.srt.target.recorder import Recorder
 from sglang_spec.srt.target.step import Step
@@ -43,13 +44,19 @@ class SpectreWorker(BaseSpecWorker):
         self.model_runner = target_worker.model_runner
         self.picker = Picker(self.model_runner)
         self._options = options_of(server_args)
-        self.tap = Tap(self.model_runner, self._options.record_layers)
+        self._leads, path = Ranks().is_leader, self._options.dspark_path
+        self.head = HeadServer(self.model_runner, path, leader=self._leads) if path else None
+        layers = self.head.layers if self.head else self._options.record_layers
+        self.tap = Tap(self.model_runner, layers)
         self._recorder: Recorder | None = None
 
     def init_attention_backends(self) -> None:
         require_plain_kv(self.model_runner)
         self.step = Step(self.model_runner)
-        if (folder := self._options.record_path) and Ranks().is_leader:
+        if self.head and self._leads:
+            self.head.reserve()
+            self.tap.sinks.append(self.head)
+        if (folder := self._options.record_path) and self._leads:
             self._recorder = Recorder(self.model_runner, folder, len(self._options.record_layers))
             self.tap.sinks.append(self._recorder)
 

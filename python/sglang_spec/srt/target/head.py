@@ -1,0 +1,60 @@
+"""Serves a DSpark head beside the target's model."""
+
+import time
+from typing import Any
+
+import torch
+
+from sglang_spec.config.declare import ConfigError
+from sglang_spec.dspark import checkpoint, config
+from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.policy.request import Request
+from sglang_spec.protocol.guesses import Node
+
+_PROBES = 64
+_TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
+
+
+class HeadServer:
+    """Made before the KV pool is sized, which then allows for the head's weights."""
+
+    def __init__(self, runner: Any, path: str, *, leader: bool) -> None:
+        self._runner, folder = runner, config.locate(path)
+        description, notes = config.read(folder)
+        self.layers = description.target_layer_ids
+        tokens = torch.linspace(0, description.vocab_size - 1, _PROBES).long()
+        # All ranks take part in an embedding.
+        embedded = runner.model.get_input_embeddings()(tokens.to(runner.device))
+        if not leader:
+            return
+        head, _ = checkpoint.load(folder)
+        ours, theirs = (x.detach().cpu().float() for x in (head.embed_tokens(tokens), embedded))
+        if (ours / ours.norm() - theirs / theirs.norm()).norm() > _TOLERANCE:
+            target = runner.model_config.model_path
+            raise config.other_target(path, notes, target, "their embeddings differ")
+        self._drafting = Drafting(head, notes, runner.device)
+
+    def reserve(self) -> None:
+        try:
+            self._drafting.reserve(self._runner.max_total_num_tokens + self._runner.page_size)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                "The DSpark head's own KV does not fit: lower --mem-fraction-static."
+            ) from None
+
+    def write(
+        self, slots: torch.Tensor, positions: torch.Tensor, output: Any, rows: torch.Tensor
+    ) -> None:
+        self._drafting.read(slots, positions, output.hidden_states[rows])
+
+    def draft(
+        self, reqs: list[Any], requests: dict[int, Request], depth: int, floor: float
+    ) -> tuple[list[Node], float]:
+        """For those of the batch's `reqs` whose places are given. Also returns the time taken."""
+        started_at = time.monotonic()
+        texts = [
+            Text(reqs[i].kv.req_pool_idx, reqs[i].kv.kv_committed_len, r.text[-1], r.sampling)
+            for i, r in requests.items()
+        ]
+        table = self._runner.req_to_token_pool.req_to_token
+        return self._drafting.draft(table, texts, depth, floor), time.monotonic() - started_at

@@ -1,0 +1,55 @@
+import asyncio
+import json
+
+import pytest
+
+from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.generate import Answer
+from sglang_spec.cli.main import main
+from sglang_spec.cli.train import answers, sizes
+from support.served import SMALL
+
+RECIPE = answers.Recipe(1, "org/large", (1, 2), 10, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("count", "flags", "cause"),
+    [
+        (3, [], "takes 8 different prompts, and there are 3"),
+        (9, ["--target-layers", "29"], "from 0 to 28"),
+        (9, ["--cache-gb", "0.0001"], "9 prompts are left out"),
+        (9, ["--max-new-tokens", "9000"], "leaves no room for a prompt"),
+        (9, ["--cache", "/dev/null/cache"], "Cannot write"),
+    ],
+)
+def test_bad_input_is_named_before_a_server_starts(tmp_path, capsys, count, flags, cause):
+    (file := tmp_path / "prompts.jsonl").write_text(json.dumps([f"Say {n}" for n in range(count)]))
+    words = ["--model", SMALL, "--prompts", str(file), "--output", str(tmp_path / "head")]
+    assert main(["train", "dspark", *words, *flags]) == 2
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.log"))
+
+
+def test_a_cache_that_was_made_otherwise_is_not_mixed_in(tmp_path):
+    answers.Cache(tmp_path, RECIPE, 1, 1).open()
+    with pytest.raises(CommandError, match=r"layers \(1, 2\), not \(1, 3\)"):
+        answers.Cache(tmp_path, answers.Recipe(1, "org/large", (1, 3), 10, 0.0), 1, 1).open()
+
+
+def test_the_cache_stays_within_its_bound_with_many_answers_under_way(tmp_path, monkeypatch):
+    cache = answers.Cache(tmp_path, RECIPE, 100_000, 1000)
+
+    async def generate(_session, _client, request, **_):
+        await asyncio.sleep(0)
+        cache.path(request).write_bytes(bytes(8000))
+        return Answer(request, 0, output_ids=[1, 2])
+
+    monkeypatch.setattr(answers, "generate", generate)
+    monkeypatch.setattr(answers.launch, "bring_up", lambda _servers: None)
+    files = answers.collect(cache, [cache.request("", [n, 1]) for n in range(50)], [], 20)
+    assert 85_000 < sum(file.stat().st_size for file in files) <= 100_000
+
+
+def test_the_layers_are_deepspecs_for_its_own_target():
+    assert sizes.spread_layers(36) == (1, 9, 17, 25, 33)
+    assert sizes.spread_layers(2) == (0,)

@@ -1,0 +1,54 @@
+"""Which source a request's draft comes from, with a DSpark head beside a remote drafter."""
+
+from policy.simulated import scenario, speedup
+
+from sglang_spec.cli.plan.target import Target
+from sglang_spec.protocol.guesses import Node
+
+OPTIONS = {"dspark_path": "a head", "lookup": "off"}
+
+
+class WithHead(Target):
+    """Its head knows the next `reach` tokens, and takes `head_s` to tell them."""
+
+    def __init__(self, case, reach, head_s=0.002):
+        super().__init__(case)
+        self.runs, self._reach, self._head_s = 0, reach, head_s
+        settle = self.controller.settle
+        self.controller.settle = lambda round_, now: settle(round_, now, self._draft)
+
+    def _draft(self, requests, _depth, _floor):
+        self.runs += 1
+        return list(map(self._chain, requests.values())), self._head_s
+
+    def _chain(self, request):
+        root = node = Node()
+        for token in self.scripts[request.salt].text[len(request.text) :][: self._reach]:
+            node.candidates = [(token, 0.95)]
+            node = node.child(token)
+        return root
+
+    def accepted(self, source):
+        return self.stats.counters["source_tokens", source, "accepted"]
+
+
+def test_the_head_drafts_while_the_pool_is_away():
+    target = WithHead(scenario(drafters=0, options=OPTIONS), reach=1)
+    assert speedup(target) > 1.8
+    assert target.stats.counters["fallbacks", "no_drafter"] == 0
+
+
+def test_each_request_takes_the_source_that_pays():
+    weak, strong = (WithHead(scenario(hit_rate=0.8, options=OPTIONS), reach) for reach in (1, 5))
+    assert speedup(weak) >= 0.97 * speedup(
+        Target(scenario(hit_rate=0.8, options={"lookup": "off"}))
+    )
+    assert weak.accepted("remote") > 2 * weak.accepted("head") > 0
+    assert speedup(strong) > 3.5
+    assert strong.accepted("head") > 2 * strong.accepted("remote")
+
+
+def test_a_head_that_costs_more_than_it_brings_is_only_tried_now_and_then():
+    target = WithHead(scenario(drafters=0, options=OPTIONS, tokens=600), reach=1, head_s=0.5)
+    target.run()
+    assert 0 < target.runs < 0.12 * 600
