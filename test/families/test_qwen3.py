@@ -28,21 +28,47 @@ def drafter(tmp_path_factory):
 @pytest.fixture(scope="class")
 def target(request, drafter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
+    model = tiny_models.qwen3_moe(folder)
     flags = ["--tp-size", "2", *request.cls.flags]
-    with target_of(tiny_models.qwen3_moe(folder), drafter, folder, *flags) as server:
+    flags += ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
+    with target_of(model, drafter, folder, *flags) as server:
         yield server
         server.assert_nothing_leaked()
     drafter.assert_nothing_leaked()
 
 
 class TestTensorParallelism:
-    flags = ("--log-level", "debug")
+    flags = ("--log-level", "debug", "--spectre-parse", "request")
 
     def test_the_experts_are_computed_rightly(self, target):
         assert_computes_what_transformers_does(target)
 
     def test_drafts_are_accepted_and_change_nothing(self, target):
         assert_drafts_change_nothing(target)
+
+    def test_a_heads_drafts_are_verified_and_change_nothing(self, target, drafter):
+        with target.settings(state="paused"):
+            expected, _ = ask(target, 1)
+        with drafter.settings(state="paused"), target.settings(**CHAINS), target.counting() as seen:
+            assert ask(target, 1)[0] == expected
+        assert seen["source_tokens.head.rejected"] > 0
+
+    def test_all_ranks_keep_the_kv_of_a_judged_draft(self, target):
+        prompt, fields = (
+            list(range(500, 520)),
+            {"spectre_parse": True, "spectre_parse_threshold": 0},
+        )
+
+        def judged():
+            answer = target.generate(prompt, 9, ignore_eos=True, custom_params=fields)
+            return answer["meta_info"]["spectre_judged_tokens"] == 8 and answer["output_ids"]
+
+        text = prompt + eventually(judged)
+        cached = target.generate(text, 4, {"return_logprob": True})["meta_info"]
+        target.flush()
+        fresh = target.generate(text, 4, {"return_logprob": True})["meta_info"]
+        assert cached["cached_tokens"] == len(text) - 1
+        assert cached["output_token_logprobs"] == fresh["output_token_logprobs"]
 
     def test_the_cost_profile_wakes_more_experts_with_more_tokens(self, target):
         log = target.log.read_text().partition("measuring the cost")[2].partition("costs are in")[0]

@@ -4,15 +4,9 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-import torch
 from srt.shapes import WIDTH
 
 from sglang_spec.cli.servers import HOST, free_port
-from sglang_spec.cli.train import sizes
-from sglang_spec.cli.train.target import Target
-from sglang_spec.dspark import checkpoint
-from sglang_spec.dspark.config import Notes
-from sglang_spec.dspark.model import Head
 from support import tiny_models
 
 TOLERANCE = 2e-4  # of fp32 logits, whose spread is 4
@@ -109,18 +103,11 @@ def test_parse_scores_alike_on_flashinfer(rig):
 
 
 def test_our_head_loads_whole_in_sglangs_dspark_and_only_beside_its_own_target(rig, tmp_path):
-    target = Target.fetch(tiny_models.qwen3(tmp_path / "target"))
-    config = sizes.head_config(sizes.SIZES["small"], target.config, (0,))
-    head, (embedding, output) = Head(config, torch.arange(0, 900, 3)), target.tables()
-    notes = Notes(target="org/tiny", vocabulary=tuple(head.vocabulary.tolist()))
-    refusals = []
-    for table in (embedding, embedding + 0.1 * embedding.roll(1, 0)):
-        state = head.state_dict() | {"embed_tokens.weight": table}
-        checkpoint.save(tmp_path, state, head, output, notes)
-        refusals.append(rig("extras:refusal_of_head", str(tmp_path)))
-    assert refusals[0] is None
-    assert "trained for org/tiny, not" in refusals[1]
-    errors = rig("extras:load_in_sglang", str(tmp_path))
+    model = tiny_models.qwen3(tmp_path)
+    own, other = (tiny_models.head_for(model, tmp_path / str(x), x) for x in (0, 0.1))
+    assert rig("extras:refusal_of_head", own) is None
+    assert "trained for org/tiny, not" in rig("extras:refusal_of_head", other)
+    errors = rig("extras:load_in_sglang", own)
     assert set(errors.values()) == {0.0}
     assert {"confidence_head.proj.weight", "markov_head.markov_w2.weight", "fc.weight"} < set(
         errors

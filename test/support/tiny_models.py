@@ -7,6 +7,12 @@ any one drafts for any other with some success, and yet every token depends on i
 import torch
 import transformers
 
+from sglang_spec.cli.train import sizes
+from sglang_spec.cli.train.target import Target
+from sglang_spec.dspark import checkpoint
+from sglang_spec.dspark.config import Notes
+from sglang_spec.dspark.model import Head
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPERTS, EXPERTS_PER_TOKEN = 32, 2
 SHAPE = {
@@ -65,4 +71,16 @@ def _save(config, folder, seed):
             weight.data.copy_(values * spread)
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    return str(folder)
+
+
+def head_for(model, folder, disturb=0.0):
+    """An untrained DSpark head. `disturb` changes its copy of the embedding, as fine-tuning would."""
+    target = Target.fetch(model)
+    config = sizes.head_config(sizes.SIZES["small"], target.config, (0,))
+    head, (embedding, output) = Head(config, torch.arange(0, 900, 3)), target.tables()
+    state = head.state_dict() | {"embed_tokens.weight": embedding + disturb * embedding.roll(1, 0)}
+    folder.mkdir()
+    notes = Notes(target="org/tiny", vocabulary=tuple(head.vocabulary.tolist()))
+    checkpoint.save(folder, state, head, output, notes)
     return str(folder)

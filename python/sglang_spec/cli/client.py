@@ -45,6 +45,11 @@ class Status(msgspec.Struct):
     parse: dict[str, Any] | None = None
     dspark: str | None = None
 
+    @property
+    def wants_drafters(self) -> bool:
+        """False for a target that has only a DSpark head."""
+        return self.estimates.get("drafter_addresses") != 0
+
 
 def parse_url(text: str) -> str:
     url = text.strip().rstrip("/")
@@ -119,11 +124,12 @@ class Client:
         self.check("/flush_cache", *self._send("POST", path, admin=True))
 
     def wait_for_drafter(self, timeout_s: float = 300) -> None:
-        """Waits until this target has a drafter."""
+        """Waits until this target has a drafter, if it was given any."""
         deadline = time.monotonic() + timeout_s
         while True:
-            links = self.require("target").drafters
-            if any(link.up for link in links):
+            status = self.require("target")
+            links = status.drafters
+            if any(link.up for link in links) or not status.wants_drafters:
                 return
             hopeless = links and all(link.incompatible for link in links)
             if hopeless or time.monotonic() > deadline:

@@ -145,7 +145,7 @@ def check_server(client: Client) -> Iterator[Finding]:
             yield Finding("ok", f"It drafts with the DSpark head {status.dspark}.")
         if status.parse:
             yield Finding("ok", f"PARSE is on, by {status.parse.get('score')}. It changes answers.")
-        if status.estimates.get("drafter_addresses", 1):
+        if status.wants_drafters:
             yield from _check_links(status.drafters)
         yield from _check_gain(status)
     elif status.targets:

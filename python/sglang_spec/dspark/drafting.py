@@ -16,6 +16,7 @@ from sglang_spec.protocol.messages import Sampling
 from sglang_spec.verify import candidates
 
 WINDOW = 4096  # the head reads so many of a text's last tokens; published ones saw no more
+_GATHERED = 8 * WINDOW  # bounds the copy of their contexts that a batch needs
 PATHS = 3  # of one request, that the Markov head goes on from at each position
 
 
@@ -81,7 +82,9 @@ class Drafting:
     @torch.inference_mode()
     def draft(self, table: Tensor, texts: Sequence[Text], depth: int, floor: float) -> list[Node]:
         """Goes on from a token only while the chance of reaching it is at least `floor`."""
-        hidden = self._blocks(table, texts)[:, :depth]
+        group = _GATHERED // min(WINDOW, max(text.cached for text in texts))
+        parts = (texts[first : first + group] for first in range(0, len(texts), group))
+        hidden = torch.cat([self._blocks(table, part) for part in parts])[:, :depth]
         logits = self._head.lm_head(hidden)
         roots = [Node() for _ in texts]
         paths = [_Path(1.0, i, text.anchor, roots[i]) for i, text in enumerate(texts)]

@@ -23,6 +23,7 @@ class Author:
         self._copy = dataclasses.replace(request, text=list(request.text), exclusion=None)
         self._dispatcher, self._longest = dispatcher, longest
         self._patience, self._polled_at = float(PATIENCE_STEPS), 0.0
+        self._shunned = False  # its drafter has been late again and again
         self.draft: list[int] = []
         self.is_complete = False
         self.failure: str | None = None
@@ -62,6 +63,7 @@ class Author:
     def _place(self, now: float) -> None:
         if self._copy.track is None:
             self._dispatcher.place(self._copy, 1.0, 0.0, now)
+            self._shunned = bool(self._copy.drafter and self._copy.drafter.breaker.is_open)
 
     def _guessed(self) -> list[int]:
         node, tokens = self._copy.track and self._copy.track.root, []
@@ -71,14 +73,18 @@ class Author:
         return tokens
 
     def _failure(self) -> str | None:
-        track = self._copy.track
+        track, drafter = self._copy.track, self._copy.drafter
         if len(self.draft) > self._longest or (track and track.skipped):
             return "overlong"
+        if track is None or drafter is None:
+            # One that has room is only reading other prompts, which it will soon have done.
+            links = (drafter.link for drafter in self._dispatcher.pool.drafters.values())
+            soon = any(link.up and len(link.tracks) < link.room for link in links)
+            return None if soon and self._patience > 0 else "no_drafter"
+        if self.is_complete or self._patience <= 0:
+            drafter.breaker.note_wait(in_time=self.is_complete)
         if self.is_complete:
             return None
-        if track is None:
-            up = any(drafter.link.up for drafter in self._dispatcher.pool.drafters.values())
-            return None if up and self._patience > 0 else "no_drafter"
         if track.lost:
             return "drafter_lost"
-        return "drafter_slow" if self._patience <= 0 else None
+        return "drafter_slow" if self._shunned or self._patience <= 0 else None

@@ -120,24 +120,25 @@ class Hearing:
         return entries
 
     async def _ask_all(self, label: str, requests: list[Request], users: int) -> str:
-        waiting, done, failures = requests[::-1], [], [""]
+        waiting, done, failure = requests[::-1], 0, ""
 
         async def work() -> None:
+            nonlocal done, failure
             while waiting:
                 answer = await generate(session, self._client, request := waiting.pop())
                 report = answer.meta_info.get(FIELD, {})
                 if report.get("outcome") in _PASSING:
-                    failures.append(f"{request.name}: {report['outcome']}")
+                    failure = f"{request.name}: {report['outcome']}"
                 else:
                     self._journal.add(
                         request, answer.output_ids, report, answer.last - answer.first
                     )
-                done.append(request)
+                done += 1
 
-        with progress(label, lambda: f"{len(done)} of {len(requests)}"):
+        with progress(label, lambda: f"{done} of {len(requests)}"):
             async with open_session() as session:
                 await together(work() for _ in range(users))
-        return failures[-1]
+        return failure
 
 
 def _rest(audit: Audit, kept: list[int]) -> tuple[list[int], Request | None]:

@@ -1,9 +1,12 @@
 """The requests that PARSE holds. They stay in the running batch, and sit out its rounds."""
 
+import contextlib
 import dataclasses
 import functools
 import time
 from typing import Any
+
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from sglang_spec.config.options import Options
 from sglang_spec.config.parse import FIELD, Terms, terms_of
@@ -14,6 +17,8 @@ from sglang_spec.policy.request import Request
 from sglang_spec.srt.parse.judge import Judge
 from sglang_spec.srt.parse.reading import Reader
 from sglang_spec.srt.target.picker import has_history
+
+MIN_TOKENS = 3  # a shorter answer takes one step after its prefill in any case
 
 
 @dataclasses.dataclass
@@ -39,12 +44,12 @@ class Docket:
 
     def admit(self, req: Any, request: Request, options: Options) -> None:
         """Call for each request that is new to the target."""
-        custom = req.sampling_params.custom_params or {}
+        custom, terms = req.sampling_params.custom_params or {}, None
         default = options.parse == "all" and request.exclusion != "opt_out"
-        terms = terms_of(custom, options.judging, default=default)
-        if terms is None or (req.customized_info and FIELD in req.customized_info):
-            return
-        if len(req.output_ids) > 1 or req.sampling_params.max_new_tokens < 2:
+        with contextlib.suppress(ValueError):  # over HTTP it has been refused already
+            terms = terms_of(custom, options.judging, default=default)
+        is_fresh = len(req.output_ids) <= 1 and FIELD not in (req.customized_info or {})
+        if terms is None or not is_fresh or req.sampling_params.max_new_tokens < MIN_TOKENS:
             return
         wants_odds = req.return_logprob or req.return_sampling_mask
         if wants_odds or has_history(req) or request.exclusion not in (None, "opt_out"):
@@ -58,7 +63,9 @@ class Docket:
 
     def drop(self, req: Any) -> None:
         if req in self._cases:
-            self._close(req, "kv_full" if req.is_retracted else "aborted", keep=False)
+            stopped = req.finished() and not isinstance(req.finished_reason, FINISH_ABORT)
+            outcome = "kv_full" if req.is_retracted else "none" if stopped else "aborted"
+            self._close(req, outcome, keep=False)
             del self._rulings[req]
 
     def poll(self, reqs: list[Any], options: Options, step_s: float) -> bool:

@@ -15,7 +15,8 @@ _OPENAI = ("/v1/completions", "/v1/chat/completions")
 
 def check_fields(original: Original, params: Any, *args: Any, **kwargs: Any) -> None:
     original(params, *args, **kwargs)
-    terms_of(params.custom_params or {}, Judging(), default=False)
+    if isinstance(params.custom_params, dict):
+        terms_of(params.custom_params, Judging(), default=False)
 
 
 async def generate_request(
@@ -40,7 +41,8 @@ def _keep_exact(obj: Any) -> None:
     def exact(params: Any) -> Any:
         if not isinstance(params, dict | None):
             return params
-        custom = (params or {}).get("custom_params") or {}
+        custom = (params or {}).get("custom_params")
+        custom = custom if isinstance(custom, dict) else {}
         return (params or {}) | {"custom_params": {**custom, FIELD: False}}
 
     if hasattr(obj, "sampling_params"):

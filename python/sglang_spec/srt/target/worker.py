@@ -72,6 +72,7 @@ class SpectreWorker(BaseSpecWorker):
 
         judged = self.exchange.judge(batch)
         active = [index for index in range(len(batch.reqs)) if index not in judged]
+        rounds: list[_Verified]
         if not active:
             result, rounds = GenerationBatchResult(LogitsProcessorOutput(None)), []
         elif judged:
