@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import limits
 from rig import Rig, shortened
 
 from sglang_spec.cli import models
@@ -16,6 +17,7 @@ from sglang_spec.cli.bench import tenants as own_users
 from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.load import SATURATED, Load
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.terminal import show_table
 from support.liar import Liar
 
 # Answers get shorter as the load rises, so that every run takes about as long.
@@ -41,7 +43,8 @@ def speed(rig: Rig) -> None:
     """With empty caches, against the same target hardware and the same total hardware."""
     total = Arm("plain-total", "total-baseline", Endpoint.of("total", rig.setup.plain_total()))
     arms = [rig.baseline(), rig.arm("default"), total]
-    rig.run("speed", arms, one_per_task(rig), warm_cache=False, idle_s=3)
+    results = rig.run("speed", arms, rig.requests(12, 64), warm_cache=False, idle_s=3)
+    limits.show(results, rig.setup.model, rig.setup.cores.target)
 
 
 def ablation(rig: Rig) -> None:
@@ -159,11 +162,29 @@ def compression(rig: Rig) -> None:
     rig.run("compression", arms, long_prompts(rig, 2, 2000), repeats=2)
 
 
+def growth(rig: Rig) -> None:
+    """Ten times the prompt, and ten times the queue. Run it alone: a server's memory only grows."""
+    (long,) = long_prompts(rig, 1, 2500)
+    cases = {"queue4": shortened(short_prompts(rig)[:4], 16)}
+    cases["queue40"] = rig.requests(40, 16, max_prompt_tokens=80, ignore_eos=True)
+    for length in (250, 2500):
+        ids = [*long.input_ids[: length - 16], *long.input_ids[-16:]]
+        cases[f"prompt{length}"] = [dataclasses.replace(long, input_ids=ids)]
+    arms, rows = [rig.baseline(), rig.arm("default")], []
+    for name, requests in cases.items():
+        results = rig.run(f"growth-{name}", arms, requests, [Load(len(requests))], warm_cache=False)
+        seconds = (f"{run.metrics.seconds:.1f}" for run in results.runs[:2])
+        sizes = (results.servers[n].resident_bytes for n in ("plain", "target", "drafter"))
+        rows.append((name, *seconds, *(f"{size / 1e9:.2f}" for size in sizes)))
+    header = ("Case", "Plain, s", "Target, s", "Plain, GB", "Target, GB", "Drafter, GB")
+    show_table("Growth", header, rows)
+
+
 EXPERIMENTS: dict[str, Callable[[Rig], None]] = {
     experiment.__name__.replace("_", "-"): experiment
     for experiment in (
         *(speed, ablation, sampling, modes, tenants, compression),
-        *(load, busy, liar, outage, kv_full, both_cores),
+        *(load, busy, liar, outage, kv_full, both_cores, growth),
     )
 }
 

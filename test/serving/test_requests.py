@@ -1,6 +1,9 @@
 """Single features of a request, at the edges that random requests seldom reach."""
 
 import json
+import os
+import subprocess
+import sys
 
 import openai
 import pytest
@@ -161,6 +164,16 @@ def test_the_openai_client_works_unchanged(target, plain):
         return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
 
     assert ask(target) == ask(plain) != ""
+
+
+def test_sglangs_own_load_generator_works_unchanged(target, tmp_path):
+    words = f"""--backend sglang --base-url {target.url} --output-file {tmp_path}/result.jsonl
+        --dataset-name random-ids --num-prompts 3 --random-input-len 12 --random-output-len 8
+        --random-range-ratio 1"""
+    command = [sys.executable, "-m", "sglang.bench_serving", *words.split()]
+    subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    result = json.loads((tmp_path / "result.jsonl").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (3, 24)
 
 
 def test_equally_likely_tokens_are_listed_alike_in_any_batch(target, plain):

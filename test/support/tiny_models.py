@@ -75,7 +75,7 @@ def _save(config, folder, seed):
 
 
 def head_for(model, folder, disturb=0.0):
-    """An untrained DSpark head. `disturb` changes its copy of the embedding, as fine-tuning would."""
+    """An untrained DSpark head. `disturb` changes its embedding, as fine-tuning would."""
     target = Target.fetch(model)
     config = sizes.head_config(sizes.SIZES["small"], target.config, (0,))
     head, (embedding, output) = Head(config, torch.arange(0, 900, 3)), target.tables()

@@ -31,6 +31,11 @@ class CpuAttention(AttentionBackend):
     def init_forward_metadata(self, batch: Any) -> None:
         table, rows = self.req_to_token_pool.req_to_token, batch.req_pool_indices.tolist()
         lengths = batch.seq_lens.tolist()
+        if batch.forward_mode.is_target_verify() and not hasattr(batch.spec_info, "layout"):
+            width = batch.spec_info.draft_token_num  # of SGLang's own NGRAM
+            masks = list(batch.spec_info.custom_mask.view(-1, width, width).numpy())
+            self.step = ops.AttentionStep(table, rows, lengths, [width] * len(rows), masks)
+            return
         if batch.forward_mode.is_target_verify():
             layout = batch.spec_info.layout
             rows, lengths = rows[: len(layout.counts)], layout.contexts

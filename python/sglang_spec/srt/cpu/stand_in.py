@@ -7,34 +7,18 @@ a function that says what is missing.
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-import torch
-
-
-def assign_req_to_token_pool_cpu(
-    rows: torch.Tensor,
-    table: torch.Tensor,
-    starts: torch.Tensor,
-    ends: torch.Tensor,
-    slots: torch.Tensor,
-    _width: int,
-) -> None:
-    """Deals `slots` out to table[rows[i], starts[i]:ends[i]]."""
-    counts = (ends - starts).long()
-    shifts = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts)
-    columns = torch.arange(len(shifts)) + shifts
-    table[rows.repeat_interleave(counts), columns] = slots[: len(shifts)].to(table.dtype)
+from sglang_spec.srt.cpu import operators
 
 
 class _Operators(ModuleType):
-    assign_req_to_token_pool_cpu = staticmethod(assign_req_to_token_pool_cpu)
-
-    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name in operators.__all__:
+            return getattr(operators, name)
 
         def missing(*_args: Any, **_kwargs: Any) -> NoReturn:
             raise NotImplementedError(
