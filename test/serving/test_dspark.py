@@ -11,7 +11,9 @@ import pytest
 from sglang_spec.cli.main import main
 from support.served import MEDIUM, at_once, eventually, role
 
-PROMPT = "<|im_start|>user\nCount from 1 to 40.<|im_end|>\n<|im_start|>assistant\n"
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+PROMPT = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n"
+PROMPT += "<|im_start|>user\nCount from 1 to 40.<|im_end|>\n<|im_start|>assistant\n"
 TOKENS = 32
 
 

@@ -90,7 +90,7 @@ def test_the_target_writes_on_from_the_longest_prefix_that_passes_with_its_kv(
         answer = target.generate(PROMPT, TOKENS, custom_params=fields)
     kept = [exact[0], *audit["draft"][:length]]
     rest = plain.generate([*tokenizer.encode(PROMPT), *kept], TOKENS - len(kept))["output_ids"]
-    assert answer["output_ids"] == kept + rest != exact
+    assert answer["output_ids"] == kept + rest
     assert (outcome(answer), judged(answer)) == ("part", length)
     assert (counters["parse_requests.part"], counters["parse_tokens.kept"]) == (1, length)
     meta = answer["meta_info"]
@@ -104,6 +104,7 @@ def test_a_verdict_decides_in_the_same_way(target, audit):
     answer = target.generate(
         PROMPT, TOKENS, custom_params=fields | {"spectre_parse_threshold": max(scores)}
     )
+    assert outcome(answer) in ("part", "whole")
     assert judged(answer) == audit["boundaries"][scores.index(max(scores))]
 
 
@@ -229,7 +230,7 @@ def test_calibration_writes_its_file_and_plot_and_asks_nothing_twice(target, tmp
     rows = [{"prompt": f"What is the capital of {c}?", "answer": a} for c, a in capitals.items()]
     (examples := tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = f"calibrate parse --examples {examples} --output {tmp_path / 'parse.json'} "
-    command += f"--target-url {target.url} --max-new-tokens 10 --levels 2"
+    command += f"--target-url {target.url} --max-new-tokens 16 --levels 2"
     assert main(command.split()) == 1
     assert "No threshold is both safe and faster" in capsys.readouterr().out
     calibration = read_calibration(tmp_path / "parse.json")

@@ -56,6 +56,11 @@ def _optimizers(weights: dict[str, nn.Parameter], objective: Objective) -> list[
     return [Levelled(matrices), AdamW(others, betas=(0.9, 0.98), weight_decay=0, fused=True)]
 
 
+def _has_bfloat16(device: torch.device) -> bool:
+    """Other CPUs emulate it, far slower than float32."""
+    return device.type != "cpu" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Trainer:
     """A step's batch depends only on its number, so a resumed run goes on as if never stopped."""
 
@@ -83,7 +88,7 @@ class Trainer:
 
     def _take_step(self) -> None:
         schedule = self._schedule
-        with torch.autocast(self._device.type, torch.bfloat16, self._device.type != "cpu"):
+        with torch.autocast(self._device.type, torch.bfloat16, _has_bfloat16(self._device)):
             loss = self._loss(*self._batch(), schedule.warmth(self.step))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0, error_if_nonfinite=True)
