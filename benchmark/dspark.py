@@ -16,11 +16,11 @@ import numpy as np
 from sglang_spec.cli import cores, launch, models, prompts
 from sglang_spec.cli.bench import table
 from sglang_spec.cli.bench.arms import Arm, Endpoint
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.bench.summary import decoding, per_user, summarize
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import Load
 from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say, show_table
 from sglang_spec.dspark import config

@@ -13,8 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from sglang_spec.cli import launch
-from sglang_spec.cli.bench import load
+from sglang_spec.cli import launch, load
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Answer, Request, open_session
 from sglang_spec.cli.servers import HOST, Server, free_port

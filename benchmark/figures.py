@@ -15,8 +15,8 @@ from rig import Rig, shortened
 from sglang_spec.cli import models
 from sglang_spec.cli.bench import tenants as own_users
 from sglang_spec.cli.bench.arms import Arm, Endpoint
-from sglang_spec.cli.bench.load import SATURATED, Load
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import SATURATED, Load
 from sglang_spec.cli.terminal import show_table
 from support.liar import Liar
 

@@ -10,8 +10,8 @@ import statistics
 import threading
 import time
 
-from sglang_spec.cli import models
-from sglang_spec.cli.bench import load, metrics, tenants
+from sglang_spec.cli import load, models
+from sglang_spec.cli.bench import metrics, tenants
 from sglang_spec.cli.client import Client
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import parse_addresses

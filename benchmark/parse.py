@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sglang_spec.cli import launch, models, prompts
-from sglang_spec.cli.bench.load import ask, prefill
 from sglang_spec.cli.calibrate.choice import Tally
 from sglang_spec.cli.calibrate.hearing import Hearing, Setting
 from sglang_spec.cli.calibrate.journal import Journal
@@ -21,6 +20,7 @@ from sglang_spec.cli.calibrate.marking import MATCHES
 from sglang_spec.cli.calibrate.report import accuracy
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import ask, prefill
 from sglang_spec.cli.terminal import say, show_table
 from sglang_spec.config.parse import Calibration, read_calibration
 

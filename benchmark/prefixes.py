@@ -14,9 +14,9 @@ from parse import add_servers, pair
 from transformers import AutoTokenizer
 
 from sglang_spec.cli import models
-from sglang_spec.cli.bench.load import ask
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import ask
 from sglang_spec.cli.terminal import show_table
 from sglang_spec.config.parse import Judging
 from sglang_spec.verify.judging import Suffix

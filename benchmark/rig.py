@@ -10,11 +10,11 @@ from typing import Any
 from sglang_spec.cli import cores, launch, models, prompts
 from sglang_spec.cli.bench import table
 from sglang_spec.cli.bench.arms import Arm, Endpoint
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.bench.sample import Sampling, sample
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import Load
 from sglang_spec.cli.servers import HOST, Server, free_port
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))

@@ -1,9 +1,9 @@
 import pytest
 
-from sglang_spec.cli.bench.load import ask
 from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import ask
 
 REQUEST = Request("prompts.jsonl:4", [1, 2, 3], 10)
 

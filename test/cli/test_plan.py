@@ -11,9 +11,9 @@ import msgspec
 import pytest
 from policy.simulated import KNEE, scenario
 
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.metrics import Metrics, Timing
 from sglang_spec.cli.bench.results import Results, Run, ServerRun
+from sglang_spec.cli.load import Load
 from sglang_spec.cli.plan.bound import Ideal
 from sglang_spec.cli.plan.drafter import SimulatedDrafter
 from sglang_spec.cli.plan.language import Language, Script

@@ -35,6 +35,7 @@ def test_a_stored_calibration_sets_how_the_server_judges(tmp_path, encoding):
         ({"model": "org/large-chat"}, "", "is for org/large-chat, not org/large"),
         ({"judging": None}, "", "no threshold both safe and faster"),
         ({"version": 2}, "", "has format 2"),
+        ({"version": "1"}, "", "has format '1'"),
         ({"judging": {"threshold": 7}}, "", "threshold"),
         ({}, "--spectre-parse-gap 8", "Remove --spectre-parse-gap"),
     ],

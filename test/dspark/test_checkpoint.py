@@ -92,6 +92,8 @@ def drop_tensor(folder):
         (lambda f: edit(f, config.CONFIG_FILE, markov_head_type="rnn"), "markov_head_type is rnn"),
         (lambda f: edit(f, config.CONFIG_FILE, architectures=["Other"]), "architectures"),
         (lambda f: edit(f, config.CONFIG_FILE, intermediate_size=8), "size mismatch"),
+        (lambda f: edit(f, config.CONFIG_FILE, rope_parameters={"rope_theta": 1e999}), "theta"),
+        (lambda f: edit(f, config.NOTES_FILE, calibration=[[1e999, 0, 0]]), r"calibration\[0\]"),
         (lambda f: edit(f, config.NOTES_FILE, version=2), "has format 2"),
         (lambda f: edit(f, config.NOTES_FILE, vocabulary=[999]), "another vocabulary"),
         (lambda f: (f / config.CONFIG_FILE).write_text("[]"), "does not describe"),

@@ -1,5 +1,6 @@
 """Single features of a request, at the edges that random requests seldom reach."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -187,6 +188,14 @@ def test_equally_likely_tokens_are_listed_alike_in_any_batch(target, plain):
     alone = listed(plain, 3)
     assert [top[1:] for top in alone] == [[0, 1]] * 12
     assert at_once(lambda count: listed(target, count), (3, 2, 20))[0] == alone
+
+
+def test_equally_likely_tokens_of_a_prompt_are_listed_by_their_ids(target):
+    fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 200}
+    tops = target.generate(STORY, 1, fields)["meta_info"]["input_top_logprobs"][1:]
+    ties = [(a[1], b[1]) for top in tops for a, b in itertools.pairwise(top) if a[0] == b[0]]
+    assert ties
+    assert all(first < second for first, second in ties)
 
 
 def test_no_part_of_a_stop_string_is_streamed_when_its_characters_are_split(target, plain):

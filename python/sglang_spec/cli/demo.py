@@ -4,9 +4,9 @@ import argparse
 import asyncio
 from collections.abc import Callable, Sequence
 
-from sglang_spec.cli import launch, models, samples
+from sglang_spec.cli import launch, load, models, samples
 from sglang_spec.cli.arguments import checked, token_count
-from sglang_spec.cli.bench import load, metrics
+from sglang_spec.cli.bench import metrics
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError

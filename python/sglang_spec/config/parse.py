@@ -51,7 +51,7 @@ def read_calibration(file: str) -> Calibration:
         fields = json.loads(Path(file).read_bytes())
         version = fields.get("version") if isinstance(fields, dict) else None
         if version != FORMAT_VERSION:
-            raise ValueError(f"it has format {version}; this release reads {FORMAT_VERSION}")
+            raise ValueError(f"it has format {version!r}; this release reads {FORMAT_VERSION}")
         return msgspec.convert(fields, Calibration)
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None

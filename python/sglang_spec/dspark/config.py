@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,6 +14,7 @@ from sglang_spec.config.declare import ConfigError
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**22)]
+Weight = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 
 ARCHITECTURE = "Qwen3DSparkModel"
 CONFIG_FILE, NOTES_FILE, WEIGHTS_FILE = "config.json", "sglang_spec.json", "model.safetensors"
@@ -61,8 +63,9 @@ class HeadConfig(msgspec.Struct, frozen=True, kw_only=True):
         for name, (found, wanted) in supported.items():
             if found != wanted:
                 raise ValueError(f"its {name} is {found}, and only {wanted} is supported")
-        if not isinstance(self.rope_parameters.get("rope_theta"), int | float):
-            raise ValueError("it has no rope_theta")
+        theta = self.rope_parameters.get("rope_theta")
+        if not (isinstance(theta, int | float) and 0 < theta < math.inf):
+            raise ValueError("its rope_theta is not a positive number")
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("its attention heads do not divide evenly")
         if self.mask_token_id >= self.vocab_size:
@@ -75,7 +78,7 @@ class Notes(msgspec.Struct, frozen=True):
     version: int = FORMAT_VERSION
     target: str = ""
     # For each position: the weights of the confidence logit and the draft's own, and a bias.
-    calibration: tuple[tuple[float, float, float], ...] = ()
+    calibration: tuple[tuple[Weight, Weight, Weight], ...] = ()
     vocabulary: tuple[Index, ...] = ()  # the tokens that it drafts; all if empty
 
     def __post_init__(self) -> None:

@@ -76,6 +76,8 @@ PATCHES = (
     *_group("cpu", "scheduler", "cpu.logprobs",
         ("layers.logprob_processor.get_top_logprobs_raw", "break_ties",
          "Which of equally likely tokens it lists depends on the rest of the batch."),
+        ("layers.logprob_processor.get_top_logprobs_chunk", "break_ties",
+         "The same holds for a prompt's tokens."),
     ),
     *_group("sampling", "scheduler", "sampler",
         ("layers.sampler.create_sampler", "create_sampler",

@@ -1,12 +1,12 @@
 import pytest
 
 from sglang_spec.cli.bench.arms import Arm, Endpoint
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.bench.summary import summarize
 from sglang_spec.cli.bench.tenants import Tenants
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import Load
 from sglang_spec.cli.servers import Server
 from support.mock_server import LAUNCH_SETTINGS, launches
 

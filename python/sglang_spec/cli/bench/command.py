@@ -13,13 +13,13 @@ from typing import Any
 from sglang_spec.cli import launch, models, plots, prompts
 from sglang_spec.cli.bench import options, plot, table, tenants
 from sglang_spec.cli.bench.arms import Arm, Endpoint, standard_arms
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.bench.sample import Sampling, only_tasks, sample
 from sglang_spec.cli.bench.variants import DEFAULT_VARIANTS
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
+from sglang_spec.cli.load import Load
 from sglang_spec.cli.terminal import say
 
 add_arguments = options.add_arguments

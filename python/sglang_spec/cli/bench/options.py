@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sglang_spec.cli import launch
 from sglang_spec.cli.arguments import checked, count, listed, token_count
-from sglang_spec.cli.bench.load import SATURATED
 from sglang_spec.cli.bench.variants import Variant
 from sglang_spec.cli.client import parse_url
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.load import SATURATED
 from sglang_spec.config.declare import number
 
 _LAUNCH_ONLY = (

@@ -14,10 +14,10 @@ from typing import Any, Literal
 import msgspec
 import psutil
 
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.metrics import Metrics, Percentiles, Timing
 from sglang_spec.cli.cores import allowed_cpus
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.load import Load
 
 FORMAT = "sglang-spec-bench"
 VERSION = 1

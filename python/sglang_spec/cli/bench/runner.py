@@ -9,7 +9,6 @@ from typing import Any
 
 from sglang_spec.cli.bench import metrics
 from sglang_spec.cli.bench.arms import Arm, Endpoint
-from sglang_spec.cli.bench.load import SATURATED, Load, offer, together
 from sglang_spec.cli.bench.metrics import Timing
 from sglang_spec.cli.bench.results import Mismatch, Results, Run, ServerRun, TenantRun, shareable
 from sglang_spec.cli.bench.stage import Stage
@@ -17,6 +16,7 @@ from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.bench.tenants import Tenants
 from sglang_spec.cli.client import Status
 from sglang_spec.cli.generate import Answer, Request, generate, open_session
+from sglang_spec.cli.load import SATURATED, Load, offer, together
 from sglang_spec.cli.terminal import progress, say
 
 

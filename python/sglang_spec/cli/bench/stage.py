@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sglang_spec.cli import launch
-from sglang_spec.cli.bench import load
+from sglang_spec.cli import launch, load
 from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.results import Kind, ServerInfo, shareable, shareable_flags
 from sglang_spec.cli.errors import CommandError

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Iterable
 
 from sglang_spec.cli.bench import metrics
-from sglang_spec.cli.bench.load import Load
 from sglang_spec.cli.bench.metrics import Percentiles, Timing, ratio
 from sglang_spec.cli.bench.results import Kind, Results, Run
+from sglang_spec.cli.load import Load
 
 Figure = Callable[[Run], float | None]
 

@@ -8,9 +8,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 
 from sglang_spec.cli import samples
-from sglang_spec.cli.bench.load import SATURATED, Send, ask, cancel, together, warm_up
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Answer, Request
+from sglang_spec.cli.load import SATURATED, Send, ask, cancel, together, warm_up
 from sglang_spec.cli.models import Messages
 
 _POOL = 512

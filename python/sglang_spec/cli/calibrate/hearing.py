@@ -4,11 +4,11 @@ import asyncio
 import dataclasses
 from collections.abc import Sequence
 
-from sglang_spec.cli.bench.load import together
 from sglang_spec.cli.calibrate.journal import Entry, Journal
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request, generate, open_session
+from sglang_spec.cli.load import together
 from sglang_spec.cli.terminal import progress
 from sglang_spec.config.parse import FIELD, Score
 from sglang_spec.policy.prefixes import longest

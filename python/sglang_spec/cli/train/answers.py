@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 
 from sglang_spec.cli import launch
-from sglang_spec.cli.bench.load import together
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request, generate, open_session
+from sglang_spec.cli.load import together
 from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.config.options import ALGORITHM

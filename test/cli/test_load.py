@@ -3,8 +3,8 @@ import itertools
 
 import pytest
 
-from sglang_spec.cli.bench.load import Load, arrival_times, offer
 from sglang_spec.cli.bench.tenants import Tenants
+from sglang_spec.cli.load import Load, arrival_times, offer
 
 
 def test_a_closed_loop_keeps_its_users_busy_and_no_more():
