@@ -14,6 +14,11 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return turned.to(x.dtype)
 
 
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))  # autocast leaves the two apart
+
+
 class Attention(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
@@ -22,8 +27,8 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self._size, bias)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self._size, bias)
         self.o_proj = nn.Linear(config.num_attention_heads * self._size, width, bias)
-        self.q_norm = nn.RMSNorm(self._size, config.rms_norm_eps)
-        self.k_norm = nn.RMSNorm(self._size, config.rms_norm_eps)
+        self.q_norm = Norm(self._size, config.rms_norm_eps)
+        self.k_norm = Norm(self._size, config.rms_norm_eps)
 
     def entries(self, x: Tensor, rotation: Rotation) -> Tensor:
         """x: [..., hidden] -> keys and values, [..., 2, kv_heads, head_dim]"""
@@ -46,9 +51,9 @@ class Layer(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         width, inner = config.hidden_size, config.intermediate_size
-        self.input_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.input_layernorm = Norm(width, config.rms_norm_eps)
         self.self_attn = Attention(config)
-        self.post_attention_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.post_attention_layernorm = Norm(width, config.rms_norm_eps)
         shapes = {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
         self.mlp = nn.ModuleDict(
             {f"{k}_proj": nn.Linear(*v, bias=False) for k, v in shapes.items()}
@@ -80,9 +85,9 @@ class Head(nn.Module):
         self.register_buffer("numbers", numbers, persistent=False)
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, width))
         self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
-        self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.hidden_norm = Norm(width, config.rms_norm_eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
-        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.norm = Norm(width, config.rms_norm_eps)
         self.lm_head = nn.Linear(width, count, bias=False).requires_grad_(False)
         self.markov_head, self.confidence_head = nn.ModuleDict(), nn.ModuleDict()
         if rank:

@@ -35,7 +35,8 @@ def new_objective(
     samples = [Sample.load(file) for file in files[:_SCALE_SAMPLES]]
     features = torch.cat([s.features[int(s.prompt_length) - 1 :] for s in samples]).float()
     final = torch.cat([s.final[int(s.prompt_length) - 1 :] for s in samples]).float()
-    head.norm.weight.fill_(float(final.std(0).median()))
+    # Without the signs, a tied embedding makes a new head certain that its input comes again.
+    head.norm.weight.normal_().sign_().mul_(final.std(0).median())
     for name, weight in head.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight", "markov_w2.weight", "bias")):
             weight.zero_()
