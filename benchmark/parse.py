@@ -7,6 +7,7 @@ beside it, so a run can be interrupted.
 """
 
 import argparse
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -49,9 +50,8 @@ def show_accuracy(args, target, drafter, requests, setting, is_right) -> None:
 
     judged = answers(target, "PARSE", list(map(setting.applied_to, requests)))
     # Where nothing passed, the answer came by the exact path, and is the target's own.
-    changed = [
-        r for r, entry in zip(requests, judged, strict=True) if entry.report.get("judged_tokens")
-    ]
+    outcomes = [entry.report["outcome"] for entry in judged]
+    changed = [r for r, o in zip(requests, outcomes, strict=True) if o in ("whole", "part")]
     own = dict(zip((r.name for r in changed), answers(target, "target", changed), strict=True))
     arms = {
         "target, with or without speculation": [
@@ -69,8 +69,7 @@ def show_accuracy(args, target, drafter, requests, setting, is_right) -> None:
         )
     header = ("Answered by", "Accuracy (95%)", "Lost", "Gained", "Loss at most")
     show_table(f"{len(requests)} questions, {setting}", header, rows)
-    kept = sum(entry.report.get("judged_tokens", 0) for entry in judged)
-    say(f"Judged tokens: {kept / sum(len(entry.tokens) for entry in judged):.0%}")
+    say(f"Drafts that passed: {dict(collections.Counter(outcomes))}")
 
 
 def show_speed(
