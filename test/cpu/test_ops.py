@@ -119,15 +119,16 @@ def random_tree(random, size):
 )
 def test_a_tree_node_attends_exactly_as_a_decoded_token(dtype, heads, kv_heads, size, window, cap):
     random = np.random.default_rng(1)
-    prefixes, counts = [0, 70, 31, 5], [3, 12, 1, 60]
-    masks = [random_tree(random, count).mask() for count in counts[:3]] + [None]
-    table = torch.randperm(400, dtype=torch.int32).view(4, 100)
-    pool = tuple(torch.randn(2, 400, kv_heads, size).to(dtype))
+    prefixes, counts = [0, 70, 31, 5, 9], [3, 12, 1, 60, 150]
+    forked = Rows([0] * 150, [*range(-1, 89), 4, *range(90, 149)])  # hides whole panels of keys
+    masks = [*(random_tree(random, count).mask() for count in counts[:3]), None, forked.mask()]
+    table = torch.randperm(800, dtype=torch.int32).view(5, 160)
+    pool = tuple(torch.randn(2, 800, kv_heads, size).to(dtype))
     q = torch.randn(sum(counts), heads * size).to(dtype)
     new = tuple(torch.randn(2, sum(counts), kv_heads, size).to(dtype))
     settings = {"scale": size**-0.5, "window": window, "cap": cap}
 
-    step = ops.AttentionStep(table, range(4), prefixes, counts, masks)
+    step = ops.AttentionStep(table, range(5), prefixes, counts, masks)
     together = iter(enumerate(ops.attend(q, new, pool, step, **settings)))
     for slots, prefix, count, mask in zip(table, prefixes, counts, masks, strict=True):
         for own, sees in enumerate(np.tri(count, dtype=bool) if mask is None else mask):

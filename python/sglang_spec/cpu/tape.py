@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, Step, library
 
-CAPACITY = 512
+CAPACITY = 1024
 
 
 class NotRecordable(Exception):

@@ -61,6 +61,32 @@ class Block {
     return reinterpret_cast<const Word*>(pool.at<T>(slots_[key]) + (first_head_ + head) * op_.k);
   }
 
+  // Whether a mask hides the whole panel at `key` from every token, as PARSE's mostly does.
+  bool is_hidden(int64_t key) const {
+    if (!mask_ || key < span_.prefix) return false;
+    const uint8_t* sees = mask_ + first_ * span_.count + key - span_.prefix;
+    for (int64_t t = 0; t < rows_ / group_; t++, sees += span_.count) {
+      if (memchr(sees, 1, std::min<int64_t>(kPanel, keys_ - key))) return false;
+    }
+    return true;
+  }
+
+  // The stretches of new tokens that `token` sees, each as its start and its length.
+  const auto& stretches(int64_t token) const {
+    thread_local std::vector<std::pair<int64_t, int64_t>> found;
+    found.assign(!mask_, {0, token + 1});
+    const uint8_t* sees = mask_ ? mask_ + token * span_.count : nullptr;
+    auto next = [&](int value, int64_t from) -> int64_t {
+      const void* at = memchr(sees + from, value, token + 1 - from);
+      return at ? static_cast<const uint8_t*>(at) - sees : token + 1;
+    };
+    for (int64_t begin, end = 0; sees && (begin = next(1, end)) <= token;) {
+      end = next(0, begin);
+      found.emplace_back(begin, end - begin);
+    }
+    return found;
+  }
+
   // Slots lie far apart, so the hardware cannot guess the next panel's. Each head fetches a
   // share of them, whole, which reads memory in longer runs than fetching its own part would.
   void fetch(const Rows& pool, int64_t key, int64_t head) const {
@@ -80,6 +106,7 @@ class Block {
                            [&](int r) { return query(op_.x, h, r); });
     }
     for (int64_t key = 0; key < keys_; key += kPanel) {
+      if (is_hidden(key)) continue;
       for (int64_t h = 0; h < heads_; h++) {
         fetch(op_.w, key + kPanel, h);
         pack_panel(panel, keys_ - key, words_, [&](int j) { return cached(op_.w, key + j, h); });
@@ -92,18 +119,26 @@ class Block {
   // The visible scores are moved together first, so that each falls in the lane that it would
   // have in plain decoding.
   float soften(float* scores, int64_t token) const {
-    const uint8_t* sees = mask_ ? mask_ + token * span_.count : nullptr;
+    const auto& visible = stretches(token);
     float* tail = scores + span_.prefix;
-    int64_t seen = sees ? 0 : token + 1;
-    for (int64_t j = 0; sees && j <= token; j++) {
-      if (sees[j]) tail[seen++] = tail[j];
+    int64_t seen = 0;
+    for (auto [start, length] : visible) {
+      if (start != seen) memmove(tail + seen, tail + start, length * sizeof(float));
+      seen += length;
     }
     const int64_t end = span_.prefix + seen;
     const int64_t begin = op_.window < 0 ? 0 : std::max<int64_t>(0, end - op_.window - 1);
     const float total = exponentiate(scores + begin, end - begin);
     std::fill(scores, scores + begin, 0.f);
-    for (int64_t j = token; sees && j >= 0; j--) tail[j] = sees[j] ? tail[--seen] : 0;
-    std::fill(tail + token + 1, scores + keys_, 0.f);
+    float* done = scores + keys_;
+    for (int64_t i = visible.size(); i--;) {
+      auto [start, length] = visible[i];
+      seen -= length;
+      if (start != seen) memmove(tail + start, tail + seen, length * sizeof(float));
+      std::fill(tail + start + length, done, 0.f);
+      done = tail + start;
+    }
+    std::fill(tail, done, 0.f);
     return total;
   }
 
@@ -135,6 +170,7 @@ class Block {
     std::fill_n(sums, heads_ * rows_ * width, 0.f);
     const Tiles tiles(rows_, kValueRows);
     for (int64_t key = 0; key < keys_; key += kPanel) {
+      if (is_hidden(key)) continue;
       const int count = std::min<int64_t>(kPanel, keys_ - key);
       for (int64_t h = 0; h < heads_; h++) {
         fetch(op_.u, key + kPanel, h);
