@@ -2,8 +2,8 @@
 
     python benchmark/dspark.py --prompts gsm8k_test.jsonl HEAD [OTHER_HEAD]
 
-Each head drafts whole chains, which gives its accepted length. The first is also timed: against
-plain decoding, and under load against a draft of one token.
+Each head drafts whole chains, which gives its accepted length, greedy and at temperature 1. The
+first is also timed: against plain decoding, and under load against a draft of one token.
 """
 
 import argparse
@@ -76,8 +76,8 @@ def main() -> None:
         own = cores.choose().target
         return Endpoint.of(name, Server(notes.target, flags, cores=own, log=logs / f"{name}.log"))
 
-    def run(name: str, arms: list[Arm], loads: list[Load], tokens: int) -> Results:
-        requests = [Request(p.name, encode(p.messages), tokens) for p in pool]
+    def run(name: str, arms: list[Arm], loads: list[Load], tokens: int, **sampling) -> Results:
+        requests = [Request(p.name, encode(p.messages), tokens, **sampling) for p in pool]
         options = {"repeats": args.repeats, "warm_cache": True, "idle_s": 0}
         results = Benchmark(
             arms, loads, requests, output=args.out / f"{name}.json", **options
@@ -93,8 +93,10 @@ def main() -> None:
     with launch.supervising(servers):
         launch.bring_up(servers)
         arms = [plain, alone, Arm("head+lookup", "variant", heads[0])]
-        arms += [Arm(f"chains-{head.name}", "variant", head, settings=CHAINS) for head in heads]
-        results = run("dspark", arms, [Load(requests=args.count)], 128)
+        chains = [Arm(f"chains-{head.name}", "variant", head, settings=CHAINS) for head in heads]
+        loads = [Load(requests=args.count)]
+        show_acceptance(run("dspark", [*arms, *chains], loads, 128), description.block_size)
+        results = run("dspark-sampled", [plain, *chains], loads, 64, temperature=1.0)
         show_acceptance(results, description.block_size)
         arms = [plain, Arm("one-token", "variant", heads[0], settings=ONE_TOKEN), alone]
         loads = [Load(users, requests=max(4, users)) for users in USERS]

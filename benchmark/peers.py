@@ -68,7 +68,7 @@ def sglang_settings(setup: launch.Launch) -> Iterator[Setting]:
     own = setup.cores
     yield Setting(OURS, "cores apart", functools.partial(pair, own.target, own.drafter))
     yield Setting(OURS, "cores shared", functools.partial(pair, own.total, own.total))
-    for rows in (2, 4, 8):
+    for rows in (2, 4, 12):
         flags = f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {rows}".split()
         yield Setting("SGLang, NGRAM", f"{rows} rows", functools.partial(alone, *flags))
 

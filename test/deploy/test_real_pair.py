@@ -219,10 +219,12 @@ def test_prometheus_has_the_counts_of_the_status_route(pair, ask):
     assert {m["outcome"]: v for m, v in ask("sglang_spec_draft_tokens_total")} == expected
 
 
-def test_prometheus_has_parses_outcomes(ask):
-    outcomes = {m["outcome"]: v for m, v in ask("sglang_spec_parse_requests_total > 0")}
-    assert outcomes == {"whole": 2}
-    assert [v for _, v in ask('sglang_spec_parse_tokens_total{fate="kept"}')] == [16]
+def test_prometheus_has_parses_outcomes(pair, ask):
+    counters = pair.status("r-chat")["counters"]  # which may include SGLang's warm-up request
+    ((_, whole),) = ask('sglang_spec_parse_requests_total{outcome="whole"}')
+    ((_, kept),) = ask('sglang_spec_parse_tokens_total{fate="kept"}')
+    assert whole == counters["parse_requests.whole"] >= 2
+    assert kept == counters["parse_tokens.kept"] >= 16
 
 
 def test_a_route_that_cannot_report_judged_tokens_answers_exactly(pair):

@@ -14,13 +14,13 @@ import torch
 from sglang_spec.cpu.native import library
 from sglang_spec.cpu.ops import Weight, linear
 
-LEADS = (512, 2048, 6144)  # bytes
+LEADS = (512, 2048, 6144, 12288)  # bytes
 REPEATS = 15
 SAMPLE_BYTES = 16 * 2**20
 
 
 def tune(weights: Sequence[Weight]) -> None:
-    """Takes under a second. Goes through the model's own matrices, so that they come from RAM."""
+    """Takes about a second. Goes through the model's own matrices, so that they come from RAM."""
     kernels = library()
     target = min(SAMPLE_BYTES, statistics.median_high(w.tensor.nbytes for w in weights))
     shape = min(weights, key=lambda w: abs(w.tensor.nbytes - target)).tensor.shape

@@ -36,7 +36,7 @@ __attribute__((noinline)) void multiply_coarse(Ints* sums, const int32_t* x, con
                                                int64_t pairs) {
   Ints left[kRows] = {}, right[kRows] = {};
   for (int64_t k = 0; k < pairs; k++, panel += 2 * kPanel) {
-    __builtin_prefetch(panel + 4096, 0, 1);
+    __builtin_prefetch(panel + 12288, 0, 1);
     const Ints a = widen(panel), b = widen(panel + kPanel);
     UNROLL for (int r = 0; r < kRows; r++) {
       const Ints pair = x[r * pairs + k] - Ints{};
