@@ -31,7 +31,7 @@ USERS = (1, 4, 16)
 OURS, PLAIN = "sglang-spec", "SGLang, plain"
 # By users: requests, the longest answer, and the longest prompt.
 SCREENING = {1: (3, 32, 80), 4: (4, 24, 60), 16: (16, 12, 60)}
-FINAL = {1: (6, 96, None), 4: (4, 96, 80), 16: (16, 48, 80)}
+FINAL = {1: (6, 64, None), 4: (4, 64, 80), 16: (16, 32, 80)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +68,9 @@ def sglang_settings(setup: launch.Launch) -> Iterator[Setting]:
     own = setup.cores
     yield Setting(OURS, "cores apart", functools.partial(pair, own.target, own.drafter))
     yield Setting(OURS, "cores shared", functools.partial(pair, own.total, own.total))
-    for rows in (2, 4, 12):
+    for rows, users in ((2, (4, 16)), (4, USERS), (12, (1, 4))):
         flags = f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {rows}".split()
-        yield Setting("SGLang, NGRAM", f"{rows} rows", functools.partial(alone, *flags))
+        yield Setting("SGLang, NGRAM", f"{rows} rows", functools.partial(alone, *flags), users)
 
 
 def llama_cpp_settings(setup: launch.Launch, source: Path, out: Path) -> Iterator[Setting]:
@@ -90,9 +90,11 @@ def llama_cpp_settings(setup: launch.Launch, source: Path, out: Path) -> Iterato
 
     yield from (setting("llama.cpp, plain", f"-fa {flash}") for flash in ("on", "off"))
     drafter = ("--spec-draft-model", converted(setup.draft_model, "q8_0"))  # 8 bits, as ours
-    for longest, least in ((1, 0), (3, 0), (3, 0.5), (7, 0), (7, 0.5)):
+    drafter += ("--spec-type", "draft-simple")
+    tries = ((1, 0, USERS), (3, 0, USERS), (3, 0.5, (1, 4)), (7, 0, (1,)), (7, 0.5, (1,)))
+    for longest, least, users in tries:
         name = f"--spec-draft-n-max {longest} --spec-draft-p-min {least}"
-        yield setting("llama.cpp, draft model", name, *drafter, "--spec-type", "draft-simple")
+        yield dataclasses.replace(setting("llama.cpp, draft model", name, *drafter), users=users)
 
 
 def hugging_face_settings(setup: launch.Launch) -> Iterator[Setting]:

@@ -174,8 +174,13 @@ def _notes(results: Results) -> Iterator[str]:
             yield f"{where}: prefills held up most of the decoding. Use --warm-cache to time it."
         if warm and (run.metrics.cached_share or 0) < _WARM:
             yield f"{where}: the prompts did not stay cached, so prefills count as decoding."
-        if run.kind == "variant" and run.target and not run.target.drafters_up:
+        if run.kind == "variant" and run.target and _lacks_drafter(run.target):
             yield f"{where}: no drafter was up at the end of a run."
+
+
+def _lacks_drafter(target: ServerRun) -> bool:
+    """One with only a DSpark head was given no address."""
+    return not target.drafters_up and target.estimates.get("drafter_addresses") != 0
 
 
 def _verdict(results: Results) -> None:
