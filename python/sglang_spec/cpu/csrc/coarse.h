@@ -77,7 +77,8 @@ void coarse_linear(const Op& op, int64_t rows, int64_t threads) {
   float* units = scratch<float, struct Units>(rows);
   for (int64_t r = 0; r < rows; r++) units[r] = round_row<F>(x + r * op.k, op.x.at<T>(r), op.k);
   const Tiles tiles(rows, kMost);
-  const int64_t panels = op.n / kPanel, parts = std::min(panels, threads > 1 ? threads * 8 : 1);
+  // A drafter's matrices are small, and each part starts with nothing fetched.
+  const int64_t panels = op.n / kPanel, parts = std::min(panels, threads);
   Pool::run(threads, parts, [&](int64_t part) {
     for (int64_t p = panels * part / parts; p < panels * (part + 1) / parts; p++) {
       for (int t = 0; t < tiles.count; t++) {

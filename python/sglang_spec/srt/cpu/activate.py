@@ -23,6 +23,8 @@ def activate() -> str | None:
     os.environ["SGLANG_ROPE_CACHE_FP32"] = "1"
     # A few helpers compile themselves on first use, which would stall a request for seconds.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # For the schedulers, which start later: OpenMP's idle threads would spin on our kernels' cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     return "sglang_spec.srt.cpu.platform:CpuPlatform"
 
 
