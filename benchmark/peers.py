@@ -28,7 +28,7 @@ from sglang_spec.cli.generate import Request
 from sglang_spec.cli.terminal import say, show_table
 
 USERS = (1, 4, 16)
-OURS, PLAIN = "sglang-spec", "SGLang, plain"
+PLAIN = "SGLang, plain"
 # By users: requests, the longest answer, and the longest prompt.
 SCREENING = {1: (3, 32, 80), 4: (4, 24, 60), 16: (16, 12, 60)}
 FINAL = {1: (6, 64, None), 4: (4, 64, 80), 16: (16, 32, 80)}
@@ -66,8 +66,9 @@ def sglang_settings(setup: launch.Launch) -> Iterator[Setting]:
 
     yield Setting(PLAIN, "", alone)
     own = setup.cores
-    yield Setting(OURS, "cores apart", functools.partial(pair, own.target, own.drafter))
-    yield Setting(OURS, "cores shared", functools.partial(pair, own.total, own.total))
+    yield Setting("sglang-spec, cores shared", "", functools.partial(pair, own.total, own.total))
+    apart = functools.partial(pair, own.target, own.drafter)
+    yield Setting("sglang-spec, cores apart", "", apart, (1,))
     for rows, users in ((2, (4, 16)), (4, USERS), (12, (1, 4))):
         flags = f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {rows}".split()
         yield Setting("SGLang, NGRAM", f"{rows} rows", functools.partial(alone, *flags), users)
