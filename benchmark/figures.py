@@ -163,7 +163,7 @@ def compression(rig: Rig) -> None:
 
 
 def growth(rig: Rig) -> None:
-    """Ten times the prompt, and ten times the queue. Run it alone: a server's memory only grows."""
+    """Ten times the prompt, and ten times the queue. Run it first: a server's memory only grows."""
     (long,) = long_prompts(rig, 1, 2500)
     cases = {"queue4": shortened(short_prompts(rig)[:4], 16)}
     cases["queue40"] = rig.requests(40, 16, max_prompt_tokens=80, ignore_eos=True)
