@@ -164,7 +164,19 @@ def test_a_tape_repeats_a_function_for_any_number_of_tokens():
         assert torch.equal(tape.replay(ids, ids, native.Step()), forward(ids, ids))
 
 
-@pytest.mark.parametrize("extra", [lambda x: x * 2, lambda x: x[1:], lambda x: (x, x)])
+def test_a_tape_keeps_earlier_states_that_are_returned_too():
+    table, up = (packed(torch.randn(shape).bfloat16()) for shape in ((40, 16), (16, 16)))
+
+    def forward(ids, _positions):
+        first = ops.embed(ids, table)
+        return ops.linear(ops.linear(first, up), up), [first]
+
+    ids = torch.arange(5)
+    replayed = Tape(forward, tokens=3).replay(ids, ids, native.Step())
+    torch.testing.assert_close(replayed, forward(ids, ids), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("extra", [lambda x: x * 2, lambda x: x[1:], lambda x: {"x": x}])
 def test_a_tape_refuses_what_it_cannot_repeat(extra):
     table = packed(torch.randn(40, 16).bfloat16())
     with pytest.raises(NotRecordable):
