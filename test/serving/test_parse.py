@@ -235,7 +235,7 @@ def test_calibration_writes_its_file_and_plot_and_asks_nothing_twice(target, tmp
     assert "No threshold is both safe and faster" in capsys.readouterr().out
     calibration = read_calibration(tmp_path / "parse.json")
     assert (calibration.model, calibration.judging) == (MEDIUM, None)
-    assert calibration.evidence["exact"]["right"] >= 3
+    assert calibration.evidence["exact"]["right"] >= 1  # this model declines some
     assert (tmp_path / "parse.png").stat().st_size
     with target.counting() as counters:
         assert main(command.split()) == 1

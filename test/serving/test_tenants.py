@@ -77,7 +77,8 @@ def test_draft_kv_yields_to_them_even_when_they_must_retract(tight_target, tight
 
 def test_a_text_longer_than_the_drafter_can_hold_is_still_drafted_for(tight_target, plain):
     prompt = " ".join(surface.PROMPTS[:4] * 3) + CHATS[0]
-    with tight_target.settings(lookup="off"), tight_target.counting() as counters:
+    insist = {"lookup": "off", "mode": "ordinary", "verify_budget": "full"}  # however busy the CPU
+    with tight_target.settings(**insist), tight_target.counting() as counters:
         answer = tight_target.generate(prompt, 100, ignore_eos=True)
     assert answer["text"] == plain.generate(prompt, 100, ignore_eos=True)["text"]
     assert counters["prompt_tokens.sent"] > 250  # more than its window: handed over a second time
