@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from sglang_spec.cli.bench.results import Results
-from sglang_spec.cli.bench.summary import summarize
+from sglang_spec.cli.bench.summary import decoding, summarize
 from sglang_spec.cli.terminal import say
 from sglang_spec.cpu.machine import lazy_zeros
 
@@ -43,7 +43,7 @@ def show(results: Results, model: str, cores: Sequence[int]) -> None:
     plain, ours = summarize(results)[:2]
     speed = bandwidth(cores)
     limit = speed / os.path.getsize(hf_hub_download(model, "model.safetensors"))
-    rate = plain.spread(lambda run: run.metrics.decode_tokens_per_s).median
+    rate = plain.spread(decoding).median
     say(f"{speed / 1e9:.1f} GB/s allow {limit:.2f} steps/s. Plain decoding has {rate / limit:.0%}.")
     seconds = sum(run.target.counters["round_seconds.verify"] for run in ours.runs)
     verifies = sum(timing.verify_ct for timing in ours.timings)

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from huggingface_hub import hf_hub_download
 from sglang_spec.cli import cores, launch, models, prompts
 from sglang_spec.cli.bench import metrics
 from sglang_spec.cli.bench.sample import Sampling, sample
+from sglang_spec.cli.bench.summary import Spread
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.terminal import say, show_table
 
@@ -149,7 +149,8 @@ class Race:
 
 
 def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
+    spread = Spread.of(values)
+    return f"{spread.median:.1f} ({spread.low:.1f}-{spread.high:.1f})"
 
 
 def main() -> None:

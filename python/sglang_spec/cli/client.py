@@ -47,8 +47,12 @@ class Status(msgspec.Struct):
 
     @property
     def wants_drafters(self) -> bool:
-        """False for a target that has only a DSpark head."""
-        return self.estimates.get("drafter_addresses") != 0
+        return wants_drafters(self.estimates)
+
+
+def wants_drafters(estimates: Mapping[str, float | None]) -> bool:
+    """False for a target that has only a DSpark head."""
+    return estimates.get("drafter_addresses") != 0
 
 
 def parse_url(text: str) -> str:

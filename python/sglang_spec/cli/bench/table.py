@@ -16,6 +16,7 @@ from sglang_spec.cli.bench.summary import (
     per_user,
     summarize,
 )
+from sglang_spec.cli.client import wants_drafters
 from sglang_spec.cli.terminal import say, show_table
 
 _BASELINES: dict[Kind, str] = {"baseline": "same target", "total-baseline": "same total"}
@@ -179,8 +180,7 @@ def _notes(results: Results) -> Iterator[str]:
 
 
 def _lacks_drafter(target: ServerRun) -> bool:
-    """One with only a DSpark head was given no address."""
-    return not target.drafters_up and target.estimates.get("drafter_addresses") != 0
+    return not target.drafters_up and wants_drafters(target.estimates)
 
 
 def _verdict(results: Results) -> None:

@@ -74,13 +74,17 @@ class Block {
   // The stretches of new tokens that `token` sees, each as its start and its length.
   const auto& stretches(int64_t token) const {
     thread_local std::vector<std::pair<int64_t, int64_t>> found;
-    found.assign(!mask_, {0, token + 1});
-    const uint8_t* sees = mask_ ? mask_ + token * span_.count : nullptr;
+    found.clear();
+    if (!mask_) {
+      found.emplace_back(0, token + 1);
+      return found;
+    }
+    const uint8_t* sees = mask_ + token * span_.count;
     auto next = [&](int value, int64_t from) -> int64_t {
       const void* at = memchr(sees + from, value, token + 1 - from);
       return at ? static_cast<const uint8_t*>(at) - sees : token + 1;
     };
-    for (int64_t begin, end = 0; sees && (begin = next(1, end)) <= token;) {
+    for (int64_t begin, end = 0; (begin = next(1, end)) <= token;) {
       end = next(0, begin);
       found.emplace_back(begin, end - begin);
     }
