@@ -58,3 +58,11 @@ def test_a_drafter_slower_than_the_target_is_given_up_and_then_left_alone():
     (first, waited), (second, again) = write(target), write(target)
     assert first.failure == second.failure == "drafter_slow"
     assert again <= 1.01 * PLAIN_S < waited < 2.5 * PATIENCE_STEPS * PLAIN_S
+
+
+def test_missed_deadlines_of_single_rounds_do_not_bar_a_drafter_from_whole_drafts():
+    target = Target(scenario(draft_step_s=0.01))
+    for _ in range(8):
+        target.pool.drafters["0"].breaker.note_wait(in_time=False)
+    author, _ = write(target)
+    assert (len(author.draft), author.failure) == (LENGTH, None)

@@ -63,7 +63,7 @@ class Author:
     def _place(self, now: float) -> None:
         if self._copy.track is None:
             self._dispatcher.place(self._copy, 1.0, 0.0, now)
-            self._shunned = bool(self._copy.drafter and self._copy.drafter.breaker.is_open)
+            self._shunned = bool(self._copy.drafter and self._copy.drafter.whole_breaker.is_open)
 
     def _guessed(self) -> list[int]:
         node, tokens = self._copy.track and self._copy.track.root, []
@@ -82,7 +82,7 @@ class Author:
             soon = any(link.up and len(link.tracks) < link.room for link in links)
             return None if soon and self._patience > 0 else "no_drafter"
         if self.is_complete or self._patience <= 0:
-            drafter.breaker.note_wait(in_time=self.is_complete)
+            drafter.whole_breaker.note_wait(in_time=self.is_complete)
         if self.is_complete:
             return None
         if track.lost:

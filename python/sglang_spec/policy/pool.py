@@ -45,11 +45,17 @@ class Drafter:
     link: Link
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
     breaker: Breaker = dataclasses.field(default_factory=Breaker)
+    # For PARSE. A drafter may miss a round's few milliseconds and still outpace the target.
+    whole_breaker: Breaker = dataclasses.field(default_factory=Breaker)
+
+    def note_round(self) -> None:
+        self.breaker.note_round()
+        self.whole_breaker.note_round()
 
     def appeal(self) -> float:
         """Expected draft tokens a round, over the load that a new request would share."""
         hit_rate = min(0.9, self.calibration.hit_rate)
-        lateness = 4 if self.breaker.is_open else 1
+        lateness = 4 if self.breaker.is_open or self.whole_breaker.is_open else 1
         fullness = (len(self.link.tracks) + 1) / self.link.room
         return (0.01 + hit_rate / (1 - hit_rate)) / (fullness * lateness)
 
@@ -74,7 +80,8 @@ class Pool:
             drafter = self.drafters[peer]
             drafter.link.reset(reason)
             # What answers there next may be another server, with another model.
-            drafter.breaker, drafter.calibration = Breaker(), Calibration()
+            drafter.breaker, drafter.whole_breaker = Breaker(), Breaker()
+            drafter.calibration = Calibration()
 
     def receive(self, peer: str, message: m.ToTarget, now: float, *, promptly: bool) -> None:
         if peer in self.drafters:
