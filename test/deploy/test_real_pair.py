@@ -55,6 +55,7 @@ def until(condition):
 class Pair:
     manifests: object
     servers: dict
+    warm_counters: dict | None = None  # the target's, after SGLang's own warm-up request
 
     def key(self, name):
         return self.manifests.secret("r-keys")[name]
@@ -119,6 +120,7 @@ def pair(tmp_path_factory):
             server.wait_ready()
         started = Pair(manifests, servers)
         until(started.drafters_up)
+        started.warm_counters = started.status("r-chat")["counters"]
         yield started
 
 
@@ -220,11 +222,14 @@ def test_prometheus_has_the_counts_of_the_status_route(pair, ask):
 
 
 def test_prometheus_has_parses_outcomes(pair, ask):
-    counters = pair.status("r-chat")["counters"]  # which may include SGLang's warm-up request
-    ((_, whole),) = ask('sglang_spec_parse_requests_total{outcome="whole"}')
+    before = pair.warm_counters
+    risen = {
+        labels["outcome"]: n - before[f"parse_requests.{labels['outcome']}"]
+        for labels, n in ask("sglang_spec_parse_requests_total")
+    }
+    assert {outcome: n for outcome, n in risen.items() if n} == {"whole": 2}
     ((_, kept),) = ask('sglang_spec_parse_tokens_total{fate="kept"}')
-    assert whole == counters["parse_requests.whole"] >= 2
-    assert kept == counters["parse_tokens.kept"] >= 16
+    assert kept - before["parse_tokens.kept"] == 16
 
 
 def test_a_route_that_cannot_report_judged_tokens_answers_exactly(pair):

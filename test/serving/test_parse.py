@@ -98,6 +98,19 @@ def test_the_target_writes_on_from_the_longest_prefix_that_passes_with_its_kv(
     target.assert_nothing_leaked()
 
 
+def test_a_prefix_that_passes_stays_although_the_target_would_have_written_another(
+    target, ghost, plain, exact, tokenizer
+):
+    sense, nonsense = " are some tips to help you sleep well:\n", "\nzebra of of seven q.\n"
+    with ghost(f"{sense}{nonsense}<|im_end|>"):
+        fields = {"spectre_parse": True, "spectre_parse_threshold": 0.02}
+        answer = target.generate(PROMPT, 32, custom_params=fields)
+    kept = answer["output_ids"][: 1 + judged(answer)]
+    assert (outcome(answer), tokenizer.decode(kept[1:]).rstrip()) == ("part", sense.rstrip())
+    rest = plain.generate([*tokenizer.encode(PROMPT), *kept], 32 - len(kept))["output_ids"]
+    assert answer["output_ids"] == kept + rest != exact[:32]
+
+
 def test_a_verdict_decides_in_the_same_way(target, audit):
     scores = audit["scores"]["verdict"]
     fields = {"spectre_parse": True, "spectre_parse_score": "verdict"}
@@ -227,7 +240,7 @@ def test_calibration_writes_its_file_and_plot_and_asks_nothing_twice(target, tmp
         "Egypt": "Cairo",
         "Peru": "Lima",
     }
-    rows = [{"prompt": f"What is the capital of {c}?", "answer": a} for c, a in capitals.items()]
+    rows = [{"prompt": f"Name the capital city of {c}.", "answer": a} for c, a in capitals.items()]
     (examples := tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = f"calibrate parse --examples {examples} --output {tmp_path / 'parse.json'} "
     command += f"--target-url {target.url} --max-new-tokens 16 --levels 2"
@@ -235,7 +248,7 @@ def test_calibration_writes_its_file_and_plot_and_asks_nothing_twice(target, tmp
     assert "No threshold is both safe and faster" in capsys.readouterr().out
     calibration = read_calibration(tmp_path / "parse.json")
     assert (calibration.model, calibration.judging) == (MEDIUM, None)
-    assert calibration.evidence["exact"]["right"] >= 1  # this model declines some
+    assert calibration.evidence["exact"]["right"] >= 3
     assert (tmp_path / "parse.png").stat().st_size
     with target.counting() as counters:
         assert main(command.split()) == 1
