@@ -1,6 +1,6 @@
 """Which source a request's draft comes from, with a DSpark head beside a remote drafter."""
 
-from policy.simulated import scenario, speedup
+from policy.simulated import profile, scenario, speedup
 
 from sglang_spec.cli.plan.target import Target
 from sglang_spec.protocol.guesses import Node
@@ -9,17 +9,19 @@ OPTIONS = {"dspark_path": "a head", "lookup": "off"}
 
 
 class WithHead(Target):
-    """Its head knows the next `reach` tokens, and takes `head_s` to tell them."""
+    """Its head knows the next `reach` tokens. It takes `head_s`, and `each_s` for each request."""
 
-    def __init__(self, case, reach, head_s=0.002):
+    def __init__(self, case, reach, head_s=0.002, each_s=0.0):
         super().__init__(case)
-        self.runs, self._reach, self._head_s = 0, reach, head_s
+        self.runs, self._reach, self._seconds = 0, reach, (head_s, each_s)
         settle = self.controller.settle
         self.controller.settle = lambda round_, now: settle(round_, now, self._draft)
 
     def _draft(self, requests, _depth, _floor):
         self.runs += 1
-        return list(map(self._chain, requests.values())), self._head_s
+        seconds = self._seconds[0] + self._seconds[1] * len(requests)
+        self.now += seconds
+        return list(map(self._chain, requests.values())), seconds
 
     def _chain(self, request):
         root = node = Node()
@@ -39,10 +41,10 @@ def test_the_head_drafts_while_the_pool_is_away():
 
 
 def test_each_request_takes_the_source_that_pays():
-    weak, strong = (WithHead(scenario(hit_rate=0.8, options=OPTIONS), reach) for reach in (1, 5))
-    assert speedup(weak) >= 0.97 * speedup(
-        Target(scenario(hit_rate=0.8, options={"lookup": "off"}))
-    )
+    case = scenario(hit_rate=0.8, options=OPTIONS, tokens=900)
+    weak, strong = WithHead(case, reach=1), WithHead(case, reach=5)
+    without = Target(scenario(hit_rate=0.8, options={"lookup": "off"}, tokens=900))
+    assert speedup(weak) >= 0.97 * speedup(without)
     assert weak.accepted("remote") > 2 * weak.accepted("head") > 0
     assert speedup(strong) > 3.5
     assert strong.accepted("head") > 2 * strong.accepted("remote")
@@ -52,3 +54,15 @@ def test_a_head_that_costs_more_than_it_brings_is_only_tried_now_and_then():
     target = WithHead(scenario(drafters=0, options=OPTIONS, tokens=600), reach=1, head_s=0.5)
     target.run()
     assert 0 < target.runs < 0.12 * 600
+
+
+def test_one_free_row_does_not_make_the_head_run_for_a_whole_batch():
+    cliff = profile([1, 9, 10, 64], [0.2, 0.2, 0.25, 2.5])
+    case = scenario(8, drafters=0, options=OPTIONS, target=cliff, tokens=4000)
+    assert speedup(WithHead(case, reach=1, head_s=0, each_s=0.01)) > 1
+
+
+def test_a_head_with_a_high_fixed_cost_is_found_to_pay_for_many_requests():
+    flat = profile([1, 256], [0.2, 0.22])
+    case = scenario(16, drafters=0, options=OPTIONS, target=flat, tokens=20000)
+    assert speedup(WithHead(case, reach=1, head_s=0.05)) > 1.3

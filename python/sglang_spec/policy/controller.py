@@ -27,7 +27,7 @@ class Controller:
         self.pool, self.stats = dispatcher.pool, dispatcher.stats
         self._wishes, self._patience = Wishes(dispatcher), Patience(cost, self.stats)
         self._accounts = Accounts(cost, self.pool, self.stats)
-        self._overlap, self._head = Overlap(), HeadPolicy()
+        self._overlap, self._head = Overlap(), HeadPolicy(cost)
         self._lookup, self._nobody = Calibration(), Calibration()
 
     @property
@@ -47,7 +47,7 @@ class Controller:
     def begin(self, requests: list[Request], now: float) -> Round:
         round_ = self._new_round(requests, [len(r.text) for r in requests], now)
         for drafter in self.pool.drafters.values():
-            drafter.breaker.note_round()
+            drafter.note_round()
         self._wishes.at_start(round_, now)
         if self.options.dspark_path:
             round_.head_gain = self._head.net_gain(round_)

@@ -12,6 +12,7 @@ from sglang_spec.policy.request import Request
 from sglang_spec.protocol.guesses import Node
 
 _PROBES = 64
+_MOST_UNREAD = 64  # tokens
 _TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
 
 
@@ -33,6 +34,7 @@ class HeadServer:
             target = runner.model_config.model_path
             raise config.other_target(path, notes, target, "their embeddings differ")
         self._drafting = Drafting(head, notes, runner.device)
+        self._unread: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     def reserve(self) -> None:
         try:
@@ -45,13 +47,22 @@ class HeadServer:
     def write(
         self, slots: torch.Tensor, positions: torch.Tensor, output: Any, rows: torch.Tensor
     ) -> None:
-        self._drafting.read(slots, positions, output.hidden_states[rows])
+        # Under load the head seldom runs, and reading many steps at once is much cheaper.
+        self._unread.append((slots, positions, output.hidden_states[rows]))
+        if sum(len(part[0]) for part in self._unread) >= _MOST_UNREAD:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._unread:
+            self._drafting.read(*map(torch.cat, zip(*self._unread, strict=True)))
+            self._unread.clear()
 
     def draft(
         self, reqs: list[Any], requests: dict[int, Request], depth: int, floor: float
     ) -> tuple[list[Node], float]:
         """For those of the batch's `reqs` whose places are given. Also returns the time taken."""
         started_at = time.monotonic()
+        self._catch_up()
         texts = [
             Text(reqs[i].kv.req_pool_idx, reqs[i].kv.kv_committed_len, r.text[-1], r.sampling)
             for i, r in requests.items()
