@@ -61,6 +61,16 @@ def test_what_keeps_running_servers_from_gaining_is_named(command, serve):
         assert f"warn {warning}" in out
 
 
+def test_a_drafter_that_is_up_but_of_no_use_is_named(command, serve):
+    target = serve("target")
+    target.parse = {"score": "likelihood", "draft_model": "org/small"}
+    assert "warn" not in command("doctor", "--skip-install", "--url", target.url)[1]
+    target.drafters[0] |= {"room": 0, "model": "other"}
+    _, out, _ = command("doctor", "--skip-install", "--url", target.url)
+    assert "warn PARSE was calibrated with org/small" in out
+    assert "warn Drafter zmq://mock:1 is up, but takes no requests" in out
+
+
 def test_a_plain_server_and_a_stopped_one_both_fail(command, serve):
     plain, stopped = serve(), serve()
     stopped.__exit__()

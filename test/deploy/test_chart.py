@@ -39,6 +39,12 @@ def test_examples_pass_lint_and_give_flags_that_a_launch_accepts(example, tmp_pa
             assert (options.role, options.access.insecure) == (role, False)
 
 
+@pytest.mark.parametrize("args", [["--spectre-dspark-path=o/h"], ["--spectre-dspark-path", "o/h"]])
+def test_a_target_with_a_head_needs_no_drafter(args, tmp_path):
+    options = prepare(render({"targets": [TARGET | {"args": args}]}), "r-chat", tmp_path).options()
+    assert (options.dspark_path, options.drafters) == ("o/h", ())
+
+
 def test_the_chart_has_the_version_of_the_package():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version

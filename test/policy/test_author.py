@@ -11,11 +11,12 @@ from sglang_spec.policy.dispatch import Dispatcher
 LENGTH = 100
 
 
-def write(target, longest=1000, meanwhile=lambda author: None):
+def write(target, longest=1000, meanwhile=lambda author: None, model=None):
     """The author when it is done, and the time that it took."""
     request = target.running[0] if target.running else target._arrivals()[0]
     target.running = [request]
-    author, began = Author(request, Dispatcher(target.pool, (), target.stats), longest), target.now
+    dispatcher = Dispatcher(target.pool, (), target.stats)
+    author, began = Author(request, dispatcher, longest, model), target.now
     first = target.scripts[request.salt].text[request.prompt_length]
     author.prepare(target.now)
     while not (author.is_complete or author.failure):
@@ -50,6 +51,16 @@ def test_with_no_drafter_that_has_room_nothing_is_waited_for():
     target.pool.drafters["0"].link.room = 0
     target.drafters["0"]._next_turn = lambda: math.inf
     author, seconds = write(target)
+    assert (author.failure, seconds <= 1.01 * PLAIN_S) == ("no_drafter", True)
+
+
+def test_only_the_calibrated_model_writes_the_draft():
+    target = Target(scenario(draft_step_s=0.01, drafters=2))
+    for name, model in (("0", "org/other"), ("1", "/models/Small")):
+        target.pool.drafters[name].link.model = model
+    assert write(target, model="org/small")[0].is_complete
+    assert [drafter.busy_s > 0 for drafter in target.drafters.values()] == [False, True]
+    author, seconds = write(target, model="org/third")
     assert (author.failure, seconds <= 1.01 * PLAIN_S) == ("no_drafter", True)
 
 

@@ -5,6 +5,7 @@ pages, short prefill chunks and little KV, and talk gRPC with a token.
 """
 
 import contextlib
+import json
 import types
 
 import pytest
@@ -18,8 +19,9 @@ TIGHT = ["--page-size", "4", "--chunked-prefill-size", "32", "--max-total-tokens
 # SGLang then admits more requests than fit, and so has to retract some.
 TIGHT += ["--schedule-conservativeness", "0.01"]
 # Requests that do not ask for PARSE must not notice it.
-PARSE = ["--spectre-parse", "request", "--spectre-parse-rows", "96", "--spectre-parse-gap", "16"]
+PARSE = ["--spectre-parse", "request", "--spectre-parse-rows", "96"]
 PARSE += ["--spectre-parse-max-draft", "200"]
+PARSE_GAP = 16
 
 
 @pytest.fixture(scope="package")
@@ -68,8 +70,9 @@ def model_flags(request):
 def trio(launch, links, model_flags):
     addresses = f"{links.drafter},{links.liar}"
     extras = [*model_flags, "--enable-custom-logit-processor"]
+    parse = [*PARSE, "--spectre-parse-gap", str(PARSE_GAP)]
     return ready(
-        launch("target", MEDIUM, [*role("target", addresses), *PARSE, *extras], 0),
+        launch("target", MEDIUM, [*role("target", addresses), *parse, *extras], 0),
         launch("drafter", SMALL, role("draft", links.drafter), -1),
         launch("plain", MEDIUM, extras, None),
     )
@@ -98,9 +101,19 @@ def token_file(folder):
 
 
 @pytest.fixture(scope="package")
-def tight_pair(launch, links, token_file, model_flags):
+def foreign_calibration(folder):
+    """Made with another model than the one that drafts here."""
+    fields = {"version": 1, "model": MEDIUM, "draft_model": "org/another"}
+    judging = {"threshold": 0.001, "gap": PARSE_GAP}
+    (folder / "parse.json").write_text(json.dumps(fields | {"judging": judging}))
+    return folder / "parse.json"
+
+
+@pytest.fixture(scope="package")
+def tight_pair(launch, links, token_file, foreign_calibration, model_flags):
     both = [*TIGHT, "--spectre-token-file", str(token_file)]
     target = [*role("target", f"{links.tight},{links.stranger}"), *both, *PARSE, *model_flags]
+    target += ["--spectre-parse-calibration", str(foreign_calibration)]
     drafter = [*role("draft", links.tight), *both, "--spectre-draft-kv-share", "0.5"]
     return ready(
         launch("tight-target", MEDIUM, target, 0), launch("tight-drafter", SMALL, drafter, -1)

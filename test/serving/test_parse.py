@@ -111,6 +111,12 @@ def test_a_prefix_that_passes_stays_although_the_target_would_have_written_anoth
     assert answer["output_ids"] == kept + rest != exact[:32]
 
 
+def test_a_calibrated_threshold_is_not_used_on_another_drafters_answer(tight_target, exact):
+    answer = tight_target.generate(PROMPT, 8, custom_params={"spectre_parse": True})
+    assert (outcome(answer), answer["output_ids"]) == ("no_drafter", exact[:8])
+    assert "not for PARSE, which was calibrated with org/another" in tight_target.log.read_text()
+
+
 def test_a_verdict_decides_in_the_same_way(target, audit):
     scores = audit["scores"]["verdict"]
     fields = {"spectre_parse": True, "spectre_parse_score": "verdict"}

@@ -37,6 +37,7 @@ class MockServer:
     incremental: bool = False
     failure: str | None = None  # how a stream ends early: "error", "abort", "cut" or "exit"
     suffix: str = ""  # of every token's text
+    parse: dict | None = None
     drafters: list = dataclasses.field(
         default_factory=lambda: [{"address": "zmq://mock:1", "up": True, "model": "small"}]
     )
@@ -68,6 +69,7 @@ class MockServer:
             "version": "0.1.0",
             "hardware": "mock",
             "settings": self.settings,
+            "parse": self.parse,
         }
         return {**common, "counters": self.counters, "estimates": {"verify_s": 0.2}, **links}
 

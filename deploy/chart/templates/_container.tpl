@@ -13,7 +13,9 @@ args:
   - --spectre-role={{ $server.role }}
   - --spectre-token-file=/etc/sglang-spec/token
   {{- if eq $server.role "target" }}
-  - {{ include "sglang-spec.literal" (printf "--spectre-drafters=%s" $server.urls) }}
+  {{- with $server.urls }}
+  - {{ include "sglang-spec.literal" (printf "--spectre-drafters=%s" .) }}
+  {{- end }}
   {{- if $server.needsCa }}
   - --spectre-tls-ca=/etc/sglang-spec/ca.crt
   {{- end }}

@@ -34,8 +34,9 @@
   {{- if hasSuffix "-link" .name }}
     {{- fail (printf "Rename %q: names that end in -link are those of drafters' headless Services." .name) }}
   {{- end }}
-  {{- if and (eq .role "target") (not .drafters) }}
-    {{- fail (printf "The target %q has no drafter: give `drafters` or `externalDrafters`." .name) }}
+  {{- $hasHead := regexMatch "(^| )--spectre-dspark-path[= ]" (join " " .args) }}
+  {{- if and (eq .role "target") (not (or .drafters $hasHead)) }}
+    {{- fail (printf "The target %q has no drafter: give `drafters`, `externalDrafters`, or --spectre-dspark-path in its `args`." .name) }}
   {{- end }}
   {{- if and (eq .role "draft") (not (or .targets $.Values.guests $.Values.link.tokenSecret)) }}
     {{- fail (printf "Nobody may use the drafter %q: list it in a target's `drafters`, or give `guests`." .name) }}

@@ -24,6 +24,7 @@ class DrafterLink(msgspec.Struct):
     up: bool
     model: str | None = None
     reason: str | None = None
+    room: int | None = None  # requests that it takes at once
 
     @property
     def incompatible(self) -> bool:

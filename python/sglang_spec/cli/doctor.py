@@ -5,7 +5,7 @@ import dataclasses
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,6 +15,7 @@ from sglang_spec.cli.arguments import checked
 from sglang_spec.cli.client import Client, DrafterLink, Status, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import progress, say
+from sglang_spec.config.parse import is_same_model
 
 SELFCHECK = (sys.executable, "-m", "sglang_spec.srt.selfcheck")
 _REINSTALL = "Run `pip install sglang-spec` again: it brings the SGLang that it supports."
@@ -144,7 +145,7 @@ def check_server(client: Client) -> Iterator[Finding]:
         if status.dspark:
             yield Finding("ok", f"It drafts with the DSpark head {status.dspark}.")
         if status.parse:
-            yield Finding("ok", f"PARSE is on, by {status.parse.get('score')}. It changes answers.")
+            yield from _check_parse(status.parse, status.drafters)
         if status.wants_drafters:
             yield from _check_links(status.drafters)
         yield from _check_gain(status)
@@ -155,12 +156,23 @@ def check_server(client: Client) -> Iterator[Finding]:
         yield Finding("warn", "No target is connected.", fix)
 
 
+def _check_parse(parse: dict[str, Any], links: list[DrafterLink]) -> Iterator[Finding]:
+    yield Finding("ok", f"PARSE is on, by {parse.get('score')}. It changes answers.")
+    wanted, served = parse.get("draft_model"), [link.model or "" for link in links if link.up]
+    if wanted and served and not any(is_same_model(model, str(wanted)) for model in served):
+        text = f"PARSE was calibrated with {wanted}, which no drafter runs, so answers are exact."
+        yield Finding("warn", text, "Serve that model, or run `sglang-spec calibrate parse` again.")
+
+
 def _check_links(links: list[DrafterLink]) -> Iterator[Finding]:
     if not links:
         fix = "Check that the names in its --spectre-drafters resolve."
         yield Finding("FAIL", "It knows of no drafter.", fix)
     for link in links:
-        if link.up:
+        if link.up and link.room == 0:
+            fix = "It is paused, or its own users keep it busy: see its /spectre, or add a drafter."
+            yield Finding("warn", f"Drafter {link.address} is up, but takes no requests.", fix)
+        elif link.up:
             yield Finding("ok", f"Drafter {link.address} is up, with {link.model}.")
         else:
             level: Literal["warn", "FAIL"] = "warn" if any(x.up for x in links) else "FAIL"

@@ -247,6 +247,7 @@ class Options:
         role="target",
     )
     access: Access = dataclasses.field(default_factory=Access)
+    parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
     # SGLang's own flags set these two: the longest draft, and the most rows for one request.
     num_steps: int = DEFAULT_NUM_STEPS
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
@@ -310,7 +311,7 @@ def _calibrated(values: dict[str, Any], args: argparse.Namespace) -> dict[str, A
     settings = {f"parse_{name}": value for name, value in asdict(calibration.judging).items()}
     if clash := next((f for f in FLAGS if f.name in settings and f.name in values), None):
         raise ConfigError(f"Remove {clash.spelling}, which {file} sets.")
-    return settings
+    return settings | {"parse_draft_model": calibration.draft_model}
 
 
 def _check_role(role: Role | None, algorithm: str | None, given: list[Flag]) -> None:

@@ -19,8 +19,12 @@ Ending = Callable[[list[int], int], int | None]
 
 
 class Author:
-    def __init__(self, request: Request, dispatcher: Dispatcher, longest: int) -> None:
-        self._copy = dataclasses.replace(request, text=list(request.text), exclusion=None)
+    def __init__(
+        self, request: Request, dispatcher: Dispatcher, longest: int, model: str | None = None
+    ) -> None:
+        """With a `model`, no other may write the draft."""
+        text = list(request.text)
+        self._copy = dataclasses.replace(request, text=text, exclusion=None, draft_model=model)
         self._dispatcher, self._longest = dispatcher, longest
         self._patience, self._polled_at = float(PATIENCE_STEPS), 0.0
         self._shunned = False  # its drafter has been late again and again
@@ -78,7 +82,8 @@ class Author:
             return "overlong"
         if track is None or drafter is None:
             # One that has room is only reading other prompts, which it will soon have done.
-            links = (drafter.link for drafter in self._dispatcher.pool.drafters.values())
+            drafters = self._dispatcher.pool.drafters.values()
+            links = (d.link for d in drafters if d.runs(self._copy.draft_model))
             soon = any(link.up and len(link.tracks) < link.room for link in links)
             return None if soon and self._patience > 0 else "no_drafter"
         if self.is_complete or self._patience <= 0:

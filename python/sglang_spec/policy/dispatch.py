@@ -28,7 +28,7 @@ class Dispatcher:
             request.release()
         if now < request.retry_at or not request.room:
             return
-        if drafter := self.pool.pick(request.text):
+        if drafter := self.pool.pick(request.text, request.draft_model):
             text, link = request.text, drafter.link
             size = compression.excerpt_size(len(text), keep, link, time_to_read_s)
             if size > 0:

@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Iterator
 
+from sglang_spec.config.parse import is_same_model
 from sglang_spec.policy.calibration import Calibration
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.link import Link
@@ -52,6 +53,9 @@ class Drafter:
         self.breaker.note_round()
         self.whole_breaker.note_round()
 
+    def runs(self, model: str | None) -> bool:
+        return model is None or is_same_model(self.link.model, model)
+
     def appeal(self) -> float:
         """Expected draft tokens a round, over the load that a new request would share."""
         hit_rate = min(0.9, self.calibration.hit_rate)
@@ -92,7 +96,7 @@ class Pool:
             if (message := drafter.link.outgoing(now, lease_s)) is not None:
                 yield peer, message
 
-    def pick(self, text: list[int]) -> Drafter | None:
+    def pick(self, text: list[int], model: str | None = None) -> Drafter | None:
         prefix = text[:PREFIX]
 
         def appeal(drafter: Drafter) -> float:
@@ -100,5 +104,5 @@ class Pool:
             related = len(text) > PREFIX and any(t.text[:PREFIX] == prefix for t in tracks)
             return drafter.appeal() * (3 if related else 1)
 
-        willing = [drafter for drafter in self.drafters.values() if drafter.link.accepts_more]
+        willing = [d for d in self.drafters.values() if d.link.accepts_more and d.runs(model)]
         return max(willing, key=appeal, default=None)

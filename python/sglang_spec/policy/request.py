@@ -19,6 +19,7 @@ class Request:
     salt: int = 0
     exclusion: str | None = None  # why it gets no drafts at all
     spare_slots: int = MAX_DRAFT_TOKENS  # KV that this round's draft may use
+    draft_model: str | None = None  # the only one that may draft for it
     drafter: Drafter | None = None
     track: Track | None = None
     losses: int = 0  # of a drafter

@@ -57,7 +57,10 @@ class Docket:
         elif options.state != "on":
             self._report(req, "paused")
         else:
-            author = Author(request, self._dispatcher, options.parse_max_draft)
+            # A calibrated threshold bounds the loss only for the drafter that it was found with.
+            is_calibrated = terms == terms_of({}, options.judging, default=True)
+            model = options.parse_draft_model if is_calibrated else None
+            author = Author(request, self._dispatcher, options.parse_max_draft, model)
             author.prepare(time.monotonic())
             self._cases[req] = _Case(terms, author)
 

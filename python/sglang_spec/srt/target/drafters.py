@@ -16,7 +16,7 @@ class Drafters:
     def __init__(self, options: Options, pool: Pool, stats: Stats, telemetry: Telemetry) -> None:
         self._pool, self._stats, self._telemetry = pool, stats, telemetry
         self.transport = connect(options.drafters, options.access)
-        self._lease_s = MIN_LEASE_S
+        self._lease_s, self._parse_model = MIN_LEASE_S, options.parse_draft_model
         stats.gauges[("drafter_addresses",)] = len(options.drafters)
 
     def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
@@ -51,6 +51,7 @@ class Drafters:
                 "model": drafter.link.model,
                 "reason": drafter.link.reason,
                 "requests": len(drafter.link.tracks),
+                "room": drafter.link.room,
             }
             for address, drafter in self._pool.drafters.items()
         ]
@@ -67,6 +68,8 @@ class Drafters:
             gauges["draft_step_seconds", label] = link.step_s
             gauges["hit_rate", label] = drafter.calibration.hit_rate
             news = f"up, with {link.model}" if link.up else f"not drafting ({link.reason})"
+            if link.up and not drafter.runs(self._parse_model):
+                news += f"; not for PARSE, which was calibrated with {self._parse_model}"
             self._telemetry.mention(
                 f"drafter {address}", news, logging.INFO if link.up else logging.WARNING
             )

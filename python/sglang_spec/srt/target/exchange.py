@@ -144,6 +144,7 @@ class Exchange:
 
     def status(self) -> dict[str, Any]:
         drafters = self._drafters.describe() if self._ranks.is_leader else []
-        parse = msgspec.to_builtins(self.options.judging) if self._court else None
+        judging = msgspec.to_builtins(self.options.judging)
+        parse = judging | {"draft_model": self.options.parse_draft_model} if self._court else None
         extras = {"drafters": drafters, "parse": parse, "dspark": self.options.dspark_path}
         return self._telemetry.status(self.options) | extras
