@@ -10,9 +10,10 @@ SOURCES = "python/sglang_spec/cpu/csrc"
 COMMON = "-O2 -g0 -std=c++17 -pthread -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+AVX512_BF16 = f"{AVX512} -mavx512bf16 -mavx512vnni"  # no CPU has the first without the second
 BUILDS = {"portable": ""}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16"}
+    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16}
 
 setup(
     ext_modules=[

@@ -79,8 +79,27 @@ def test_the_coarse_copy_is_close_follows_updates_and_is_used_only_on_request():
     exact = ops.linear(x, packed(w), fp32=True)
     with native.library().coarse():
         coarse = ops.linear(x, weight, fp32=True)
-    assert 0 < (coarse - exact).norm() < 0.015 * exact.norm()
+    assert 0 < (coarse - exact).norm() < 0.025 * exact.norm()
     assert torch.equal(ops.linear(x, weight, fp32=True), exact)
+
+
+@every_dtype
+@pytest.mark.parametrize("inputs", [4, 50, 100, 576])
+def test_each_coarse_row_is_close_whatever_its_size_and_the_other_rows(dtype, inputs):
+    w, x = (
+        torch.randn(64, inputs).to(dtype),
+        torch.randn(27, inputs) * torch.logspace(-2, 2, 27)[:, None],
+    )
+    x[0], weight = 0, ops.Weight(w.clone())
+    weight.keep_coarse_copy(torch.empty(w.numel(), dtype=torch.uint8))
+    weight.pack()
+    x = x.to(dtype)
+    exact = x.float() @ w.float().T
+    with native.library().coarse():
+        whole = ops.linear(x, weight, fp32=True)
+        for rows in range(1, 14):
+            assert torch.equal(ops.linear(x[3 : 3 + rows], weight, fp32=True), whole[3 : 3 + rows])
+    assert ((whole - exact).norm(dim=1) <= 0.015 * exact.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

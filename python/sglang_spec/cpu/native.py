@@ -15,7 +15,7 @@ import torch
 _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 BUILDS = {
-    "avx512_bf16": (*_AVX512, "avx512_bf16"),
+    "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
     "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": (),
@@ -72,6 +72,7 @@ class Library:
         self._code.run_ops.restype = None
         self.panel_width: int = self._code.panel_width()
         self.tile_rows: int = self._code.tile_rows()
+        self.coarse_depth: int = self._code.coarse_depth()  # inputs that an 8-bit lane holds
 
     def run(self, ops: Op | ctypes.Array[Op], count: int, step: Step) -> None:
         step.threads, step.coarse = torch.get_num_threads(), self._coarse

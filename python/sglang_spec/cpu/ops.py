@@ -61,18 +61,18 @@ class Weight:
     def keep_coarse_copy(self, home: torch.Tensor) -> None:
         """From the next `pack` on, keeps an 8-bit copy in `home`, which has a byte per weight."""
         panels, rest = divmod(len(self.tensor), library().panel_width)
-        if not rest:
+        if not rest and self.tensor.shape[1] % library().coarse_depth == 0:
             self.coarse = (
                 home.view(torch.int8).view(panels, -1),
                 torch.empty(len(self.tensor), dtype=torch.float32),
             )
 
     def _round(self, panels: torch.Tensor, scales: torch.Tensor) -> None:
-        width, inputs = library().panel_width, self.tensor.shape[1]
+        width, depth, inputs = library().panel_width, library().coarse_depth, self.tensor.shape[1]
         parts = panels.split(32), scales.split(32 * width), self.tensor.detach().split(32 * width)
         for to, scale, rows in zip(*parts, strict=True):
             scale.copy_(rows.float().abs().amax(1).clamp_(min=1e-20) / 127)
-            rounded = (rows / scale[:, None]).round_().view(-1, width, inputs // 2, 2)
+            rounded = (rows / scale[:, None]).round_().view(-1, width, inputs // depth, depth)
             to.copy_(rounded.transpose(1, 2).flatten(1))
 
     def unpack(self) -> None:

@@ -38,6 +38,8 @@ EXPORT int panel_width() { return kPanel; }
 
 EXPORT int tile_rows() { return kTileRows; }
 
+EXPORT int coarse_depth() { return kCoarseDepth; }
+
 EXPORT void tune(int rows, int spare_rows, int lead) {
   if (rows > 0 && spare_rows >= 0 && rows + spare_rows <= kTileRows) tunings[rows] = {spare_rows, lead};
 }

@@ -30,6 +30,7 @@ constexpr int kLanes = 4, kTileRows = 4;
 using Word = uint32_t;
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef Word Words __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
 
 // Loads `count` elements and zeroes the other lanes.
@@ -56,6 +57,8 @@ INLINE void store(T* to, V value, int64_t count = sizeof(V) / sizeof(T)) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7fffffffu); }
 
 INLINE Floats fmadd(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
