@@ -18,4 +18,3 @@ class CpuKvPool(MHATokenToKVPool):
 
     def _init_kv_copy_and_warmup(self) -> None:
         """KV is moved by plain indexing here, which needs no preparation."""
-        self.use_native_move_kv_cache = True
