@@ -6,6 +6,7 @@ from policy.simulated import PLAIN_S, Misled, play, profile, scenario, speedup
 from sglang_spec.cli.plan.bound import Ideal
 from sglang_spec.cli.plan.language import Language
 from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.overlap import Overlap
 
 
 @pytest.mark.parametrize("users", [1, 4, 16])
@@ -85,6 +86,13 @@ def test_a_frozen_drafter_is_soon_not_waited_for_and_is_used_again_when_it_thaws
     assert waits <= 0.03
     play(target, round(5 / PLAIN_S))
     assert play(target, 40)[0] > 1.8 / PLAIN_S
+
+
+def test_a_drafter_that_keeps_delivering_a_long_draft_misses_no_deadline(monkeypatch):
+    monkeypatch.setattr(Overlap, "in_next_round", False)
+    target = Target(scenario(hit_rate=0.9, draft_step_s=PLAIN_S / 5, tokens=1000))
+    assert speedup(target) > 2
+    assert target.stats.counters["missed_deadlines",] == 0
 
 
 def test_lookup_drafts_with_no_drafter_at_all():

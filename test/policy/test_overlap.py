@@ -4,7 +4,7 @@ import pytest
 from policy.simulated import play, scenario
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.overlap import STALE_AFTER, Overlap
+from sglang_spec.policy.overlap import LONGEST_GAP, STALE_AFTER, Overlap
 
 
 def overlapped_share(overlap, slowdown, rounds, noise=0.05):
@@ -20,6 +20,24 @@ def test_it_follows_the_interference_there_and_back():
     for slowdown, rounds_to_notice, share in ((0.6, 16, 0), (0, 400, 1), (0.6, 200, 0)):
         overlapped_share(overlap, slowdown, rounds_to_notice)
         assert overlapped_share(overlap, slowdown, 500) == pytest.approx(share, abs=0.03)
+
+
+def test_more_interference_is_borne_from_a_drafter_that_would_take_long_in_its_turn():
+    for drafting_s, slowdown, share in ((0.1, 0.25, 0), (1, 0.25, 1), (9, 0.6, 0)):
+        overlap = Overlap()
+        overlap.note_drafting(drafting_s, 1)
+        overlapped_share(overlap, slowdown, 100, noise=0.01)
+        assert overlapped_share(overlap, slowdown, 500, noise=0.01) == pytest.approx(
+            share, abs=0.03
+        )
+
+
+def test_a_core_that_becomes_shared_is_noticed_soon_after_the_next_trial():
+    overlap = Overlap()
+    overlap.note_drafting(1, 1)
+    overlapped_share(overlap, 0, 500)
+    overlapped_share(overlap, 1, LONGEST_GAP + 16)
+    assert not overlap.pays
 
 
 def test_noise_alone_does_not_stop_the_overlap():

@@ -108,6 +108,8 @@ class Controller:
         # A drafter that is still reading a prompt works on in any case.
         telling = any(t.wish.depth for t in tracks) if round_.overlaps else round_.wants_drafts
         telling = telling and bool(tracks) and all(t.ready or not t.wish.depth for t in tracks)
+        draft_step_s = max((track.link.step_s for track in tracks), default=0.0)
+        self._overlap.note_drafting(self._accounts.accept_length * draft_step_s, predicted_s)
         self._overlap.note_step(round_.overlaps if telling else None, step_s, predicted_s)
         self.stats.gauges[("interference",)] = self._overlap.interference
 

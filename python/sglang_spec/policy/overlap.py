@@ -6,8 +6,12 @@ model, compared with the steps before it, is the interference.
 
 import math
 
-TAKE_TURNS, OVERLAP_AGAIN = 0.15, 0.08  # of interference; the gap keeps noise from flipping it
-# In rounds. Trials come sooner after a change, so that a mistaken one is soon undone.
+# Interference is borne up to what overlapping saves. Less than this is noise, and more than this
+# means a shared core, where it cannot pay.
+LEAST_BORNE, MOST_BORNE = 0.15, 0.3
+OVERLAP_AGAIN = 0.55  # of what is borne; the gap keeps noise from flipping it
+HIDDEN_SHARE = 0.5  # of the drafting, since about every other outcome is foreseen
+# In rounds. Trials come sooner after a change or a doubt, so that a mistake is soon undone.
 FIRST_GAP, LONGEST_GAP = 4, 64
 STALE_AFTER = 1000  # rounds with no trial, as when load leaves no room for drafts
 _WEIGHT = 0.4
@@ -18,6 +22,7 @@ class Overlap:
     def __init__(self) -> None:
         self.pays = True
         self.interference = 0.0
+        self._borne = LEAST_BORNE
         self._usual_error = 0.0
         self._gap = self._until_trial = FIRST_GAP
         self._untried = 0
@@ -25,6 +30,10 @@ class Overlap:
     @property
     def in_next_round(self) -> bool:
         return self.pays != (self._until_trial <= 0)
+
+    def note_drafting(self, seconds: float, verify_s: float) -> None:
+        """How long a round's draft takes to make."""
+        self._borne = max(LEAST_BORNE, min(MOST_BORNE, HIDDEN_SHARE * seconds / verify_s))
 
     def note_step(self, overlapped: bool | None, measured_s: float, predicted_s: float) -> None:
         """`overlapped` is None for a step that tells nothing, such as one with no draft work."""
@@ -43,8 +52,10 @@ class Overlap:
 
     def _note_trial(self, interference: float) -> None:
         self.interference += _WEIGHT * (max(-_MOST, min(_MOST, interference)) - self.interference)
-        pays = self.interference < (TAKE_TURNS if self.pays else OVERLAP_AGAIN)
+        limit = self._borne * (1 if self.pays else OVERLAP_AGAIN)
+        pays = self.interference < limit
         if pays != self.pays:
             self._usual_error += interference if pays else -interference
-        self._gap = min(2 * self._gap, LONGEST_GAP) if pays == self.pays else FIRST_GAP
+        confirms = (interference < limit) == pays == self.pays
+        self._gap = min(2 * self._gap, LONGEST_GAP) if confirms else FIRST_GAP
         self.pays, self._until_trial, self._untried = pays, self._gap, 0

@@ -9,6 +9,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.tree import profit
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
+ENOUGH_PROGRESS = 0.5  # of what the time waited is worth
 
 
 class Patience:
@@ -32,9 +33,13 @@ class Patience:
         if not (pays or self._must_wait(round_, missing, outlook)):
             return 0.0
         drafters = set(missing.values())
-        if round_.deadline is None:
-            round_.deadline = now + _longest_wait(round_, drafters, outlook if pays else None)
+        if first:
             round_.awaited = drafters
+        if round_.deadline is None or _has_advanced(round_, now):
+            deadline = now + _longest_wait(round_, drafters, outlook if pays else None)
+            latest = round_.started_at + MAX_WAIT_STEPS * round_.plain_s
+            round_.deadline = min(latest, max(deadline, round_.deadline or 0.0))
+            round_.progress = now, round_.choice.profit
         if now >= round_.deadline:
             self._stats.count("missed_deadlines")
             for drafter in drafters:
@@ -86,10 +91,15 @@ def _awaited(round_: Round, index: int) -> Drafter | None:
     return None if track.done or track.lost or drafter.breaker.is_open else drafter
 
 
+def _has_advanced(round_: Round, now: float) -> bool:
+    """A drafter whose guesses keep earning their time is not late, however long its draft gets."""
+    since, profit_then = round_.progress
+    return round_.choice.profit - profit_then > ENOUGH_PROGRESS * round_.rate * (now - since)
+
+
 def _longest_wait(round_: Round, drafters: set[Drafter], paying: Outlook | None) -> float:
     steps = round_.options.num_steps + 1
     usual = max(d.link.round_trip_s + steps * d.link.step_s for d in drafters)
-    limit = MAX_WAIT_STEPS * round_.plain_s
     if paying and round_.share is None and round_.options.mode == "auto":
-        limit = min(limit, round_.plain_s + paying.wait_s)
-    return min(2 * usual, limit)
+        return min(2 * usual, round_.plain_s + paying.wait_s)
+    return 2 * usual

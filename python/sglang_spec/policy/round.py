@@ -25,6 +25,7 @@ class Round:
     trees: list[Tree] = dataclasses.field(default_factory=list)
     choice: Choice = dataclasses.field(default_factory=lambda: Choice([], 0.0))
     deadline: float | None = None  # set once the round waits
+    progress: tuple[float, float] = (0.0, 0.0)  # the time and the profit when that was last set
     awaited: set[Drafter] = dataclasses.field(default_factory=set)
     waited_s: float = 0.0
     head_gain: float = 0.0  # tokens that the DSpark head should bring a request, net of its time
