@@ -3,6 +3,7 @@
 from policy.simulated import profile, scenario, speedup
 
 from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.head import Timing
 from sglang_spec.protocol.guesses import Node
 
 OPTIONS = {"dspark_path": "a head", "lookup": "off"}
@@ -66,3 +67,10 @@ def test_a_head_with_a_high_fixed_cost_is_found_to_pay_for_many_requests():
     flat = profile([1, 256], [0.2, 0.22])
     case = scenario(16, drafters=0, options=OPTIONS, target=flat, tokens=20000)
     assert speedup(WithHead(case, reach=1, head_s=0.05)) > 1.3
+
+
+def test_a_stall_at_a_new_batch_size_does_not_make_the_head_look_slow():
+    timing = Timing()
+    timing.note(2, 0.01)
+    timing.note(4, 30.0)
+    assert 0.01 <= timing.at_most(2) <= 0.02

@@ -37,6 +37,7 @@ class Timing:
 
     def note(self, count: int, seconds: float) -> None:
         # A first run is slow, and so is one that a stall has hit.
+        seconds = min(seconds, 2 * self.at_most(count) or seconds)
         usual = self._seconds.get(count, 0.0)
         usual = self._seconds[count] = blend(usual, seconds, 0.5 if seconds < usual else 0.1)
         # What was measured in quicker times must not keep promising more than this run gave.
