@@ -18,7 +18,12 @@ from transformers import AutoTokenizer
 
 def slow(test):
     """Marks our copy, and leaves SGLang's function alone."""
-    return pytest.mark.slow(lambda self: test(self))
+
+    @pytest.mark.slow
+    def copy(self):
+        test(self)
+
+    return copy
 
 
 class TestKits(
