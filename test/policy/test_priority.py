@@ -59,3 +59,14 @@ def test_one_stall_hardly_moves_the_step_time_but_a_lasting_slowdown_does():
     for _ in range(50):
         priority.note_draft_step(1.0, 0)
     assert priority.expected_step_s > 0.9
+
+
+def test_with_no_slowdown_allowed_neither_old_credit_nor_a_quick_step_buys_rows():
+    priority = Priority(Options(tenant_slowdown=1))
+    priority.note_turn(0.0, busy=True)
+    priority.note_draft_step(0.01, 0)
+    priority.note_tenant_step(0.05, 1, shared=False)
+    assert priority.shared_rows(1) > 0
+    priority.options = Options(tenant_slowdown=0)
+    priority.note_tenant_step(0.01, 1, shared=True)
+    assert (priority.shared_rows(1), priority.may_step_alone()) == (0, False)

@@ -82,7 +82,9 @@ class Priority:
         self.tenant_s += own_s
         self.spend(seconds - own_s)
         income = MARGIN * self.options.tenant_slowdown * own_s
-        self._credit_s = min(self._credit_s + income, max(income, 2 * self.step_s))
+        # With no allowance nothing is banked, not even from a step that happened to be quick.
+        most_s = max(income, 2 * self.step_s) if self.options.tenant_slowdown else 0.0
+        self._credit_s = min(self._credit_s + income, most_s)
 
     def note_draft_step(self, seconds: float, prefilled: int) -> None:
         self._streak += 1
