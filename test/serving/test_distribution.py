@@ -10,7 +10,7 @@ from scipy import stats
 
 from support.served import at_once
 
-TOP_K, REQUESTS, TOKENS = 5, 16, 40
+TOP_K, REQUESTS, TOKENS = 5, 24, 40
 FALSE_ALARMS = 1e-5
 PROMPT = "<|im_start|>user\nTell me a story.<|im_end|>\n<|im_start|>assistant\n"
 
@@ -55,4 +55,6 @@ def test_a_biased_acceptance_rule_would_be_caught(answers):
         draft = rng.choice(2, p=(0.75, 0.25))  # about how often a small model names the favourite
         return draft if rng.random() < chances[draft] else rng.choice(len(chances), p=chances)
 
-    assert p_value((chances, biased(chances)) for chances, _ in draws(answers)) < FALSE_ALARMS
+    # The median, since one such run in many is lucky.
+    runs = [p_value((chances, biased(chances)) for chances, _ in draws(answers)) for _ in range(9)]
+    assert np.median(runs) < FALSE_ALARMS

@@ -8,6 +8,8 @@ from support.served import NO_END, at_once, eventually
 
 CHATS = [f"<|im_start|>user\n{p}<|im_end|>\n<|im_start|>assistant\n" for p in surface.PROMPTS]
 OWNERS_METRICS = ("num_requests_total", "prompt_tokens_total", "generation_tokens_total")
+# Left to choose, a target stops asking a drafter that a busy CPU has made slow.
+INSIST = {"lookup": "off", "mode": "ordinary", "verify_budget": "full"}
 
 
 @contextlib.contextmanager
@@ -19,13 +21,14 @@ def drafting(target, drafter):
             target.generate(CHATS[0], 64)
 
     thread = threading.Thread(target=keep_asking)
-    thread.start()
-    try:
-        eventually(lambda: drafter.status()["kv_tokens"])
-        yield
-    finally:
-        stop.set()
-        thread.join()
+    with target.settings(**INSIST):
+        thread.start()
+        try:
+            eventually(lambda: drafter.status()["kv_tokens"])
+            yield
+        finally:
+            stop.set()
+            thread.join()
 
 
 def own_answers(drafter, tokens, users):
@@ -50,7 +53,7 @@ def test_their_answers_do_not_change_when_drafts_share_their_batches(target, dra
 def test_with_no_slowdown_allowed_no_draft_enters_their_batches(target, drafter):
     with drafter.settings(tenant_slowdown=0), drafting(target, drafter), drafter.counting() as rise:
         own_answers(drafter, 40, users=1)
-    assert rise["drafter_steps.shared"] <= 2  # credit that an earlier setting left over
+    assert rise["drafter_steps.shared"] == 0
 
 
 def test_drafting_stays_out_of_the_metrics_that_bill_and_scale(target, drafter):
@@ -77,8 +80,7 @@ def test_draft_kv_yields_to_them_even_when_they_must_retract(tight_target, tight
 
 def test_a_text_longer_than_the_drafter_can_hold_is_still_drafted_for(tight_target, plain):
     prompt = " ".join(surface.PROMPTS[:4] * 3) + CHATS[0]
-    insist = {"lookup": "off", "mode": "ordinary", "verify_budget": "full"}  # however busy the CPU
-    with tight_target.settings(**insist), tight_target.counting() as counters:
+    with tight_target.settings(**INSIST), tight_target.counting() as counters:
         answer = tight_target.generate(prompt, 100, ignore_eos=True)
     assert answer["text"] == plain.generate(prompt, 100, ignore_eos=True)["text"]
     assert counters["prompt_tokens.sent"] > 250  # more than its window: handed over a second time
