@@ -115,15 +115,12 @@ class Controller:
 
     def _run_head(self, round_: Round, requests: dict[int, Request], head: RunHead) -> None:
         """Each of `requests` takes the head's draft, if that is better than the one it has."""
-        fixed = round_.share is not None
-        roots, round_.head_s = head(
-            requests, round_.options.num_steps, 0 if fixed else round_.price
-        )
+        price = round_.asking_price
+        roots, round_.head_s = head(requests, round_.options.num_steps, price)
         trees = [
             self._grow(round_, r, root) for r, root in zip(requests.values(), roots, strict=True)
         ]
         self._head.note(trees, round_.head_s)
-        price = 0 if fixed else round_.price
         for place, tree in zip(requests, trees, strict=True):
             tree.frontier.clear()  # nothing more will come
             if profit(tree.survivals, price) > profit(round_.trees[place].survivals, price):
@@ -156,11 +153,10 @@ class Controller:
             lookup_calibration=self._lookup,
             kind=(request.sampling is not None, bool(track and track.skipped and not head)),
         )
-        fixed = round_.share is not None
         return grow(
             sources,
             size=min(options.num_draft_tokens - 1, request.spare_slots),
             depth=min(options.num_steps, request.room),
-            floor=0.0 if fixed else round_.price / 2,
-            branch=not fixed and options.tree == "on",
+            floor=round_.asking_price / 2,
+            branch=round_.share is None and options.tree == "on",
         )

@@ -61,14 +61,14 @@ class HeadPolicy:
 
     def wanted(self, round_: Round) -> dict[int, Request]:
         self._rounds += 1
-        price = round_.price if round_.share is None else 0.0
         able = [i for i, r in enumerate(round_.requests) if r.room and r.spare_slots > 0]
-        worth = {i: profit(round_.trees[i].survivals, price) for i in able}
+        worth = {i: profit(round_.trees[i].survivals, round_.asking_price) for i in able}
         able.sort(key=worth.__getitem__)
         if round_.share is None:
             places = self._best_part(round_, [i for i in able if worth[i] < round_.head_gain])
         else:
-            places = [i for i in able if worth[i] * len(self._recent) <= self._pooled.sum()]
+            total = self._pooled.sum()
+            places = [i for i in able if worth[i] * len(self._recent) <= total]
         places = places or self._probe(round_, able)
         self._idle_rounds = 0 if places else self._idle_rounds + 1
         return {i: round_.requests[i] for i in places}

@@ -41,6 +41,11 @@ class Round:
         return None if setting == "auto" else 1.0 if isinstance(setting, str) else setting
 
     @property
+    def asking_price(self) -> float:
+        """What a draft token must be worth. A fixed share is verified at any cost."""
+        return self.price if self.share is None else 0.0
+
+    @property
     def wants_drafts(self) -> bool:
         pays = self.share is not None or self.price + self.toll <= MAX_PRICE
         return pays and self.options.state != "paused"
