@@ -41,6 +41,16 @@ def test_an_oversized_message_is_not_sent(net, caplog):
     assert "Dropped a message" in caplog.text
 
 
+def test_a_message_that_cannot_be_encoded_is_dropped_and_logged_once(net, caplog):
+    drafter, target, to_target, to_drafter = net.pair()
+    for token in (2**70, object()):
+        target.send(to_drafter, Update(1, 0.0, 5.0, [Open(1, 1, [token])]))
+    assert net.greet(drafter, target)[0] == to_target
+    assert not target.peers(Disconnected)
+    assert caplog.text.count("cannot be encoded") == 1
+    assert str(2**70) not in caplog.text
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_oversized_message_is_refused_before_it_is_held(net):
     address, size = net.address(), 16 * MAX_MESSAGE_BYTES

@@ -61,7 +61,7 @@ class Transport(Protocol[In, Out_contra]):
     """All of one server's links. Used from one thread; no peer can make a call block or raise."""
 
     def send(self, peer: Peer, message: Out_contra) -> None:
-        """Drops the message if the peer is away or its queue is full."""
+        """Drops the message if the peer is away, its queue is full, or it cannot be encoded."""
 
     def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
         """A bounded number of events, after waiting at most `timeout_s` for the first."""

@@ -40,11 +40,20 @@ class Hub(Generic[In, Out]):
         self._sources: collections.deque[Source] = collections.deque()
         self._poller = self._make_poller()
         self._closed = False
+        self._encoding_failed = False
 
     def send(self, peer: Peer, message: Out) -> None:
         if (link := self._links.get(peer)) is None:
             return
-        data = link.codec.encode(message)
+        try:
+            data = link.codec.encode(message)
+        except Exception as error:  # each encoder has errors of its own
+            if not self._encoding_failed:
+                # The error's text may quote a prompt's tokens.
+                kinds = type(message).__name__, type(error).__name__
+                logger.error("Dropping messages that cannot be encoded. First: %s, %s.", *kinds)
+            self._encoding_failed = True
+            return
         if len(data) > MAX_MESSAGE_BYTES:
             logger.warning("Dropped a message of %d bytes for %s.", len(data), peer.address)
         else:
