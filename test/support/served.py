@@ -45,6 +45,11 @@ class Served(Server):
             model, [*flags, "--enable-metrics", "--admin-api-key", ADMIN_KEY], **options
         )
 
+    def start(self):
+        if not self.running:
+            self._allowed_tracebacks = 0
+        return super().start()
+
     def terminate(self):
         """As Kubernetes does: SIGTERM, to the first process only."""
         os.kill(self.pid, signal.SIGTERM)
@@ -102,10 +107,20 @@ class Served(Server):
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def _tracebacks(self):
+        return self.log.read_text().rpartition("Uvicorn running")[2].count("Traceback")
+
+    @contextlib.contextmanager
+    def allowing_tracebacks(self):
+        """SGLang's routes log one for some of the requests that they refuse."""
+        before = self._tracebacks()
+        yield
+        self._allowed_tracebacks += self._tracebacks() - before
+
     def assert_nothing_leaked(self):
         """When idle, SGLang checks that every KV page is accounted for, and exits if one is not."""
         eventually(lambda: not self.status().get("kv_tokens"))
         self.generate("Hello", 2)
         self.flush()
         self.check_alive()
-        assert "Traceback" not in self.log.read_text().rpartition("Uvicorn running")[2]
+        assert self._tracebacks() == self._allowed_tracebacks

@@ -82,6 +82,8 @@ def _scopes(options: Options) -> set[Scope]:
     scopes: set[Scope] = {"cpu"} if platform.is_active() else set()
     if options.role is not None:
         scopes |= {"roles", options.role}
+    if scopes:
+        scopes.add("requests")
     if options.dspark_path or options.record_path:
         scopes.add("features")
     if options.parse != "off":

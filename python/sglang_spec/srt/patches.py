@@ -1,14 +1,16 @@
 """The register of every change that we make to SGLang.
 
 Each hook wraps its target: it is called with the original, and then the original's arguments.
-A launch with no flag of ours gets only the `always` patches, plus the `cpu` and `sampling` ones
-where stock SGLang could not have started.
+A launch with no flag of ours gets only the `always` patches, plus the `cpu`, `requests` and
+`sampling` ones where stock SGLang could not have started.
 """
 
 import dataclasses
 from typing import Literal
 
-Scope = Literal["always", "cpu", "sampling", "roles", "target", "features", "parse", "draft"]
+Scope = Literal[
+    "always", "cpu", "requests", "sampling", "roles", "target", "features", "parse", "draft"
+]
 Process = Literal["every", "scheduler", "tokenizer", "detokenizer"]
 
 
@@ -31,6 +33,7 @@ def _group(scope: Scope, process: Process, module: str, *rows: tuple[str, str, s
 _SCHEDULER = "managers.scheduler.Scheduler"
 _COMPONENTS = "managers.scheduler_components"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_OLLAMA = "entrypoints.ollama.serving.OllamaServing"
 _WEIGHTS = "model_executor.model_runner_components"
 _WEIGHT_ACCESS = (
     f"{_WEIGHTS}.weight_updater.WeightUpdater.update_weights_from_disk",
@@ -78,6 +81,18 @@ PATCHES = (
          "Which of equally likely tokens it lists depends on the rest of the batch."),
         ("layers.logprob_processor.get_top_logprobs_chunk", "break_ties",
          "The same holds for a prompt's tokens."),
+    ),
+    *_group("requests", "tokenizer", "validation",
+        (f"{_TOKENIZER}.generate_request", "check_request",
+         "All routes pass through it, and some pass on values that would end the scheduler."),
+        (f"{_TOKENIZER}._validate_one_request", "check_prompt",
+         "It lets through an empty prompt, and token ids that the model does not have."),
+    ),
+    *_group("requests", "tokenizer", "ollama",
+        *((f"{_OLLAMA}.{handler}", "report_errors", "A bad request gets a 500, or a cut stream.")
+          for handler in ("handle_chat", "handle_generate")),
+        (f"{_OLLAMA}._convert_options_to_sampling_params", "rename_seed",
+         "It passes `seed` on under a name that SGLang does not know."),
     ),
     *_group("sampling", "scheduler", "sampler",
         ("layers.sampler.create_sampler", "create_sampler",
