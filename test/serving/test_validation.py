@@ -109,3 +109,21 @@ def test_a_number_is_taken_as_it_is_meant(tight_target):
     params = {"temperature": 0.7, "sampling_seed": 3}
     huge, unlimited = (tight_target.generate("Once", 8, top_k=k, **params) for k in (2**31, -1))
     assert huge["text"] == unlimited["text"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=("whole", "streamed"))
+@pytest.mark.parametrize("path", BODIES)
+def test_a_prompt_can_be_kept_from_drafters_on_every_route(target, path, stream):
+    def rise(custom):
+        with target.counting() as counters:
+            assert send(target, path, {"stream": stream, "custom_params": custom}).ok
+        return counters
+
+    assert rise({})["prompt_tokens.sent"] > 0
+    counters = rise({"spectre": "false"})
+    assert counters["prompt_tokens.sent"] == 0
+    assert counters["fallbacks.opt_out"] > 0
+    with target.allowing_tracebacks():
+        refusal = send(target, path, {"stream": stream, "custom_params": {"spectre_off": True}})
+    assert refusal.status_code == 400 or stream
+    assert "spectre_off" in refusal.text

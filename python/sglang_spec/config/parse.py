@@ -78,7 +78,7 @@ class Terms:
     audit: bool = False
 
 
-class _Fields(msgspec.Struct):
+class RequestFields(msgspec.Struct):
     spectre_parse: bool | Literal["audit"] | None = None
     spectre_parse_score: Score | None = None
     spectre_parse_threshold: Share | None = None
@@ -87,8 +87,8 @@ class _Fields(msgspec.Struct):
 def terms_of(custom: Mapping[str, object], judging: Judging, *, default: bool) -> Terms | None:
     """Reads a request's `custom_params`. Returns None for the exact path; raises ValueError."""
     try:
-        ours = {name: custom[name] for name in _Fields.__struct_fields__ if name in custom}
-        fields = msgspec.convert(ours, _Fields)
+        ours = {name: custom[name] for name in RequestFields.__struct_fields__ if name in custom}
+        fields = msgspec.convert(ours, RequestFields)
     except msgspec.ValidationError as error:
         raise ValueError(f"custom_params: {error}") from None
     if not (default if fields.spectre_parse is None else fields.spectre_parse):

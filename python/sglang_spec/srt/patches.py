@@ -158,8 +158,6 @@ PATCHES = (
          "It would stream an empty chunk in each round that a request sits out."),
     ),
     *_group("parse", "tokenizer", "parse.receipts",
-        ("sampling.sampling_params.SamplingParams.verify", "check_fields",
-         "Here a bad field can still be answered with a 400."),
         (f"{_TOKENIZER}.generate_request", "generate_request",
          "All routes pass through it, and only some can say that an answer was judged."),
         (f"{_TOKENIZER}.update_request_meta_info", "take_report",

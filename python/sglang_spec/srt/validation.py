@@ -16,6 +16,8 @@ from msgspec.structs import fields
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 
+from sglang_spec.srt import custom_params
+
 Original = Callable[..., Any]
 
 MAX_SAMPLES = 4096
@@ -51,6 +53,8 @@ def check_request(original: Original, manager: Any, obj: Any, request: Any = Non
             _check_fields(obj, body)
             params = obj.sampling_params or {}
             each = [_sampling(own) for own in (params if isinstance(params, list) else [params])]
+            for own in each:
+                custom_params.normalize(own, body, manager.preferred_sampling_params or {})
             obj.sampling_params = each if isinstance(params, list) else each[0]
             _check_lists(obj)
         except ValueError:

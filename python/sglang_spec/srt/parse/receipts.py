@@ -1,4 +1,4 @@
-"""In the HTTP process: checks what a request asks of PARSE, and says how much was judged."""
+"""In the HTTP process: says how much of an answer was judged."""
 
 import json
 from collections.abc import AsyncIterator, Callable
@@ -7,16 +7,10 @@ from typing import Any
 from fastapi.encoders import jsonable_encoder
 from fastapi.responses import Response, StreamingResponse
 
-from sglang_spec.config.parse import FIELD, JUDGED_TOKENS, Judging, terms_of
+from sglang_spec.config.parse import FIELD, JUDGED_TOKENS
 
 Original = Callable[..., Any]
 _OPENAI = ("/v1/completions", "/v1/chat/completions")
-
-
-def check_fields(original: Original, params: Any, *args: Any, **kwargs: Any) -> None:
-    original(params, *args, **kwargs)
-    if isinstance(params.custom_params, dict):
-        terms_of(params.custom_params, Judging(), default=False)
 
 
 async def generate_request(
