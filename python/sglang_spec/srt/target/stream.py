@@ -1,14 +1,28 @@
 """Hands a chat stream's parsers one token at a time, as plain decoding does.
 
 They take at most one step for each chunk, and so lose text when a whole block arrives at once.
+With no parser, SGLang sends logprobs only for a chunk that has text, so each token needs its own.
 """
 
+import dataclasses
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_serving
+from sglang.utils import find_printable_text
 
 _CONTEXT = 6  # a token's spelling can depend on the few before it
+_INCOMPLETE = "\ufffd"
+
+
+@dataclasses.dataclass
+class _Held:
+    """One choice's tokens, of which `done` have been handed on, and what came with the rest."""
+
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    done: int = 0
+    logprobs: list[Any] = dataclasses.field(default_factory=list)
+    text: str = ""
 
 
 async def token_by_token(
@@ -25,35 +39,41 @@ async def token_by_token(
 def _steps(tokenizer: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """The calls that would have been made, had the chunk's tokens come singly."""
     content, index, offsets = (arguments[key] for key in ("content", "index", "stream_offsets"))
+    request, finish = arguments["request"], arguments["finish_reason_type"]
     incremental = get_serving().incremental_streaming_output
-    # The offsets live exactly as long as the stream, so they hold our note of its tokens too.
-    seen: list[int] = offsets.setdefault(("tokens", index), [])
-    ids = content.get("output_ids") or []
-    new = ids if incremental else ids[len(seen) : content["meta_info"].get("completion_tokens")]
-    before = seen[-_CONTEXT:]
-    seen += new
-    if len(new) < 2:
-        return [arguments]
+    # The offsets live exactly as long as the stream, so they hold our note of it too.
+    held: _Held = offsets.setdefault(("held", index), _Held())
+    ids, total = content.get("output_ids") or [], content["meta_info"].get("completion_tokens")
+    held.tokens += ids if incremental else ids[len(held.tokens) : total]
+    held.logprobs += (arguments["choice_logprobs"] or {}).get("content", [])
+    held.text = held.text + content["text"] if incremental else content["text"]
 
-    def length(count: int) -> int:
-        skip = arguments["request"].skip_special_tokens
-        return len(
-            tokenizer.decode(before + new[:count], skip_special_tokens=skip).rstrip("\ufffd")
-        )
+    def spell(count: int) -> str:
+        tokens = held.tokens[max(0, held.done - _CONTEXT) : held.done + count]
+        return str(tokenizer.decode(tokens, skip_special_tokens=request.skip_special_tokens))
 
-    start = 0 if incremental else offsets.get(index, 0)
-    shift, logprobs, steps = start - length(0), arguments["choice_logprobs"], []
-    for count in range(1, len(new) + 1):
-        last = count == len(new)
-        end = len(content["text"]) if last else max(start, shift + length(count))
-        own = logprobs and logprobs["content"][count - 1 : None if last else count]
+    size = len(held.tokens) - held.done
+    if not finish and spell(size).endswith(_INCOMPLETE):
+        return []  # the detokenizer is keeping back text, also of this block's earlier tokens
+    start, whole = 0 if incremental else offsets.get(index, 0), len(spell(0))
+    shift, first, steps = start - whole, 0, []
+    for count in range(1, size + 1) if size else [0]:
+        end = len(held.text)
+        if count < size:
+            if not (text := spell(count)).endswith(_INCOMPLETE):
+                whole = len(text)
+            elif request.stop:
+                continue  # the scheduler holds such a token back: it may be part of a stop
+            end = max(start, shift + whole + len(find_printable_text(text[whole:])))
+        logprobs = held.logprobs[first : count if count < size else None]
         steps.append(
             arguments
             | {
-                "content": {**content, "text": content["text"][start if incremental else 0 : end]},
-                "choice_logprobs": {**logprobs, "content": own} if own else None,
-                "finish_reason_type": arguments["finish_reason_type"] if last else None,
+                "content": {**content, "text": held.text[start if incremental else 0 : end]},
+                "choice_logprobs": {"content": logprobs} if logprobs else None,
+                "finish_reason_type": None if count < size else finish,
             }
         )
-        start = end
+        start, first = end, count
+    held.done, held.logprobs, held.text = len(held.tokens), [], ""
     return steps
