@@ -51,6 +51,20 @@ def test_an_end_inside_an_accepted_block_is_where_plain_decoding_ends(target, pl
     assert meta["completion_tokens"] < 3 or meta["spec_accept_length"] > 1
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"logprob_start_len": 0}, {"top_logprobs_num": 2, "token_ids_logprob": [28]}],
+    ids=str,
+)
+def test_a_request_for_no_tokens_has_the_logprobs_of_plain_decoding(target, plain, fields):
+    body = {"text": COUNTING, "sampling_params": {"max_new_tokens": 0}, "return_logprob": True}
+    ours, theirs = (
+        surface.answer(s, surface.Case("/generate", body | fields)) for s in (target, plain)
+    )
+    assert ours[0]["output_token_logprobs"] == []
+    assert ours == theirs
+
+
 def test_an_answer_runs_to_the_end_of_the_context_window(target, plain):
     window = plain.get("/server_info").json()["context_length"]
     prompt = ([582, 28, 827, 28, 1296, 28] * 500)[: window - 20]
