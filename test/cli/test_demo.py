@@ -20,6 +20,7 @@ def test_the_demo_shows_text_as_text_and_compares_with_a_plain_server(demo, mock
     assert status == 0
     assert "identical" in out
     assert "Speedup: " in out
+    assert "too few to tell a ratio from noise" in out
     assert out.count(r"[red]\x1b[2J:smile:") == 11
     assert "\x1b" not in out + err
     *pair, plain = launches(mock_sglang)
@@ -34,6 +35,13 @@ def test_the_demo_fails_if_the_answers_differ(demo):
     status, out, _ = demo("--target-flags=--mock-wrong-from 4")
     assert status == 1
     assert "prompt 3 differ after 4 tokens" in out
+    assert "Speedup: " not in out
+
+
+def test_the_demo_claims_no_speedup_if_nothing_was_speculated(demo):
+    status, out, _ = demo("--target-flags=--mock-state shadow")
+    assert status == 0
+    assert "Nothing was speculated" in out
     assert "Speedup: " not in out
 
 

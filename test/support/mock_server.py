@@ -188,6 +188,7 @@ def _main():
         parser.add_argument(flag)
     parser.add_argument("--port", type=int)
     parser.add_argument("--mock-wrong-from", type=int)
+    parser.add_argument("--mock-state")
     parser.add_argument("--mock-suffix", default="")
     parser.add_argument("--mock-start", choices=["crash", "hang"])
     args, _ = parser.parse_known_args()
@@ -200,6 +201,7 @@ def _main():
         child.wait()
     mock = MockServer(args.spectre_role, args.model_path, args.port, suffix=args.mock_suffix)
     mock.wrong_from, mock.failure = args.mock_wrong_from, args.mock_failure
+    mock.settings |= {"state": args.mock_state} if args.mock_state else {}
     mock.http.serve_forever()
 
 

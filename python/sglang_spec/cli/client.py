@@ -50,6 +50,9 @@ class Status(msgspec.Struct):
     def wants_drafters(self) -> bool:
         return wants_drafters(self.estimates)
 
+    def counted_since(self, before: "Status") -> dict[str, int | float]:
+        return {name: n - before.counters.get(name, 0) for name, n in self.counters.items()}
+
 
 def wants_drafters(estimates: Mapping[str, float | None]) -> bool:
     """False for a target that has only a DSpark head."""

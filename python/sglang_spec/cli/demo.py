@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sglang_spec.cli import launch, load, models, samples
 from sglang_spec.cli.arguments import checked, token_count
-from sglang_spec.cli.bench import metrics
+from sglang_spec.cli.bench import caveats, metrics
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
@@ -43,10 +43,10 @@ def run(args: argparse.Namespace) -> int:
         models.download(setup.draft_model)
         models.download(setup.model)
         requests = _requests(setup.model, prompts, args.max_new_tokens)
-        drafted = _with_drafter(setup, prompts, requests)
+        drafted, counters = _with_drafter(setup, prompts, requests)
         say("\nNow the same without a drafter, on the target's cores.", "bold")
         plain = _without_drafter(setup, requests)
-    return _report(drafted, plain)
+    return _report(drafted, plain, counters)
 
 
 def _requests(model: str, prompts: Sequence[str], max_new_tokens: int) -> list[Request]:
@@ -60,7 +60,7 @@ def _requests(model: str, prompts: Sequence[str], max_new_tokens: int) -> list[R
 
 def _with_drafter(
     setup: launch.Launch, prompts: Sequence[str], requests: Sequence[Request]
-) -> list[Answer]:
+) -> tuple[list[Answer], caveats.Counters]:
     target, drafter = setup.target(), setup.drafter()
     with launch.supervising([target, drafter]):
         launch.bring_up([drafter, target])
@@ -68,14 +68,14 @@ def _with_drafter(
         with progress("Waiting for the target to reach its drafter"):
             client.wait_for_drafter()
             load.warm_up(client, requests[0])
-        answers = []
+        answers, before = [], client.require("target")
         for prompt, request in zip(prompts, requests, strict=True):
             say(f"\n> {prompt}", "bold cyan")
             answers.append(_ask(client, request, _printer()))
             cut_short = answers[-1].meta_info["finish_reason"].get("type") == "length"
             say(" [...]" if cut_short else "", "dim")
         drafter.check_alive()
-        return answers
+        return answers, client.require("target").counted_since(before)
 
 
 def _without_drafter(setup: launch.Launch, requests: Sequence[Request]) -> list[Answer]:
@@ -112,7 +112,7 @@ def _printer() -> Callable[[Answer], None]:
     return show
 
 
-def _report(drafted: Sequence[Answer], plain: Sequence[Answer]) -> int:
+def _report(drafted: Sequence[Answer], plain: Sequence[Answer], counters: caveats.Counters) -> int:
     pairs = list(zip(drafted, plain, strict=True))
     rows = [_row(ours.request.name, [ours], [theirs]) for ours, theirs in pairs]
     header = ["", "tokens", "plain\ntok/s", "drafted\ntok/s", "decoding\nspeedup"]
@@ -125,10 +125,16 @@ def _report(drafted: Sequence[Answer], plain: Sequence[Answer]) -> int:
         name = theirs.request.name
         say(f"The answers to {name} differ after {position} tokens. Plain decoding says:", "red")
         say(theirs.text)
-    if not differing:
-        say("The answers are identical, token for token.", "bold green")
+    if differing:
+        return 1
+    say("The answers are identical, token for token.", "bold green")
+    if caveats.speculated(counters):
         say(f"Speedup: {total[4]} in decoding, {total[5]} end to end.", "bold")
-    return 1 if differing else 0
+        say("One pass is too few to tell a ratio from noise: `sglang-spec bench` repeats it.")
+    else:
+        why = caveats.why_plain(counters)
+        say(f"Nothing was speculated ({why}), so these ratios are no gain from it.", "yellow")
+    return 0
 
 
 def _row(name: str, drafted: Sequence[Answer], plain: Sequence[Answer]) -> list[str]:

@@ -62,6 +62,12 @@ def test_with_no_plain_server_the_baseline_is_the_paused_target(bench, target):
     assert len({b["sampling_params"]["sampling_seed"] for b in target.bodies("/generate")}) == 2
 
 
+def test_an_arm_that_speculated_nothing_says_so(bench):
+    _, out, _ = bench("--variant", "on", "--variant", "idle:state=shadow")
+    assert "idle (nothing speculated)" in out
+    assert "on (nothing speculated)" not in out
+
+
 def test_differing_outputs_fail_the_benchmark(bench, command, serve):
     status, out, _ = bench("--baseline-url", serve(wrong_from=5).url)
     assert status == 1

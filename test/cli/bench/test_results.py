@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from sglang_spec.cli.bench.summary import Spread, end_to_end, of_task, summarize
 
 # Its figures are made up. It stays as it is, so that files of this version stay readable.
 VERSION_1 = Path(__file__).parent / "data" / "results-v1.json"
+DRAFTED = {"rounds.plain": 1, "rounds.ordinary": 3}
 
 
 def test_version_1_gives_the_speedups_that_it_always_did():
@@ -26,6 +28,55 @@ def test_version_1_is_shown_and_plotted(command, tmp_path):
     assert status == 0
     assert "2.25x (2.00-2.50)" in out
     assert "Speed per user" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.fixture
+def show(command, tmp_path):
+    """Shows a file with a repeat for each (ratio to the baseline, the target's counters)."""
+
+    def run(*repeats):
+        results = json.loads(VERSION_1.read_text())
+        plain, variant, _ = results["runs"][:3]
+        results["runs"] = []
+        for repeat, (ratio, counters) in enumerate(repeats):
+            ours = copy.deepcopy(plain) | {"arm": "spectre", "kind": "variant", "repeat": repeat}
+            ours["target"] = variant["target"] | {"counters": counters}
+            ours["metrics"]["decode_tokens_per_s"] *= ratio
+            ours["tenants"]["requests"][0]["decode_s"] *= ratio
+            results["runs"] += [plain | {"repeat": repeat}, ours]
+        (tmp_path / "r.json").write_text(json.dumps(results))
+        return command("bench", "--show", "r.json")[1]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ratios", "speedup", "tenants", "legend"),
+    [
+        ([1.49], "1.49x ?", "1.49x ? / 1.49x ?", "too few repeats"),
+        ([1.49, 1.49], "1.49x ?", "1.49x ? / 1.49x ?", "too few repeats"),
+        ([1.1, 1.49, 1.9], "1.49x (1.10-1.90) ~", "1.49x ~ / 1.89x ~", "within its noise"),
+        ([1.45, 1.49, 1.55], "1.49x (1.45-1.55)  ", "1.49x / 1.55x  ", ""),
+        ([0.88, 0.9, 0.91], "0.90x (0.88-0.91)  ", "0.90x / 0.91x  ", ""),
+    ],
+)
+def test_a_ratio_is_marked_unless_its_repeats_tell_it_from_1(
+    show, ratios, speedup, tenants, legend
+):
+    out = show(*((ratio, DRAFTED) for ratio in ratios))
+    assert all(text in out for text in (speedup, tenants, legend))
+    assert "speculated" not in out
+
+
+def test_repeats_with_no_speculative_round_are_named_with_the_cause(show):
+    plain = {"rounds.plain": 9, "rounds.parallel": 0}
+    plain |= {"fallbacks.no_drafter": 2, "fallbacks.drafter_busy": 7}
+    out = show((1.49, plain))
+    assert "spectre (nothing speculated)" in out
+    assert "in 1 of 1 repeats (mostly drafter_busy)" in out
+    out = show((1.49, plain), (1.49, DRAFTED), (1.49, plain | {"parse_tokens.kept": 5}))
+    assert "spectre (nothing speculated)" not in out
+    assert "nothing was speculated in 1 of 3 repeats" in out
 
 
 @pytest.mark.parametrize(

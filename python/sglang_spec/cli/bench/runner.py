@@ -180,7 +180,7 @@ class _Runner:
 def _change(before: Status | None, after: Status | None) -> ServerRun | None:
     if before is None or after is None:
         return None
-    counters = {name: n - before.counters.get(name, 0) for name, n in after.counters.items()}
+    counters = after.counted_since(before)
     drafters_up = sum(link.up for link in after.drafters)
     return ServerRun(shareable(after.settings), counters, after.estimates, drafters_up)
 

@@ -60,8 +60,14 @@ class Row:
         return Spread.of(map(figure, self.runs))
 
     def speedup(self, figure: Figure = decoding, over: Kind = "baseline") -> Spread | None:
+        return Spread.of(self.ratios(figure, over))
+
+    def ratios(self, figure: Figure, over: Kind = "baseline") -> list[float | None]:
         """Compares within a repeat, whose runs are close in time, so that drift cancels."""
-        return Spread.of(ratio(figure(run), figure(base)) for run, base in self._pairs(over))
+        return [ratio(figure(run), figure(base)) for run, base in self._pairs(over)]
+
+    def repeats(self) -> "list[Row]":
+        return [dataclasses.replace(self, runs=[run]) for run in self.runs]
 
     def tenant_latency(
         self, latency: Callable[[list[Timing]], Percentiles | None]

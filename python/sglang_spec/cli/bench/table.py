@@ -1,13 +1,14 @@
 """Results as tables."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from sglang_spec.cli import cores
-from sglang_spec.cli.bench import metrics
+from sglang_spec.cli.bench import caveats, metrics
 from sglang_spec.cli.bench.metrics import Percentiles, ratio
-from sglang_spec.cli.bench.results import Kind, Results, ServerRun
+from sglang_spec.cli.bench.results import Kind, Results, Run, ServerRun
 from sglang_spec.cli.bench.summary import (
+    Figure,
     Row,
     Spread,
     decoding,
@@ -39,10 +40,13 @@ def show(results: Results, *, counters: bool = False) -> None:
         say(f"\n== {load} ({size}) ==", "bold")
         _speeds(group)
         if variants := [row for row in group if row.kind == "variant"]:
-            _speedups(variants)
-            _tasks(variants)
+            marks = _Marks()
+            _speedups(variants, marks)
+            _tasks(variants, marks)
             if load.tenants:
-                _tenants(variants)
+                _tenants(variants, marks)
+            for note in (*marks.legend(), *_unspeculated(variants)):
+                say(note, "yellow")
             if counters:
                 _counters(variants)
     _servers(results)
@@ -50,6 +54,45 @@ def show(results: Results, *, counters: bool = False) -> None:
     for note in dict.fromkeys(_notes(results)):
         say(note, "yellow")
     _verdict(results)
+
+
+class _Marks:
+    """Marks doubtful ratios, and explains the marks that it has used."""
+
+    def __init__(self) -> None:
+        self._used: set[caveats.Noise] = set()
+
+    def on(self, text: str, ratios: Iterable[float | None]) -> str:
+        if text == "-" or (mark := caveats.noise(ratios)) is None:
+            return text
+        self._used.add(mark)
+        return f"{text} {mark}"
+
+    def legend(self) -> list[str]:
+        return [f"A ratio marked {mark} {caveats.LEGEND[mark]}." for mark in sorted(self._used)]
+
+
+def _plain_runs(row: Row) -> list[ServerRun]:
+    targets = (run.target for run in row.runs if run.target)
+    return [target for target in targets if not caveats.speculated(target.counters)]
+
+
+def _label(row: Row) -> str:
+    """So that the caveat stays with a ratio that is quoted."""
+    return row.arm + (" (nothing speculated)" if len(_plain_runs(row)) == len(row.runs) else "")
+
+
+def _unspeculated(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        if plain := _plain_runs(row):
+            yield (
+                f"{row.arm}: nothing was speculated in {len(plain)} of {len(row.runs)} repeats "
+                f"({caveats.why_plain(plain[-1].counters)}), so their ratios are no gain from it."
+            )
+
+
+def _drafted_share(run: Run) -> float | None:
+    return caveats.drafted_share(run.target.counters) if run.target else None
 
 
 def _spread(spread: Spread | None, unit: str = "") -> str:
@@ -74,6 +117,7 @@ def _ms(latency: Percentiles | None) -> str:
 def _speeds(rows: Sequence[Row]) -> None:
     header = ["", "decoding\ntok/s", "per user\ntok/s", "end to end\ntok/s"]
     header += ["first token, ms\nmedian / p99", "per token, ms\nmedian / p99", "accept\nlength"]
+    header += ["share of rounds\nwith drafts"]
     body = [
         [
             row.arm,
@@ -83,30 +127,37 @@ def _speeds(rows: Sequence[Row]) -> None:
             _ms(metrics.ttft(row.timings) if row.runs[0].metrics.ttft_s else None),
             _ms(metrics.tpot(row.timings)),
             _median(row.spread(lambda run: run.metrics.accept_length)),
+            _median(row.spread(_drafted_share)),
         ]
         for row in rows
     ]
     show_table("Speed: median (lowest-highest) of the repeats", header, body)
 
 
-def _speedups(rows: Sequence[Row]) -> None:
+def _speedups(rows: Sequence[Row], marks: _Marks) -> None:
+    def speedup(row: Row, figure: Figure, kind: Kind) -> str:
+        return marks.on(_spread(row.speedup(figure, kind), "x"), row.ratios(figure, kind))
+
     figures = (decoding, per_user, end_to_end)
     for kind, hardware in _BASELINES.items():
         if base := next((run.arm for run in rows[0].baselines if run.kind == kind), None):
-            body = [[r.arm, *(_spread(r.speedup(f, kind), "x") for f in figures)] for r in rows]
+            body = [[_label(row), *(speedup(row, f, kind) for f in figures)] for row in rows]
             header = ["", "decoding", "per user", "end to end"]
             show_table(f"Speedup over {base}, {hardware} hardware", header, body)
 
 
-def _tasks(rows: Sequence[Row]) -> None:
+def _tasks(rows: Sequence[Row], marks: _Marks) -> None:
+    def speedup(row: Row, figure: Figure) -> str:
+        return marks.on(_median(row.speedup(figure), "x"), row.ratios(figure))
+
     tasks = Counter(timing.task for timing in rows[0].runs[0].requests)
     if len(tasks) > 1:
-        body = [[r.arm, *(_median(r.speedup(of_task(t)), "x") for t in tasks)] for r in rows]
+        body = [[_label(row), *(speedup(row, of_task(t)) for t in tasks)] for row in rows]
         header = ["", *(f"{task}\nn={count}" for task, count in tasks.items())]
         show_table("Speedup per user by task, same target hardware", header, body)
 
 
-def _tenants(rows: Sequence[Row]) -> None:
+def _tenants(rows: Sequence[Row], marks: _Marks) -> None:
     body = []
     for row in rows:
         busy = row.spread(lambda run: run.tenants.busy_share if run.tenants else None)
@@ -114,15 +165,20 @@ def _tenants(rows: Sequence[Row]) -> None:
         cells = [row.arm, cell(busy.median if busy else None, ".0%"), str(served)]
         for latency in (metrics.tpot, metrics.ttft):
             if pair := row.tenant_latency(latency):
-                ours, idle = pair
-                change = ratio(ours.median, idle.median), ratio(ours.p99, idle.p99)
-                cells += [_ms(ours), " / ".join(cell(x, ".2f", "x") for x in change)]
+                repeats = filter(None, (one.tenant_latency(latency) for one in row.repeats()))
+                changes = zip(*(_change(*each) for each in (pair, *repeats)), strict=True)
+                texts = (marks.on(cell(pooled, ".2f", "x"), each) for pooled, *each in changes)
+                cells += [_ms(pair[0]), " / ".join(texts)]
             else:
                 cells += ["-", "-"]
         body.append(cells)
     against = "against\nno drafting"
     header = ["", "busy", "requests", "per token, ms\nmedian / p99", against]
     show_table("The drafter's own users", [*header, "first token, ms\nmedian / p99", against], body)
+
+
+def _change(ours: Percentiles, idle: Percentiles) -> tuple[float | None, float | None]:
+    return ratio(ours.median, idle.median), ratio(ours.p99, idle.p99)
 
 
 def _counters(rows: Sequence[Row]) -> None:
