@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.protocol.messages import MAX_TOKENS, Drafts, Hello, Open, Update
-from sglang_spec.transport.base import Disconnected, Found, Peer, Received
+from sglang_spec.transport.base import Disconnected, Fault, Found, Peer, Received
 from sglang_spec.transport.over_grpc import contract
 from support.relay import Relay
 
@@ -45,13 +45,14 @@ def test_the_longest_prompt_arrives(net):
 
 def test_a_target_may_start_first_and_keeps_no_backlog(net):
     target = net.target(net.address())
-    net.until(lambda: target.events)
-    assert target.events == [Found(Peer(str(target.address)))]
+    net.until(lambda: target.reasons)
+    peer = Peer(str(target.address))
+    assert target.events[:2] == [Found(peer), Fault(peer, "connection_refused")]
     target.send(target.peers(Found)[0], Update(1, 0.0, 5.0))
     drafter = net.drafter(target.address)
     net.greet(drafter, target)
     assert not updates(drafter)
-    assert not target.reasons
+    assert target.reasons == {"connection_refused"}
 
 
 def test_a_restarted_drafter_is_reached_again_without_old_messages(net):

@@ -34,7 +34,7 @@ class Received(Generic[In]):
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """The peer sent something unusable, or was turned away. `reason` is one of a few words."""
+    """The peer sent something unusable, was turned away, or cannot be reached. See `Reason`."""
 
     peer: Peer
     reason: str

@@ -33,6 +33,17 @@ class Reason(enum.StrEnum):
     TOKEN = "token"
     TLS = "tls"
     PROTOCOL = "protocol"
+    HTTP_PORT = "http_port"
+    CONNECTION_REFUSED = "connection_refused"
+    UNREACHABLE = "unreachable"
+    UNKNOWN_NAME = "unknown_name"
+    DNS_FAILURE = "dns_failure"
+
+
+# Nobody was reached, so no peer is at fault. A target's transport repeats these while they last.
+UNREACHED = frozenset(
+    {Reason.CONNECTION_REFUSED, Reason.UNREACHABLE, Reason.UNKNOWN_NAME, Reason.DNS_FAILURE}
+)
 
 
 def has_seat(identity: str, seated: Sequence[str]) -> bool:

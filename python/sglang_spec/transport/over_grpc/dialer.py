@@ -18,6 +18,7 @@ from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.limits import Reason
 from sglang_spec.transport.over_grpc import contract, protobuf
 from sglang_spec.transport.over_grpc.stream import OPTIONS, StreamLink
+from sglang_spec.transport.probe import probe
 from sglang_spec.transport.switchboard import Switchboard
 from sglang_spec.transport.worker import Worker
 
@@ -88,7 +89,7 @@ def _open_channel(endpoint: Endpoint, secrets: Secrets) -> grpc.Channel:
 
 
 def _reason(call: grpc.Call, admitted: bool, address: Address) -> Reason | None:
-    """Why a call ended, unless the drafter is simply away."""
+    """Why a call ended, if that can be told."""
     details = call.details() or ""
     match call.code():
         case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
@@ -97,8 +98,10 @@ def _reason(call: grpc.Call, admitted: bool, address: Address) -> Reason | None:
             return Reason.OVERSIZED if admitted else Reason.FULL
         case grpc.StatusCode.UNIMPLEMENTED:
             return Reason.PROTOCOL
-        case grpc.StatusCode.UNAVAILABLE if not admitted and not _AWAY.search(details):
-            if _TLS_FAILURE.search(details) or _speaks_tls(address):
+        case grpc.StatusCode.UNAVAILABLE if not admitted:
+            if reason := probe(address):
+                return reason
+            if not _AWAY.search(details) and (_TLS_FAILURE.search(details) or _speaks_tls(address)):
                 return Reason.TLS
     return None
 

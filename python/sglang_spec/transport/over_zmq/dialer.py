@@ -22,6 +22,7 @@ from sglang_spec.transport.limits import Reason
 from sglang_spec.transport.link import Link, Source
 from sglang_spec.transport.over_zmq import curve, sockets
 from sglang_spec.transport.over_zmq.tcp import Tcp
+from sglang_spec.transport.probe import probe
 from sglang_spec.transport.switchboard import Switchboard
 
 CONNECT_S = 1.0  # short, because the kernel's own retries soon fall seconds apart
@@ -102,7 +103,7 @@ class Dialer:
         token = tokens[0] if tokens else None
         socket = self._open(endpoint, token)
         monitor = sockets.open_monitor(socket, _EVENTS)
-        link = None
+        link = reason = None
         try:
             socket.connect(f"tcp://{endpoint.address.authority}")
             tcp = _await_handshake(monitor, stopping)
@@ -112,8 +113,7 @@ class Dialer:
             self._board.attach(link)
             _await_end(link, monitor, stopping)
         except _EndedError as ended:
-            if ended.reason is not None:
-                self._board.report(endpoint.peer, ended.reason)
+            reason = ended.reason
         finally:
             if link is None:
                 _close(socket, monitor)
@@ -121,6 +121,10 @@ class Dialer:
                 link.cut()
                 self._board.detach(link)
                 link.release()
+        if link is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
+            reason = probe(endpoint.address) or reason
+        if reason is not None:
+            self._board.report(endpoint.peer, reason)
 
     def _open(self, endpoint: Endpoint, token: Token | None) -> "zmq.Socket[bytes]":
         socket = sockets.open_socket(_context(), zmq.DEALER)
