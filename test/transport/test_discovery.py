@@ -1,9 +1,14 @@
 import dataclasses
+import math
 import socket
 import threading
 
+import pytest
+
 from sglang_spec.transport import discovery
-from sglang_spec.transport.base import Disconnected, Found, Gone, Peer
+from sglang_spec.transport.base import Disconnected, Fault, Found, Gone, Peer
+
+FAILURES = [(socket.EAI_AGAIN, "dns_failure"), (socket.EAI_NONAME, "unknown_name")]
 
 
 class Dns:
@@ -12,9 +17,9 @@ class Dns:
 
     def __call__(self, host):
         self.threads.append(threading.current_thread())
-        if self.answer is None:
-            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
-        return self.answer
+        if isinstance(answer := self.answer, int):
+            raise socket.gaierror(answer, "the lookup failed")
+        return answer
 
 
 def at(address, host):
@@ -35,15 +40,37 @@ def test_a_name_follows_its_addresses(net):
     assert threading.current_thread() not in dns.threads
 
 
-def test_a_resolver_failure_keeps_the_last_answer_and_is_logged_once(net, caplog):
+@pytest.mark.parametrize(("code", "reason"), FAILURES)
+def test_the_last_answer_outlives_failed_lookups_only_so_long(
+    net, caplog, monkeypatch, code, reason
+):
+    monkeypatch.setattr(discovery, "STALE_S", dict.fromkeys(discovery.STALE_S, 0))
+    discovery.STALE_S[reason] = math.inf
     drafter, dns = net.drafter(), Dns("127.0.0.1")
     target = net.target(at(drafter.address, "drafters.test"), resolver=dns)
     peers = net.greet(drafter, target)
-    dns.answer, asked = None, len(dns.threads)
+    dns.answer, asked = code, len(dns.threads)
     net.until(lambda: len(dns.threads) > asked + 3)
     assert net.greet(drafter, target) == peers
     assert not target.peers(Gone)
+    discovery.STALE_S[reason] = 0
+    assert net.refused(target, reason) == {reason}
+    assert target.peers(Gone) == [peers[1]]
+    net.until(lambda: drafter.peers(Disconnected))
     assert caplog.text.count("Cannot resolve") == 1
+
+
+@pytest.mark.parametrize(("code", "reason"), FAILURES)
+def test_a_name_with_no_address_is_a_peer_until_it_has_one(net, code, reason):
+    drafter, dns = net.drafter(), Dns()
+    dns.answer = code
+    target = net.target(at(drafter.address, "drafters.test"), resolver=dns)
+    net.until(lambda: target.reasons)
+    name = Peer(str(target.address))
+    assert target.events[:2] == [Found(name), Fault(name, reason)]
+    dns.answer = ["127.0.0.1"]
+    net.greet(drafter, target)
+    assert target.peers(Gone) == [name]
 
 
 def test_an_address_stays_while_any_name_leads_to_it(net):
@@ -52,8 +79,8 @@ def test_an_address_stays_while_any_name_leads_to_it(net):
     net.until(lambda: len(dns.threads) > 1)
     dns.answer, asked = [], len(dns.threads)
     net.until(lambda: len(dns.threads) > asked + 1)
-    net.greet(drafter, target)
-    assert len(target.peers(Found)) == 1
+    _, to_drafter = net.greet(drafter, target)
+    assert target.peers(Found).count(to_drafter) == 1
     assert not target.peers(Gone)
 
 

@@ -2,7 +2,7 @@
 groups:
   - name: sglang-spec
     rules:
-      # A name that resolves to nothing leaves no drafter_up series, so this starts from the targets:
+      # A target whose lookups hang has no drafter_up series, so this starts from the targets:
       # only they count missed deadlines.
       - alert: SglangSpecNoDrafter
         expr: |

@@ -21,7 +21,7 @@ class Peer:
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    """Targets only: a drafter's address is known. It may not be reachable yet."""
+    """Targets only: a drafter's address, or a name that has none. It may not be reachable."""
 
     peer: Peer
 

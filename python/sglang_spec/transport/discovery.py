@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import ipaddress
 import logging
+import math
 import random
 import socket
 import threading
@@ -12,15 +13,19 @@ from collections.abc import Callable, Sequence
 
 from sglang_spec.config.address import Address
 from sglang_spec.transport.base import Peer
-from sglang_spec.transport.limits import MAX_CONNECTIONS
+from sglang_spec.transport.limits import MAX_CONNECTIONS, Reason
 from sglang_spec.transport.switchboard import Switchboard
 from sglang_spec.transport.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 RESOLVE_S = 2.0
+# How long a name's last answer outlives failed lookups. Its addresses may pass to other hosts.
+STALE_S = {Reason.UNKNOWN_NAME: 10.0, Reason.DNS_FAILURE: 300.0}
 FIRST_BACKOFF_S = 0.05
 LONGEST_BACKOFF_S = 1.0
+
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 Resolver = Callable[[str], Sequence[str]]
 
@@ -73,7 +78,8 @@ class Discovery:
         self._resolver = resolver
         self._lock = threading.Lock()
         self._closed = False
-        self._answers: dict[Address, list[str]] = {address: [] for address in addresses}
+        # None until the first lookup ends.
+        self._answers: dict[Address, list[str] | None] = dict.fromkeys(addresses)
         self._dialers: dict[Endpoint, Worker] = {}
         names = [address for address in addresses if not _is_ip(address.host)]
         for address in addresses:
@@ -91,16 +97,20 @@ class Discovery:
             dialer.close()
 
     def _watch(self, address: Address, stopping: threading.Event) -> None:
-        failing = False
+        failure, answered_at = None, -math.inf
         while not stopping.is_set():
             try:
                 hosts = self._resolver(address.host)
             except (OSError, UnicodeError) as error:
-                if not failing:
+                previous, failure = failure, _failure(error)
+                if failure != previous:
                     logger.warning("Cannot resolve %s, and will keep trying: %s", address, error)
-                failing = True
+                if time.monotonic() - answered_at >= STALE_S[failure]:
+                    answered_at = -math.inf
+                    self._record(address, [])
+                    self._board.report(Peer(str(address)), failure)
             else:
-                failing = False
+                failure, answered_at = None, time.monotonic()
                 self._record(address, sorted(set(hosts))[:MAX_CONNECTIONS])
             stopping.wait(RESOLVE_S * random.uniform(0.75, 1))
 
@@ -110,7 +120,9 @@ class Discovery:
                 return
             self._answers[address] = hosts
             wanted = self._endpoints()
-            self._board.set_known([endpoint.peer for endpoint in wanted])
+            # A name with no address stands for itself, so that its fault has a peer.
+            names = [Peer(str(name)) for name, hosts in self._answers.items() if hosts == []]
+            self._board.set_known([*(endpoint.peer for endpoint in wanted), *names])
             for endpoint in self._dialers.keys() - wanted:
                 self._dialers.pop(endpoint).stop()
             for endpoint in wanted - self._dialers.keys():
@@ -121,10 +133,16 @@ class Discovery:
         """Each address once, even if several names lead to it."""
         endpoints: dict[Address, Endpoint] = {}
         for name, hosts in self._answers.items():
-            for host in hosts:
+            for host in hosts or ():
                 address = dataclasses.replace(name, host=host)
                 endpoints.setdefault(address, Endpoint(address, name.host))
         return list(endpoints.values())
+
+
+def _failure(error: OSError | UnicodeError) -> Reason:
+    """Whether the resolver said that there is no such name, or could not say."""
+    unknown = isinstance(error, UnicodeError) or error.errno in _NO_SUCH_NAME
+    return Reason.UNKNOWN_NAME if unknown else Reason.DNS_FAILURE
 
 
 def _is_ip(host: str) -> bool:
