@@ -19,6 +19,9 @@ from sglang_spec.transport.connect import connect, listen
 from sglang_spec.transport.over_grpc import contract, protobuf
 
 DEADLINE_S = 20.0
+CURVES = ("P-256", "P-384", "P-521", "secp256k1")
+KEYS = {curve: f"ec -pkeyopt ec_paramgen_curve:{curve}" for curve in CURVES}
+KEYS["explicit"] = f"{KEYS['P-256']} -pkeyopt ec_param_enc:explicit"
 
 
 class End:
@@ -138,19 +141,20 @@ def pki(tmp_path_factory):
     """`pki(name, signer)` gives the TLS options of a party that trusts its own signer."""
     folder = tmp_path_factory.mktemp("pki")
 
-    def make(name, *extra):
+    def make(name, kind, *extra):
         cert, key = folder / f"{name}.crt", folder / f"{name}.key"
         if not cert.exists():
-            command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+            command = f"openssl req -x509 -nodes -newkey {KEYS.get(kind, kind)}"
             files = ["-out", cert, "-keyout", key]
             subprocess.run([*command.split(), *files, *extra], check=True, capture_output=True)
         return str(cert), str(key)
 
-    def issue(name, signer="ca"):
-        ca, ca_key = make(signer, "-subj", f"/CN={signer}")
+    def issue(name, signer="ca", *, key="P-256", ca_key="P-256", digest="sha256"):
+        ca, signing_key = make(f"{signer}-{ca_key}", ca_key, "-subj", f"/CN={signer}")
         subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
-        leaf = ["-addext", "basicConstraints=CA:FALSE", "-CA", ca, "-CAkey", ca_key]
-        cert, key = make(f"{name}-{signer}", *subject, *leaf)
-        return {"tls_cert": cert, "tls_key": key, "tls_ca": ca}
+        leaf = ["-addext", "basicConstraints=CA:FALSE", "-CA", ca, "-CAkey", signing_key]
+        leaf += [f"-{digest}"] if digest != "sha256" else []
+        files = make(f"{name}-{signer}-{key}-{ca_key}-{digest}", key, *subject, *leaf)
+        return {"tls_cert": files[0], "tls_key": files[1], "tls_ca": ca}
 
     return issue

@@ -248,3 +248,52 @@ def test_pem_files_saved_on_windows_work(net, pki, tmp_path):
 def test_the_wrong_key_stops_the_launch(net, pki):
     with pytest.raises(ConfigError, match="is not the key of"):
         net.drafter(**pki(NAME) | {"tls_key": pki("chat")["tls_key"]})
+
+
+@only_grpc
+@pytest.mark.parametrize(
+    "kind", [{"key": "P-384"}, {"key": "rsa:2048"}, {"ca_key": "P-521"}, {"ca_key": "ed25519"}]
+)
+def test_other_kinds_of_certificate_work(net, pki, kind):
+    drafter = net.drafter(**pki(NAME, **kind))
+    net.greet(drafter, target_by_name(net, drafter, **pki("chat", **kind)))
+
+
+@only_grpc
+@pytest.mark.parametrize(
+    ("kind", "flaw"),
+    [
+        ({"key": "P-521"}, "tls-cert .* type secp521r1"),
+        ({"key": "ed25519"}, "tls-cert .* type Ed25519"),
+        ({"key": "rsa-pss"}, "tls-cert .* type RSA-PSS"),
+        ({"key": "explicit"}, "tls-cert .* explicit curve"),
+        ({"ca_key": "rsa:2048", "digest": "sha3-256"}, "tls-cert .* SHA-3"),
+        ({"ca_key": "ed448"}, "tls-cert .* Ed448 signature"),
+        ({"ca_key": "secp256k1"}, "tls-ca .* type secp256k1"),
+    ],
+)
+def test_a_certificate_that_grpc_cannot_use_stops_the_launch(net, pki, monkeypatch, kind, flaw):
+    access = pki("chat", **kind)
+    for launch in (net.drafter, net.target):
+        with pytest.raises(ConfigError, match=flaw):
+            launch(net.address(), **access)
+    # This part fails once gRPC learns the kind, which should then be allowed.
+    monkeypatch.setattr("sglang_spec.config.certificates.flaw", lambda *_, **__: None)
+    drafter = net.drafter(**pki(NAME, **without(kind, "key", "digest")))
+    net.refused(target_by_name(net, drafter, **access), "tls")
+
+
+@only_grpc
+def test_one_usable_authority_is_enough(net, pki, mount):
+    paths = [pki(NAME, ca_key=key)["tls_ca"] for key in ("secp256k1", "P-256")]
+    bundle = mount("ca", "".join(Path(path).read_text() for path in paths))
+    drafter = net.drafter(**without(pki(NAME), "tls_ca"))
+    net.greet(drafter, target_by_name(net, drafter, tls_ca=bundle))
+
+
+@only_grpc
+def test_a_renewal_that_grpc_cannot_use_is_refused(net, mount, pki, caplog):
+    drafter = net.drafter(**mount_tls(mount, pki(NAME)))
+    mount_tls(mount, pki(NAME, key="ed25519"))
+    net.until(lambda: "Ed25519, which gRPC cannot use" in caplog.text)
+    net.greet(drafter, target_by_name(net, drafter, **pki("chat")))

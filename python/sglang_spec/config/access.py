@@ -100,6 +100,7 @@ class Access:
         if self.tls_cert is not None and self.tls_key is not None:
             cert = _read_pem("--spectre-tls-cert", self.tls_cert, "CERTIFICATE")
             key = _read_pem("--spectre-tls-key", self.tls_key, "PRIVATE KEY")
+            _check_usable(f"--spectre-tls-cert {self.tls_cert}", cert, authority=False)
             if not _is_key_pair(cert, key):
                 raise ConfigError(
                     f"--spectre-tls-key {self.tls_key} is not the key of {self.tls_cert}, or has "
@@ -107,6 +108,7 @@ class Access:
                 )
         if self.tls_ca is not None:
             ca = _read_pem("--spectre-tls-ca", self.tls_ca, "CERTIFICATE")
+            _check_usable(f"--spectre-tls-ca {self.tls_ca}", ca, authority=True)
         return Secrets(cert=cert, key=key, ca=ca)
 
     def _check_tls_flags(self, role: Role, addresses: Sequence[Address]) -> None:
@@ -212,6 +214,16 @@ def _read_pem(flag: str, path: str, kind: str) -> bytes:
     if not pem or (kind == "CERTIFICATE" and not _are_certificates(pem)):
         raise ConfigError(f"{flag} {path} holds no readable {kind.lower()}: give one in PEM.")
     return pem.encode()
+
+
+def _check_usable(where: str, pem: bytes, *, authority: bool) -> None:
+    from sglang_spec.config import certificates  # only a launch with TLS loads its library
+
+    if flaw := certificates.flaw(pem, authority=authority):
+        raise ConfigError(
+            f"{where} has {flaw}, which gRPC cannot use: issue it with an RSA key, or on the "
+            "named curve P-256 or P-384, and sign it with SHA-256."
+        )
 
 
 def _are_certificates(pem: str) -> bool:
