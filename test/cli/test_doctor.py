@@ -78,3 +78,27 @@ def test_a_plain_server_and_a_stopped_one_both_fail(command, serve):
     assert status == 1
     assert "No answer from" in out
     assert "neither a target nor a drafter" in out
+
+
+def test_a_wrong_key_is_told_from_a_missing_one(command, serve, monkeypatch):
+    argv = ("doctor", "--skip-install", "--url", serve("target", api_key="right").url)
+    assert "wants a key" in command(*argv)[1]
+    monkeypatch.setenv("SGLANG_SPEC_API_KEY", "mistaken")
+    status, out, _ = command(*argv)
+    assert status == 1
+    assert "refused the key in SGLANG_SPEC_API_KEY:" in out
+    assert "mistaken" not in out
+
+
+def test_a_server_with_its_own_key_is_sent_no_other(command, serve, monkeypatch):
+    ours, theirs = serve("target", api_key="ours"), serve("draft", api_key="theirs")
+    argv = ("doctor", "--skip-install", "--url", ours.url, "--url", theirs.url)
+    variable = f"SGLANG_SPEC_API_KEY_127_0_0_1_{theirs.http.server_port}"
+    monkeypatch.setenv("SGLANG_SPEC_API_KEY", "ours")
+    monkeypatch.setenv("SGLANG_SPEC_ADMIN_KEY", "our admin")
+    assert variable in command(*argv)[1]
+    theirs.authorizations.clear()
+    for key, expected in (("stale", 1), ("theirs", 0)):
+        monkeypatch.setenv(variable, key)
+        assert command(*argv)[0] == expected
+    assert theirs.authorizations == {"Bearer stale", "Bearer theirs"}

@@ -31,6 +31,7 @@ class MockServer:
     role: str | None = None
     model: str = "./mock"  # not a name, so that nothing asks the Hub for it
     port: int = 0
+    api_key: str | None = None
     admin_key: str | None = None
     step_s: float = 0.001
     wrong_from: int | None = None  # the position from which its answers are not plain decoding's
@@ -47,6 +48,7 @@ class MockServer:
         self.counters = {"rounds.parallel": 0}
         self.events = []  # (route, body, the settings at the time)
         self.cache = set()
+        self.authorizations = set()
         self.http = _Http(("127.0.0.1", self.port), _Handler)
         self.http.mock = self
         self.url = f"http://127.0.0.1:{self.http.server_port}"
@@ -107,6 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         mock = self.server.mock
+        mock.authorizations.add(authorization := self.headers["Authorization"])
+        if mock.api_key and authorization != f"Bearer {mock.api_key}":
+            return self.reply(401, {"error": "Unauthorized"})
         routes = {"/ready": {}, "/model_info": {"model_path": mock.model}}
         if mock.role:
             routes["/spectre"] = mock.status()

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -72,24 +73,22 @@ def parse_url(text: str) -> str:
 
 
 class Client:
-    """Keys default to the environment's. The timeout is long: a scheduler answers between steps."""
+    """Keys are the environment's. The timeout is long: a scheduler answers between steps."""
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        timeout_s: float = 900,
-    ) -> None:
+    def __init__(self, url: str, *, timeout_s: float = 900) -> None:
         self.url = parse_url(url)
-        self._api_key = api_key or os.environ.get(API_KEY_VARIABLE, "").strip()
-        self._admin_key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
+        suffix = re.sub(r"[^A-Z0-9]", "_", urlsplit(self.url).netloc.upper())
+        shared = [API_KEY_VARIABLE, ADMIN_KEY_VARIABLE]
+        self._own_variables = [f"{name}_{suffix}" for name in shared]
+        # A server with a key of its own may be another team's, and is never sent the shared ones.
+        has_own = any(name in os.environ for name in self._own_variables)
+        names = self._own_variables if has_own else shared
+        self._keys = {name: os.environ.get(name, "").strip() for name in names}
         self._timeout_s = timeout_s
 
     def headers(self, *, admin: bool = False) -> dict[str, str]:
-        keys = (self._admin_key, self._api_key) if admin else (self._api_key, self._admin_key)
-        key = keys[0] or keys[1]
+        api_key, admin_key = self._keys.values()
+        key = (admin_key or api_key) if admin else (api_key or admin_key)
         authorization = {"Authorization": f"Bearer {key}"} if key else {}
         return {"Content-Type": "application/json", **authorization}
 
@@ -150,12 +149,18 @@ class Client:
 
     def check(self, path: str, code: int, body: bytes) -> None:
         if code in (401, 403):
-            raise CommandError(
-                f"{self.url}{path} wants a key: set {API_KEY_VARIABLE} to the server's --api-key, "
-                f"and {ADMIN_KEY_VARIABLE} to its --admin-api-key."
-            )
+            raise CommandError(f"{self.url}{path} {self._key_advice()}")
         if code != 200:
             raise CommandError(f"{self.url}{path} answered {code}: {_message(body)}")
+
+    def _key_advice(self) -> str:
+        given = " and ".join(name for name, key in self._keys.items() if key)
+        api, admin = self._keys
+        text = f"refused the key in {given}" if given else "wants a key"
+        text += f": set {api} to the server's --api-key, and {admin} to its --admin-api-key."
+        if api not in self._own_variables:
+            text += f" For this server alone, set {' and '.join(self._own_variables)}."
+        return text
 
     def _send(
         self, method: str, path: str, payload: object = None, *, admin: bool = False
