@@ -14,6 +14,7 @@ HEALTHY = {"sglang": "0.5.23", "supported": True, "failed_patches": [], "platfor
         ({**HEALTHY, "kernels": "avx2", "threads": 2}, 0, "Platform cpu, kernels avx2, threads 2"),
         ({**HEALTHY, "supported": False}, 1, "is not supported"),
         ({**HEALTHY, "failed_patches": ["sampler"]}, 1, "did not take hold: sampler"),
+        ({**HEALTHY, "platform": "unknown"}, 0, "warn SGLang found no platform"),
         (None, 1, "SGLang does not load"),
     ],
 )
@@ -23,6 +24,35 @@ def test_the_install_is_judged_by_the_selfcheck(command, monkeypatch, report, ex
     status, out, _ = command("doctor")
     assert status == expected
     assert text in out
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "shut_out"),
+    [
+        ("SGLANG_PLUGINS", "other,sglang_spec_cpu", True),
+        ("SGLANG_PLUGINS", "other, sglang_spec", False),
+        ("SGLANG_PLUGINS", "", False),
+        ("SGLANG_PLATFORM", "other", True),
+        ("SGLANG_PLATFORM", "sglang_spec_cpu", False),
+    ],
+)
+def test_a_variable_that_shuts_the_plugin_out_fails(
+    command, monkeypatch, variable, value, shut_out
+):
+    code = f"print({json.dumps(HEALTHY)!r})"
+    monkeypatch.setattr(doctor, "SELFCHECK", [sys.executable, "-c", code])
+    monkeypatch.setenv(variable, value)
+    status, out, _ = command("doctor")
+    assert (status == 1) == (f"FAIL {variable}={value} " in out) == shut_out
+
+
+def test_a_list_of_plugins_that_leaves_no_platform_fails(command, monkeypatch):
+    code = f"print({json.dumps(HEALTHY | {'platform': 'unknown'})!r})"
+    monkeypatch.setattr(doctor, "SELFCHECK", [sys.executable, "-c", code])
+    monkeypatch.setenv("SGLANG_PLUGINS", "sglang_spec")
+    status, out, _ = command("doctor")
+    assert status == 1
+    assert "add sglang_spec_cpu" in out
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -24,10 +25,12 @@ _LARGEST_DRAFTER = 0.25  # of the target's weights
 _LOWEST_ACCEPTANCE = 0.15
 _ENOUGH = 200  # events, before a share of them means anything
 
+Level = Literal["ok", "warn", "FAIL"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "warn", "FAIL"]
+    level: Level
     text: str
     fix: str = ""
 
@@ -82,7 +85,19 @@ def _print(finding: Finding) -> None:
     say("\n".join(filter(None, [finding.text, finding.fix])).replace("\n", "\n       "))
 
 
+def _check_variables() -> Iterator[Finding]:
+    """SGLang's rules for skipping a plugin. The selfcheck applies our hooks whatever they say."""
+    listed = os.environ.get("SGLANG_PLUGINS", "")
+    if listed and "sglang_spec" not in map(str.strip, listed.split(",")):
+        fix = "Unset it, or add sglang_spec to it."
+        yield Finding("FAIL", f"SGLANG_PLUGINS={listed} keeps SGLang from loading us.", fix)
+    if (platform := os.environ.get("SGLANG_PLATFORM")) and platform != "sglang_spec_cpu":
+        fix = "Unset it: SGLang skips every package that offers another platform, as this one does."
+        yield Finding("FAIL", f"SGLANG_PLATFORM={platform} keeps SGLang from loading us.", fix)
+
+
 def check_install() -> Iterator[Finding]:
+    yield from _check_variables()
     # In a child, because importing SGLang applies our hooks, and may crash.
     with progress("Loading SGLang"):
         child = subprocess.run(SELFCHECK, capture_output=True, text=True, errors="replace")
@@ -100,10 +115,16 @@ def check_install() -> Iterator[Finding]:
     else:
         yield Finding("FAIL", f"{versions} is not supported.", _REINSTALL)
     if report.failed_patches:
-        fix = f"If SGLANG_PLUGINS is set, add sglang_spec to it. {_REINSTALL}"
-        yield Finding("FAIL", f"Hooks did not take hold: {', '.join(report.failed_patches)}.", fix)
+        text = f"Hooks did not take hold: {', '.join(report.failed_patches)}."
+        yield Finding("FAIL", text, _REINSTALL)
     else:
         yield Finding("ok", "Every hook took hold.")
+    if report.platform == "unknown":
+        fix = "With no GPU it needs ours: if SGLANG_PLUGINS is set, add sglang_spec_cpu to it."
+        # SGLang runs on a few accelerators that it has no platform for.
+        level: Level = "FAIL" if os.environ.get("SGLANG_PLUGINS") else "warn"
+        yield Finding(level, "SGLang found no platform to run on.", fix)
+        return
     parts = {"Platform": report.platform, "kernels": report.kernels, "threads": report.threads}
     yield Finding("ok", ", ".join(f"{k} {v}" for k, v in parts.items() if v is not None) + ".")
 
