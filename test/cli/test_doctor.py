@@ -98,7 +98,7 @@ def test_a_drafter_that_is_up_but_of_no_use_is_named(command, serve):
     target.drafters[0] |= {"room": 0, "model": "other"}
     _, out, _ = command("doctor", "--skip-install", "--url", target.url)
     assert "warn PARSE was calibrated with org/small" in out
-    assert "warn Drafter zmq://mock:1 is up, but takes no requests" in out
+    assert "warn Drafter zmq://mock:1 answers, but takes no requests" in out
 
 
 def test_a_plain_server_and_a_stopped_one_both_fail(command, serve):
@@ -132,3 +132,55 @@ def test_a_server_with_its_own_key_is_sent_no_other(command, serve, monkeypatch)
         monkeypatch.setenv(variable, key)
         assert command(*argv)[0] == expected
     assert theirs.authorizations == {"Bearer stale", "Bearer theirs"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "texts"),
+    [
+        ({"turned_away": {"token": 7, "tls": 0}}, ["7 (token)", "--spectre-token-file"]),
+        ({"turned_away": {"tokenizer": 2}}, ["2 (tokenizer)", "the target's family"]),
+        ({"counters": {"peer_faults": 7.0}}, ["7 (its log says why", "--spectre-token-file"]),
+        ({"counters": {"refusals.version": 1}}, ["1 (version)", "the same sglang-spec"]),
+    ],
+)
+def test_a_drafter_says_whom_it_turns_away(command, serve, fields, texts):
+    drafter = serve("draft")
+    argv = ("doctor", "--skip-install", "--url", drafter.url)
+    assert "Give a target --spectre-drafters" in command(*argv)[1]
+    drafter.counters = fields.get("counters", {"peer_faults": 9})
+    drafter.more_status = {"turned_away": fields.get("turned_away")}
+    _, out, _ = command(*argv)
+    assert all(text in out for text in texts)
+    assert out.count("warn Attempts turned away") == 1
+    assert "Give a target --spectre-drafters" not in out
+    drafter.more_status["targets"] = [{}]
+    assert "note Attempts turned away" in command(*argv)[1]
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_a_servers_limit_is_a_note(command, serve, role):
+    server = serve(role)
+    server.more_status = {"limit": {"cause": "tenants", "advice": "Raise --some-flag."}}
+    status, out, _ = command("doctor", "--skip-install", "--url", server.url)
+    assert status == 0
+    assert "note What limits drafting: tenants\n       Raise --some-flag." in out
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected", "text"),
+    [
+        ({"state": "up", "limit": None}, 0, "ok   Drafter zmq://mock:1 is up"),
+        ({"state": "up", "limit": {"cause": "c", "advice": "Do this."}}, 0, "Do this."),
+        ({"state": "paused", "room": 0}, 0, "warn Drafter zmq://mock:1 is paused"),
+        ({"state": "refusing"}, 0, "warn Drafter zmq://mock:1 answers, but takes no"),
+        ({"state": "refusing", "up": False, "reason": "full: x"}, 0, "warn Drafter"),
+        ({"state": "refusing", "up": False, "reason": "tokenizer: x"}, 1, "target's family"),
+        ({"state": "down", "up": False, "reason": "http_port"}, 1, "not its --port"),
+    ],
+)
+def test_a_target_tells_the_state_of_each_drafter(command, serve, fields, expected, text):
+    target = serve("target")
+    target.drafters[0] |= fields
+    status, out, _ = command("doctor", "--skip-install", "--url", target.url)
+    assert status == expected
+    assert text in out

@@ -49,6 +49,7 @@ class MockServer:
         self.events = []  # (route, body, the settings at the time)
         self.cache = set()
         self.authorizations = set()
+        self.more_status = {}
         self.http = _Http(("127.0.0.1", self.port), _Handler)
         self.http.mock = self
         self.url = f"http://127.0.0.1:{self.http.server_port}"
@@ -73,6 +74,7 @@ class MockServer:
             "settings": self.settings,
             "parse": self.parse,
         }
+        links |= self.more_status
         return {**common, "counters": self.counters, "estimates": {"verify_s": 0.2}, **links}
 
     def chunks(self, body):

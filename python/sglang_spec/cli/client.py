@@ -20,16 +20,25 @@ _CONNECT_S = 15
 _FLUSH_WAIT_S = 120
 
 
+class Limit(msgspec.Struct):
+    """What limits drafting now."""
+
+    cause: str
+    advice: str
+
+
 class DrafterLink(msgspec.Struct):
     address: str
     up: bool
     model: str | None = None
     reason: str | None = None
     room: int | None = None  # requests that it takes at once
+    state: str | None = None  # up, paused, refusing or down; release 0.1.0 does not say
+    limit: Limit | None = None
 
     @property
     def incompatible(self) -> bool:
-        return not self.up and (self.reason or "").startswith("tokenizer")
+        return not self.up and (self.reason or "").startswith(("tokenizer", "version"))
 
 
 class Status(msgspec.Struct):
@@ -46,6 +55,8 @@ class Status(msgspec.Struct):
     kv_tokens: int = 0
     parse: dict[str, Any] | None = None
     dspark: str | None = None
+    limit: Limit | None = None
+    turned_away: dict[str, int | float] | None = None  # by reason; release 0.1.0 does not say
 
     @property
     def wants_drafters(self) -> bool:

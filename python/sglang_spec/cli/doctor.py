@@ -13,19 +13,22 @@ import msgspec
 from sglang_spec import __version__
 from sglang_spec.cli import models
 from sglang_spec.cli.arguments import checked
-from sglang_spec.cli.client import Client, DrafterLink, Status, parse_url
+from sglang_spec.cli.client import Client, DrafterLink, Limit, Status, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.config.parse import is_same_model
+from sglang_spec.transport.advice import advice
+from sglang_spec.transport.limits import Reason
 
 SELFCHECK = (sys.executable, "-m", "sglang_spec.srt.selfcheck")
 _REINSTALL = "Run `pip install sglang-spec` again: it brings the SGLang that it supports."
-_STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
+_STYLES = {"ok": "green", "note": "cyan", "warn": "yellow", "FAIL": "bold red"}
+_UNTOLD = "its log says why; often a token"
 _LARGEST_DRAFTER = 0.25  # of the target's weights
 _LOWEST_ACCEPTANCE = 0.15
 _ENOUGH = 200  # events, before a share of them means anything
 
-Level = Literal["ok", "warn", "FAIL"]
+Level = Literal["ok", "note", "warn", "FAIL"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +165,7 @@ def check_server(client: Client) -> Iterator[Finding]:
     if (state := status.settings.get("state", "on")) != "on":
         fix = 'To use drafts, POST {"state": "on"} to its /spectre.'
         yield Finding("warn", f"Its state is {state}.", fix)
+    yield from _check_limit(status.limit)
     if role == "target":
         if status.dspark:
             yield Finding("ok", f"It drafts with the DSpark head {status.dspark}.")
@@ -170,11 +174,8 @@ def check_server(client: Client) -> Iterator[Finding]:
         if status.wants_drafters:
             yield from _check_links(status.drafters)
         yield from _check_gain(status)
-    elif status.targets:
-        yield Finding("ok", f"Targets: {len(status.targets)}. Draft KV: {status.kv_tokens} tokens.")
     else:
-        fix = "Give a target --spectre-drafters with the address in this server's --spectre-listen."
-        yield Finding("warn", "No target is connected.", fix)
+        yield from _check_targets(status)
 
 
 def _check_parse(parse: dict[str, Any], links: list[DrafterLink]) -> Iterator[Finding]:
@@ -190,28 +191,45 @@ def _check_links(links: list[DrafterLink]) -> Iterator[Finding]:
         fix = "Check that the names in its --spectre-drafters resolve."
         yield Finding("FAIL", "It knows of no drafter.", fix)
     for link in links:
-        if link.up and link.room == 0:
-            fix = "It is paused, or its own users keep it busy: see its /spectre, or add a drafter."
-            yield Finding("warn", f"Drafter {link.address} is up, but takes no requests.", fix)
-        elif link.up:
-            yield Finding("ok", f"Drafter {link.address} is up, with {link.model}.")
-        else:
-            level: Literal["warn", "FAIL"] = "warn" if any(x.up for x in links) else "FAIL"
-            text = f"Drafter {link.address} is down: {link.reason or 'no answer'}"
-            yield Finding(level, text, _link_fix(link))
+        level, text, fix = _judge_link(link, others_up=any(x.up for x in links))
+        # The server's own advice is the more exact.
+        yield Finding(level, f"Drafter {link.address} {text}", "" if link.limit else fix)
+        yield from _check_limit(link.limit)
 
 
-def _link_fix(link: DrafterLink) -> str:
-    reason = (link.reason or "").lower()
-    if link.incompatible:
-        return "Serve a small model of the target's family there."
-    if any(word in reason for word in ("version", "protocol")):
-        return "Install the same sglang-spec on both servers."
-    if any(word in reason for word in ("auth", "token", "credential", "tls", "certificate")):
-        return "Give both servers matching --spectre-token-file and --spectre-tls-* files."
-    if "paused" in reason:
-        return 'POST {"state": "on"} to that drafter\'s /spectre.'
-    return "Check that it runs, that its --spectre-listen has this port, and that the port is open."
+def _judge_link(link: DrafterLink, *, others_up: bool) -> tuple[Level, str, str]:
+    if link.state == "paused":
+        return "warn", "is paused.", 'POST {"state": "on"} to its /spectre.'
+    if (link.state == "refusing" or (link.up and link.room == 0)) and not link.incompatible:
+        fix = "Its own /spectre says why. If its own users keep it busy, add a drafter."
+        return "warn", "answers, but takes no requests.", fix
+    if link.up:
+        return "ok", f"is up, with {link.model}.", ""
+    reason = link.reason or "no answer"
+    return "warn" if others_up else "FAIL", f"is down: {reason}", advice(reason)
+
+
+def _check_limit(limit: Limit | None) -> Iterator[Finding]:
+    if limit:
+        yield Finding("note", f"What limits drafting: {limit.cause}", limit.advice)
+
+
+def _check_targets(status: Status) -> Iterator[Finding]:
+    counts = status.turned_away
+    if counts is None:
+        counts = {r: status.counters.get(f"refusals.{r}", 0) for r in ("version", "tokenizer")}
+        counts[_UNTOLD] = status.counters.get("peer_faults", 0)
+    counts = {reason: count for reason, count in counts.items() if count}
+    if status.targets:
+        yield Finding("ok", f"Targets: {len(status.targets)}. Draft KV: {status.kv_tokens} tokens.")
+    else:
+        fix = "Give a target --spectre-drafters with the address in this server's --spectre-listen."
+        yield Finding("warn", "No target is connected.", "" if counts else fix)
+    for reason, count in counts.items():
+        text = f"Attempts turned away since its launch: {count:.0f} ({reason})."
+        fix = advice(Reason.TOKEN if reason == _UNTOLD else reason)
+        # The counts never fall, so with a target connected they may be of a fault long mended.
+        yield Finding("note" if status.targets else "warn", text, fix)
 
 
 def _check_gain(status: Status) -> Iterator[Finding]:
