@@ -154,6 +154,15 @@ def test_generated_credentials_admit_only_the_targets_that_use_a_drafter(transpo
     assert introduce(code, small) == "refused: token"
 
 
+@pytest.mark.parametrize(
+    ("link", "scheme"),
+    [({}, "grpc"), ({"transport": "zmq"}, "zmq"), ({"tokenSecret": "mine"}, "zmq")],
+)
+def test_a_new_release_has_grpc_unless_it_may_be_an_old_one_rendered_again(link, scheme):
+    (container,) = render(PAIR | {"link": link}).pod("r-small")["spec"]["containers"]
+    assert f"--spectre-listen={scheme}://0.0.0.0:30009" in container["args"]
+
+
 def test_a_target_can_be_the_guest_of_another_release(tmp_path):
     guests = [{"name": "chat", "namespace": "other"}]
     host = render({"drafters": [DRAFTER], "guests": guests, "link": {"transport": "grpc"}})

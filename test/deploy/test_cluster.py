@@ -71,8 +71,23 @@ def test_servers_that_an_upgrade_adds_work_with_those_that_still_run(cluster, tm
     assert introduce(*pair) == "code"
 
 
+@pytest.mark.parametrize("recorded", [True, False])
+def test_an_upgrade_keeps_a_release_on_zmq_until_it_is_told_otherwise(cluster, recorded, tmp_path):
+    namespace = cluster.add_namespace(f"zmq-{recorded}".lower())
+    old = release(cluster, "install", namespace, PAIR | {"link": {"transport": "zmq"}})
+    if not recorded:  # as chart 0.1.0 leaves a release
+        cluster.kubectl("delete", "configmap", "r-link", "-n", namespace)
+    new = release(cluster, "upgrade", namespace, PAIR)
+    assert all(new.pod(name) == old.pod(name) for name in ("r-chat", "r-small"))
+    assert "link.transport=grpc" in cluster.helm("get", "notes", "r", "-n", namespace)
+    moved = release(cluster, "upgrade", namespace, PAIR | {"link": {"transport": "grpc"}})
+    target, drafter = (prepare(moved, name, tmp_path / name) for name in ("r-chat", "r-small"))
+    assert (target.options().drafters[0].scheme, introduce(target, drafter)) == ("grpc", "chat")
+    assert "zmq://" not in cluster.helm("get", "notes", "r", "-n", namespace)
+
+
 def test_deleted_credentials_are_made_anew(cluster, tmp_path):
-    namespace, values = cluster.add_namespace("rotating"), PAIR | {"link": {"transport": "grpc"}}
+    namespace, values = cluster.add_namespace("rotating"), PAIR
     old = release(cluster, "install", namespace, values)
     cluster.kubectl("delete", "secret", "r-tokens", "r-authority", "r-keys", "-n", namespace)
     new = release(cluster, "upgrade", namespace, values)

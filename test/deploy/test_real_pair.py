@@ -110,6 +110,7 @@ def pair(tmp_path_factory):
     insist = ["--spectre-mode=ordinary", "--spectre-verify-budget=full"]
     insist += ["--spectre-parse=all", "--spectre-parse-threshold=0"]
     values["targets"][0] |= {"model": MODEL, "args": insist}
+    values["link"] = {"transport": "zmq"}  # a certificate would name the Service, not loopback
     manifests = render(values | {"ports": {"link": free_port()}})
     with contextlib.ExitStack() as stack:
         servers = {

@@ -23,9 +23,6 @@ drafters:
       requests: {cpu: 4, memory: 16Gi}
       limits: {nvidia.com/gpu: 1}
 
-link:
-  transport: grpc
-
 modelCache:
   create: true
 

@@ -20,8 +20,8 @@ args:
   - --spectre-tls-ca=/etc/sglang-spec/ca.crt
   {{- end }}
   {{- else }}
-  - --spectre-listen={{ $values.link.transport }}://0.0.0.0:{{ int $values.ports.link }}
-  {{- if eq $values.link.transport "grpc" }}
+  - --spectre-listen={{ $server.transport }}://0.0.0.0:{{ int $values.ports.link }}
+  {{- if eq $server.transport "grpc" }}
   - --spectre-tls-cert=/etc/sglang-spec/tls.crt
   - --spectre-tls-key=/etc/sglang-spec/tls.key
   {{- end }}

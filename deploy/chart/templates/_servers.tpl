@@ -1,13 +1,14 @@
 {{/*
 Every server, as a JSON list: its values over the defaults, with its `role` and `fullname`.
 A target also gets the `drafters` that it uses, their `urls`, and whether it `needsCa`.
-A drafter also gets its `targets`, and the `host` that they find it at.
+A drafter also gets its `targets`, its `transport`, and the `host` that they find it at.
 */}}
 {{- define "sglang-spec.servers" -}}
+{{- $transport := include "sglang-spec.transport" . }}
 {{- $urls := dict }}
 {{- range .Values.drafters }}
   {{- $host := include "sglang-spec.linkHost" (list $ .name) }}
-  {{- $_ := set $urls .name (printf "%s://%s:%d" $.Values.link.transport $host (int $.Values.ports.link)) }}
+  {{- $_ := set $urls .name (printf "%s://%s:%d" $transport $host (int $.Values.ports.link)) }}
 {{- end }}
 {{- range .Values.externalDrafters }}
   {{- $_ := set $urls .name .url }}
@@ -35,7 +36,7 @@ A drafter also gets its `targets`, and the `host` that they find it at.
   {{- range $targets }}
     {{- if has $server.name .drafters }}{{ $users = append $users .name }}{{ end }}
   {{- end }}
-  {{- $drafters = append $drafters (merge (dict "role" "draft" "targets" $users "host" (include "sglang-spec.linkHost" (list $ .name))) $server) }}
+  {{- $drafters = append $drafters (merge (dict "role" "draft" "transport" $transport "targets" $users "host" (include "sglang-spec.linkHost" (list $ .name))) $server) }}
 {{- end }}
 
 {{- $servers := concat $targets $drafters }}
@@ -43,6 +44,22 @@ A drafter also gets its `targets`, and the `host` that they find it at.
   {{- $_ := set . "fullname" (printf "%s-%s" $.Release.Name .name) }}
 {{- end }}
 {{- toJson ($servers | default list) }}
+{{- end }}
+
+{{/*
+The transport of this release's drafters. An upgrade keeps it, since guests have it in their URLs.
+A release with no record of it has zmq. `helm template` takes every release for a new one, and its
+users name their own tokens, so a release that does stays on zmq.
+*/}}
+{{- define "sglang-spec.transport" -}}
+{{- $link := .Values.link }}
+{{- if $link.transport }}
+  {{- $link.transport }}
+{{- else if .Release.IsUpgrade }}
+  {{- lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-link" .Release.Name) | dig "data" "transport" "zmq" }}
+{{- else }}
+  {{- empty $link.tokenSecret | ternary "grpc" "zmq" }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ drafterName). */}}

@@ -16,7 +16,7 @@
           name: {{ $link.tlsSecret | default (printf "%s-authority" $release) | quote }}
           items:
             - {key: {{ empty $link.tlsSecret | ternary "trusted.crt" "ca.crt" }}, path: ca.crt}
-      {{- else if and (eq $server.role "draft") (eq $link.transport "grpc") }}
+      {{- else if and (eq $server.role "draft") (eq $server.transport "grpc") }}
       - secret:
           name: {{ $link.tlsSecret | default (printf "%s-tls" $server.fullname) | quote }}
           items:
