@@ -171,7 +171,8 @@ def install_as_sglang(folder: Path) -> dict[str, str]:
     (folder / "sglang").mkdir()
     (folder / "sglang" / "__init__.py").touch()
     (folder / "sglang" / "launch_server.py").write_text(Path(__file__).read_text())
-    return {"PYTHONPATH": str(folder), "MOCK_LAUNCHES": str(folder / "launches.jsonl")}
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "MOCK_LAUNCHES": str(folder / "launches.jsonl")}
 
 
 def launches(env: dict[str, str]) -> list[dict]:
