@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sglang_spec.cli import launch, models, prompts
 from sglang_spec.cli.calibrate.choice import Tally
-from sglang_spec.cli.calibrate.hearing import Hearing, Setting
+from sglang_spec.cli.calibrate.trial import Setting, Trial
 from sglang_spec.cli.calibrate.journal import Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
 from sglang_spec.cli.calibrate.report import accuracy
@@ -46,7 +46,7 @@ def with_fields(request: Request, fields: dict[str, object]) -> Request:
 def show_accuracy(args, target, drafter, requests, setting, is_right) -> None:
     def answers(client: Client, name: str, asked: Sequence[Request]):
         journal = Journal(args.calibration.with_suffix(".answers"), name)
-        return Hearing(client, journal, args.concurrency).ask(name, asked)
+        return Trial(client, journal, args.concurrency).ask(name, asked)
 
     judged = answers(target, "PARSE", list(map(setting.applied_to, requests)))
     # Where nothing passed, the answer came by the exact path, and is the target's own.

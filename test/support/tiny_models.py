@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from sglang_spec.cli.train import sizes
-from sglang_spec.cli.train.target import Target
+from sglang_spec.cli.train.target import TargetModel
 from sglang_spec.dspark import checkpoint
 from sglang_spec.dspark.config import Notes
 from sglang_spec.dspark.model import Head
@@ -76,7 +76,7 @@ def _save(config, folder, seed):
 
 def head_for(model, folder, disturb=0.0):
     """An untrained DSpark head. `disturb` changes its embedding, as fine-tuning would."""
-    target = Target.fetch(model)
+    target = TargetModel.fetch(model)
     config = sizes.head_config(sizes.SIZES["small"], target.config, (0,))
     head, (embedding, output) = Head(config, torch.arange(0, 900, 3)), target.tables()
     state = head.state_dict() | {"embed_tokens.weight": embedding + disturb * embedding.roll(1, 0)}

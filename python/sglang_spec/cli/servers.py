@@ -64,7 +64,7 @@ class Server:
         self.port = port or free_port()
         self.url = f"http://{HOST}:{self.port}"
         self._env = dict(env or {})
-        self._warden: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
         self._pid: int | None = None
 
     def __enter__(self) -> Self:
@@ -83,11 +83,11 @@ class Server:
     @property
     def started(self) -> bool:
         """True from `start` to `stop`, even if the server has died since."""
-        return self._warden is not None
+        return self._reaper is not None
 
     @property
     def running(self) -> bool:
-        return self._warden is not None and self._warden.poll() is None
+        return self._reaper is not None and self._reaper.poll() is None
 
     def start(self) -> Self:
         """Returns at once. Does nothing if the server is running."""
@@ -95,22 +95,22 @@ class Server:
             return self
         self.stop()
         cores = ",".join(map(str, self.cores or ()))
-        warden = [sys.executable, "-m", "sglang_spec.cli.warden", str(os.getpid()), cores]
+        reaper = [sys.executable, "-m", "sglang_spec.cli.reaper", str(os.getpid()), cores]
         server = [sys.executable, "-m", "sglang.launch_server", "--model-path", self.model]
         server += ["--host", HOST, "--port", str(self.port), *self.flags]
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **self._env}
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("wb" if self._pid is None else "ab") as log:
-            self._warden = subprocess.Popen(
-                [*warden, *server],
+            self._reaper = subprocess.Popen(
+                [*reaper, *server],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env={name: value for name, value in env.items() if value is not None},
                 start_new_session=True,
             )
-        assert self._warden.stdout is not None
-        with self._warden.stdout as announcement:
+        assert self._reaper.stdout is not None
+        with self._reaper.stdout as announcement:
             line = announcement.readline()
         if not line:
             self.stop()
@@ -138,9 +138,9 @@ class Server:
                 return False
 
     def check_alive(self) -> None:
-        if self._warden is None:
+        if self._reaper is None:
             raise RuntimeError("the server has not been started")
-        if (status := self._warden.poll()) is not None:
+        if (status := self._reaper.poll()) is not None:
             hint = " (killed: is there enough memory?)" if status == 128 + 9 else ""
             raise self._error(f"exited with status {status}{hint}")
 
@@ -163,14 +163,14 @@ class Server:
 
     def stop(self) -> None:
         """Kills the server, and returns when its processes are gone. Safe to repeat."""
-        if (warden := self._warden) is None:
+        if (reaper := self._reaper) is None:
             return
-        assert warden.stdin is not None
-        # From here the warden finishes the job, even if we are interrupted.
-        warden.stdin.close()
-        warden.terminate()
-        warden.wait()
-        self._warden = None
+        assert reaper.stdin is not None
+        # From here the reaper finishes the job, even if we are interrupted.
+        reaper.stdin.close()
+        reaper.terminate()
+        reaper.wait()
+        self._reaper = None
 
     def log_tail(self, lines: int = 25) -> str:
         with self.log.open("rb") as log:
@@ -180,9 +180,9 @@ class Server:
 
     def _each(self, ask: Callable[[psutil.Process], T]) -> list[T]:
         answers = []
-        if self._warden is not None and self.running:
+        if self._reaper is not None and self.running:
             with contextlib.suppress(psutil.NoSuchProcess):
-                for process in psutil.Process(self._warden.pid).children(recursive=True):
+                for process in psutil.Process(self._reaper.pid).children(recursive=True):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         answers.append(ask(process))
         return answers

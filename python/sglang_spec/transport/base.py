@@ -11,7 +11,7 @@ Out_contra = TypeVar("Out_contra", contravariant=True)
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
-    """The other end of a link."""
+    """The other end of a connection."""
 
     # On a target, the drafter's URL with its resolved address. On a drafter, one connection.
     address: str
@@ -58,7 +58,7 @@ Event = Found | Received[In] | Fault | Disconnected | Gone
 
 
 class Transport(Protocol[In, Out_contra]):
-    """All of one server's links. Used from one thread; no peer can make a call block or raise."""
+    """A server's connections. Used from one thread; no peer can make a call block or raise."""
 
     def send(self, peer: Peer, message: Out_contra) -> None:
         """Drops the message if the peer is away, its queue is full, or it cannot be encoded."""
@@ -70,6 +70,6 @@ class Transport(Protocol[In, Out_contra]):
         """What a `zmq.Poller` must watch to wake when `receive` has something. It may change."""
 
     def set_serving(self, serving: bool) -> None:
-        """On a drafter, what health checks are told. Links stay as they are."""
+        """On a drafter, what health checks are told. Connections stay as they are."""
 
     def close(self) -> None: ...

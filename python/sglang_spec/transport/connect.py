@@ -15,9 +15,9 @@ from sglang_spec.transport.base import Transport
 from sglang_spec.transport.discovery import Dial, Discovery, Resolver, resolve
 from sglang_spec.transport.hub import Hub
 from sglang_spec.transport.keyring import Keyring
-from sglang_spec.transport.over_zmq.dialer import Dialer
-from sglang_spec.transport.over_zmq.listener import Listener
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.over_zmq.dialer import ZmqDialer
+from sglang_spec.transport.over_zmq.listener import ZmqListener
+from sglang_spec.transport.state import ConnectionState
 from sglang_spec.transport.worker import Worker
 
 
@@ -25,11 +25,11 @@ def listen(addresses: Sequence[Address], access: Access) -> Transport[ToDrafter,
     """A drafter's transport. Raises ConfigError if an address or a credential is unusable."""
     resources = contextlib.ExitStack()
     keyring = _open_keyring(access, "draft", addresses, resources)
-    board = Switchboard()
-    hub: Hub[ToDrafter, ToTarget] = Hub(board, resources, dials=False)
+    state = ConnectionState()
+    hub: Hub[ToDrafter, ToTarget] = Hub(state, resources, dials=False)
     for address in addresses:
         try:
-            _listen_at(address, keyring, board, resources)
+            _listen_at(address, keyring, state, resources)
         except (OSError, UnicodeError) as error:
             hub.close()
             raise ConfigError(f"Cannot listen on {address}: {_advice(error)}.") from None
@@ -42,10 +42,10 @@ def connect(
     """A target's transport. It returns at once, and connects whenever a drafter is there."""
     resources = contextlib.ExitStack()
     keyring = _open_keyring(access, "target", addresses, resources)
-    board = Switchboard()
-    dials = {scheme: _dial(scheme, keyring, board) for scheme in {a.scheme for a in addresses}}
-    resources.callback(Discovery(addresses, dials, board, resolver).close)
-    return Hub(board, resources, dials=True)
+    state = ConnectionState()
+    dials = {scheme: _dial(scheme, keyring, state) for scheme in {a.scheme for a in addresses}}
+    resources.callback(Discovery(addresses, dials, state, resolver).close)
+    return Hub(state, resources, dials=True)
 
 
 def _open_keyring(
@@ -59,24 +59,24 @@ def _open_keyring(
 
 
 def _listen_at(
-    address: Address, keyring: Keyring, board: Switchboard, resources: contextlib.ExitStack
+    address: Address, keyring: Keyring, state: ConnectionState, resources: contextlib.ExitStack
 ) -> None:
     host = "0.0.0.0" if address.host == "*" else resolve(address.host)[0]
     address = dataclasses.replace(address, host=host)
     if address.scheme == "zmq":
-        resources.callback(Listener(address, keyring, board).close)
+        resources.callback(ZmqListener(address, keyring, state).close)
     else:
-        from sglang_spec.transport.over_grpc.listener import Listener as GrpcListener
+        from sglang_spec.transport.over_grpc.listener import GrpcListener
 
-        resources.callback(GrpcListener(address, keyring, board).close)
+        resources.callback(GrpcListener(address, keyring, state).close)
 
 
-def _dial(scheme: str, keyring: Keyring, board: Switchboard) -> Dial:
+def _dial(scheme: str, keyring: Keyring, state: ConnectionState) -> Dial:
     if scheme == "zmq":
-        return Dialer(keyring, board)
-    from sglang_spec.transport.over_grpc.dialer import Dialer as GrpcDialer
+        return ZmqDialer(keyring, state)
+    from sglang_spec.transport.over_grpc.dialer import GrpcDialer
 
-    return GrpcDialer(keyring, board)
+    return GrpcDialer(keyring, state)
 
 
 def _advice(error: OSError | UnicodeError) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from sglang_spec.config.address import Address
 from sglang_spec.transport.base import Peer
 from sglang_spec.transport.limits import MAX_CONNECTIONS, Reason
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.state import ConnectionState
 from sglang_spec.transport.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ Resolver = Callable[[str], Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Endpoint:
+class ResolvedAddress:
     address: Address  # whose host is an IP address
     name: str  # the configured host, which a certificate must match
 
@@ -41,7 +41,7 @@ class Endpoint:
 
 
 # Makes one connection, and returns when that fails or ends, or when the event is set.
-Dial = Callable[[Endpoint, threading.Event], None]
+Dial = Callable[[ResolvedAddress, threading.Event], None]
 
 
 def resolve(host: str) -> list[str]:
@@ -51,7 +51,7 @@ def resolve(host: str) -> list[str]:
     return [str(answer[4][0]) for answer in ipv4 or answers]
 
 
-def redial(dial: Dial, endpoint: Endpoint, stopping: threading.Event) -> None:
+def redial(dial: Dial, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
     backoff_s = FIRST_BACKOFF_S
     while not stopping.is_set():
         started = time.monotonic()
@@ -70,17 +70,17 @@ class Discovery:
         self,
         addresses: Sequence[Address],
         dials: dict[str, Dial],
-        board: Switchboard,
+        state: ConnectionState,
         resolver: Resolver,
     ) -> None:
         self._dials = dials
-        self._board = board
+        self._state = state
         self._resolver = resolver
         self._lock = threading.Lock()
         self._closed = False
         # None until the first lookup ends.
         self._answers: dict[Address, list[str] | None] = dict.fromkeys(addresses)
-        self._dialers: dict[Endpoint, Worker] = {}
+        self._dialers: dict[ResolvedAddress, Worker] = {}
         names = [address for address in addresses if not _is_ip(address.host)]
         for address in addresses:
             if address not in names:
@@ -108,7 +108,7 @@ class Discovery:
                 if time.monotonic() - answered_at >= STALE_S[failure]:
                     answered_at = -math.inf
                     self._record(address, [])
-                    self._board.report(Peer(str(address)), failure)
+                    self._state.report(Peer(str(address)), failure)
             else:
                 failure, answered_at = None, time.monotonic()
                 self._record(address, sorted(set(hosts))[:MAX_CONNECTIONS])
@@ -122,20 +122,20 @@ class Discovery:
             wanted = self._endpoints()
             # A name with no address stands for itself, so that its fault has a peer.
             names = [Peer(str(name)) for name, hosts in self._answers.items() if hosts == []]
-            self._board.set_known([*(endpoint.peer for endpoint in wanted), *names])
+            self._state.set_known([*(endpoint.peer for endpoint in wanted), *names])
             for endpoint in self._dialers.keys() - wanted:
                 self._dialers.pop(endpoint).stop()
             for endpoint in wanted - self._dialers.keys():
                 run = functools.partial(redial, self._dials[endpoint.address.scheme], endpoint)
                 self._dialers[endpoint] = Worker("dial", run)
 
-    def _endpoints(self) -> list[Endpoint]:
+    def _endpoints(self) -> list[ResolvedAddress]:
         """Each address once, even if several names lead to it."""
-        endpoints: dict[Address, Endpoint] = {}
+        endpoints: dict[Address, ResolvedAddress] = {}
         for name, hosts in self._answers.items():
             for host in hosts or ():
                 address = dataclasses.replace(name, host=host)
-                endpoints.setdefault(address, Endpoint(address, name.host))
+                endpoints.setdefault(address, ResolvedAddress(address, name.host))
         return list(endpoints.values())
 
 

@@ -1,4 +1,4 @@
-"""The one `Transport`: any mix of links, read fairly and within limits on the caller's thread."""
+"""The one `Transport`: any mix of connections, read fairly and in limits on the caller's thread."""
 
 import collections
 import contextlib
@@ -14,9 +14,9 @@ from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Disconnected, Event, Fault, Found, Gone, Peer, Received
 from sglang_spec.transport.codec import MalformedError
+from sglang_spec.transport.connection import Connection, Source
 from sglang_spec.transport.limits import Reason
-from sglang_spec.transport.link import Link, Source
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.state import ConnectionState
 
 logger = logging.getLogger(__name__)
 
@@ -29,24 +29,26 @@ _MAX_IDENTITIES = 4096
 
 
 class Hub(Generic[In, Out]):
-    def __init__(self, board: Switchboard, resources: contextlib.ExitStack, dials: bool) -> None:
-        """Closing `resources` stops the threads that feed `board`."""
-        self._board = board
+    def __init__(
+        self, state: ConnectionState, resources: contextlib.ExitStack, dials: bool
+    ) -> None:
+        """Closing `resources` stops the threads that feed `state`."""
+        self._state = state
         self._resources = resources
         self._dials = dials
         self._known: list[Peer] = []
-        self._links: dict[Peer, Link] = {}
-        self._allowances: dict[str, limits.Allowance] = {}  # by identity, so they outlive links
+        self._connections: dict[Peer, Connection] = {}
+        self._allowances: dict[str, limits.Allowance] = {}  # by identity, to outlive connections
         self._sources: collections.deque[Source] = collections.deque()
         self._poller = self._make_poller()
         self._closed = False
         self._encoding_failed = False
 
     def send(self, peer: Peer, message: Out) -> None:
-        if (link := self._links.get(peer)) is None:
+        if (connection := self._connections.get(peer)) is None:
             return
         try:
-            data = link.codec.encode(message)
+            data = connection.codec.encode(message)
         except Exception as error:  # each encoder has errors of its own
             if not self._encoding_failed:
                 # The error's text may quote a prompt's tokens.
@@ -57,7 +59,7 @@ class Hub(Generic[In, Out]):
         if len(data) > MAX_MESSAGE_BYTES:
             logger.warning("Dropped a message of %d bytes for %s.", len(data), peer.address)
         else:
-            link.send(data)
+            connection.send(data)
 
     def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
         events: list[Event[In]] = []
@@ -65,8 +67,8 @@ class Hub(Generic[In, Out]):
         wait_s = max(timeout_s, 0.0)
         while not self._closed:
             if ready := self._poll(wait_s):
-                if self._board.bell in ready:
-                    self._board.hush()
+                if self._state.wakeup_fd in ready:
+                    self._state.clear_wakeup()
                 self._catch_up(events)
                 self._read(ready, events)
             wait_s = deadline - time.monotonic()
@@ -76,17 +78,17 @@ class Hub(Generic[In, Out]):
 
     def wakers(self) -> "list[zmq.Socket[bytes] | int]":
         sockets = (source.socket for source in self._sources if source.socket is not None)
-        return [self._board.bell, *sockets]
+        return [self._state.wakeup_fd, *sockets]
 
     def set_serving(self, serving: bool) -> None:
-        self._board.serving = serving
+        self._state.serving = serving
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._resources.close()
             self._catch_up([])
-            self._board.close()
+            self._state.close()
 
     def _make_poller(self) -> zmq.Poller:
         poller = zmq.Poller()
@@ -102,20 +104,26 @@ class Hub(Generic[In, Out]):
         return ready
 
     def _catch_up(self, events: list[Event[In]]) -> None:
-        """Turns what has changed on the switchboard into events."""
-        if (state := self._board.take()) is None:
+        """Turns what has changed in the shared state into events."""
+        if (snapshot := self._state.take()) is None:
             return
-        known, was_known = set(state.known), set(self._known)
-        links = {part.peer: part for part in state.parts if isinstance(part, Link)}
+        known, was_known = set(snapshot.known), set(self._known)
+        connections = {part.peer: part for part in snapshot.parts if isinstance(part, Connection)}
         if self._dials:
-            links = {peer: link for peer, link in links.items() if peer in known}
-        events += [Found(peer) for peer in state.known if peer not in was_known]
-        events += [fault for fault in state.faults if fault.peer in known or not self._dials]
-        events += [Disconnected(p) for p, link in self._links.items() if links.get(p) is not link]
+            connections = {
+                peer: connection for peer, connection in connections.items() if peer in known
+            }
+        events += [Found(peer) for peer in snapshot.known if peer not in was_known]
+        events += [fault for fault in snapshot.faults if fault.peer in known or not self._dials]
+        events += [
+            Disconnected(p)
+            for p, connection in self._connections.items()
+            if connections.get(p) is not connection
+        ]
         events += [Gone(peer) for peer in self._known if peer not in known]
-        self._known, self._links = state.known, links
+        self._known, self._connections = snapshot.known, connections
 
-        sources = [part for part in state.parts if isinstance(part, Source)]
+        sources = [part for part in snapshot.parts if isinstance(part, Source)]
         for source in set(self._sources).difference(sources):
             source.release()
         self._sources = collections.deque(sources)
@@ -132,43 +140,43 @@ class Hub(Generic[In, Out]):
             if source not in self._sources or (item := source.read()) is None:
                 continue
             turns.append(source)
-            link, data = item
+            connection, data = item
             now = time.monotonic()
-            if link is not None and self._is_live(link, events):
-                if self._allowance(link).admit(now):
-                    events.append(self._decode(link, data))
-                elif link.peer not in over_rate:
-                    over_rate.add(link.peer)
-                    events.append(Fault(link.peer, Reason.RATE.value))
+            if connection is not None and self._is_live(connection, events):
+                if self._allowance(connection).admit(now):
+                    events.append(self._decode(connection, data))
+                elif connection.peer not in over_rate:
+                    over_rate.add(connection.peer)
+                    events.append(Fault(connection.peer, Reason.RATE.value))
             budget -= 1
             if budget == 0 or now > stop_at:
-                self._board.ring()
+                self._state.wake()
                 return
 
-    def _allowance(self, link: Link) -> limits.Allowance:
-        if not link.peer.identity:
-            return link.allowance
+    def _allowance(self, connection: Connection) -> limits.Allowance:
+        if not connection.peer.identity:
+            return connection.allowance
         if len(self._allowances) > _MAX_IDENTITIES:
             self._allowances.clear()
-        return self._allowances.setdefault(link.peer.identity, link.allowance)
+        return self._allowances.setdefault(connection.peer.identity, connection.allowance)
 
-    def _is_live(self, link: Link, events: list[Event[In]]) -> bool:
+    def _is_live(self, connection: Connection, events: list[Event[In]]) -> bool:
         self._catch_up(events)
-        return self._links.get(link.peer) is link
+        return self._connections.get(connection.peer) is connection
 
-    def _decode(self, link: Link, data: bytes) -> Event[In]:
+    def _decode(self, connection: Connection, data: bytes) -> Event[In]:
         # Hundreds of fresh lists would set off collections that can free none of them.
         collecting = gc.isenabled()
         gc.disable()
         started = time.thread_time()
         try:
-            return Received(link.peer, link.codec.decode(data))
+            return Received(connection.peer, connection.codec.decode(data))
         except MalformedError:
             # The stream may have lost its framing, and only a new connection mends that.
-            link.cut()
-            self._board.detach(link)
-            return Fault(link.peer, Reason.MALFORMED.value)
+            connection.cut()
+            self._state.detach(connection)
+            return Fault(connection.peer, Reason.MALFORMED.value)
         finally:
-            self._allowance(link).charge(time.thread_time() - started)
+            self._allowance(connection).charge(time.thread_time() - started)
             if collecting:
                 gc.enable()

@@ -46,9 +46,9 @@ UNREACHED = frozenset(
 )
 
 
-def has_seat(identity: str, seated: Sequence[str]) -> bool:
-    """`seated` has each connection's identity. None may take more seats than it leaves free."""
-    return MAX_CONNECTIONS - len(seated) > (seated.count(identity) if identity else 0)
+def has_room(identity: str, admitted: Sequence[str]) -> bool:
+    """`admitted` has each connection's identity. None may take more than it leaves free."""
+    return MAX_CONNECTIONS - len(admitted) > (admitted.count(identity) if identity else 0)
 
 
 class Allowance:

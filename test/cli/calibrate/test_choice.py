@@ -3,8 +3,8 @@ import pytest
 
 from sglang_spec.cli.calibrate import statistics
 from sglang_spec.cli.calibrate.choice import Point, Tally, choose
-from sglang_spec.cli.calibrate.hearing import Setting
 from sglang_spec.cli.calibrate.marking import MATCHES
+from sglang_spec.cli.calibrate.trial import Setting
 
 
 @pytest.mark.parametrize(("lost", "gained"), [(0.02, 0.0), (0.08, 0.05), (0.3, 0.3), (0.0, 0.1)])

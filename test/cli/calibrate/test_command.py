@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from sglang_spec.cli.calibrate import command, hearing
+from sglang_spec.cli.calibrate import command, trial
 from sglang_spec.cli.client import DrafterLink, Status
 from sglang_spec.cli.generate import Answer
 from sglang_spec.cli.main import main
@@ -54,7 +54,7 @@ def target(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(command, "Client", lambda _url: made_up)
     monkeypatch.setattr(command.models, "Tokenizer", lambda _model: tokenizer)
-    monkeypatch.setattr(hearing, "generate", made_up.generate)
+    monkeypatch.setattr(trial, "generate", made_up.generate)
     monkeypatch.chdir(tmp_path)
     write({"prompt": str(number), "answer": RIGHT} for number in range(300))
     return made_up

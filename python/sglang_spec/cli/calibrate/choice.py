@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sglang_spec.cli.calibrate.hearing import Audit, Hearing, Pace, Setting
 from sglang_spec.cli.calibrate.statistics import interval, loss_bound
+from sglang_spec.cli.calibrate.trial import Audit, Pace, Setting, Trial
 from sglang_spec.cli.generate import Request
 from sglang_spec.config.parse import SCORES, Score
 
@@ -62,7 +62,7 @@ def settings_for(audits: Sequence[Audit], score: Score, levels: int) -> list[Set
 
 
 def curve(
-    hearing: Hearing,
+    trial: Trial,
     audits: Sequence[Audit],
     settings: Sequence[Setting],
     is_right: Marker,
@@ -70,7 +70,7 @@ def curve(
     confidence: float,
 ) -> list[Point]:
     own, points = [is_right(audit.request, audit.entry.tokens) for audit in audits], []
-    for setting, answers in zip(settings, hearing.answers(audits, settings), strict=True):
+    for setting, answers in zip(settings, trial.answers(audits, settings), strict=True):
         marks = list(map(is_right, (audit.request for audit in audits), answers))
         tokens = max(1, sum(len(answer) - 1 for answer in answers))
         seconds = sum(map(pace.seconds, audits, itertools.repeat(setting), answers))

@@ -14,9 +14,9 @@ from sglang_spec.cli import launch, models, plots
 from sglang_spec.cli.arguments import checked, count, token_count
 from sglang_spec.cli.calibrate import choice, report, statistics
 from sglang_spec.cli.calibrate.choice import Point, Tally
-from sglang_spec.cli.calibrate.hearing import Audit, Hearing, Pace
 from sglang_spec.cli.calibrate.journal import Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
+from sglang_spec.cli.calibrate.trial import Audit, Pace, Trial
 from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
@@ -149,15 +149,15 @@ class _Calibrator:
         asking = msgspec.structs.replace(self._judging, score=SCORES[0], threshold=None)
         path = args.output.with_name(f"{args.output.name}.progress")
         journal = Journal(path, (self._model, self._draft_model, asking))
-        self._hearing = Hearing(client, journal, args.concurrency)
+        self._trial = Trial(client, journal, args.concurrency)
 
     def calibrate(self, tuning: Sequence[Prompt], held_out: Sequence[Prompt]) -> Calibration:
-        args, hearing = self._args, self._hearing
+        args, trial = self._args, self._trial
         requests, checks = list(map(self._request, tuning)), list(map(self._request, held_out))
-        timed = hearing.audit(requests[:TIMED], timed=True)
-        audits, pace = timed + hearing.audit(requests[TIMED:]), Pace.of(timed)
+        timed = trial.audit(requests[:TIMED], timed=True)
+        audits, pace = timed + trial.audit(requests[TIMED:]), Pace.of(timed)
         settings = [s for score in SCORES for s in choice.settings_for(audits, score, args.levels)]
-        points = choice.curve(hearing, audits, settings, self._is_right, pace, args.confidence)
+        points = choice.curve(trial, audits, settings, self._is_right, pace, args.confidence)
         marks = [self._is_right(audit.request, audit.entry.tokens) for audit in audits]
         own = Tally.of(marks, marks, args.confidence, args.confidence)
         self._show(own, points)
@@ -216,7 +216,7 @@ class _Calibrator:
         own, new = (
             [
                 self._is_right(r, e.tokens)
-                for r, e in zip(part, self._hearing.ask(label, part), strict=True)
+                for r, e in zip(part, self._trial.ask(label, part), strict=True)
             ]
             for label, part in (("Held out, exact", requests), ("Held out, with PARSE", judged))
         )

@@ -22,7 +22,7 @@ from sglang_spec.cli.generate import Request
 from sglang_spec.cli.prompts import Prompt, read_prompts
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.cli.train import answers, report, sizes
-from sglang_spec.cli.train.target import Target
+from sglang_spec.cli.train.target import TargetModel
 from sglang_spec.dspark import checkpoint, evaluation, start
 from sglang_spec.dspark.config import WEIGHTS_FILE, Notes
 from sglang_spec.dspark.objective import Objective
@@ -39,7 +39,7 @@ def train(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompts)[: args.num_prompts]
     if (args.output / WEIGHTS_FILE).exists() and not (args.output / PLAN_FILE).exists():
         raise CommandError(f"{args.output} holds a finished model: give another --output.")
-    target, folder = Target.fetch(args.model), args.cache or args.output / "cache"
+    target, folder = TargetModel.fetch(args.model), args.cache or args.output / "cache"
     size = sizes.SIZES[args.size or ("paper" if torch.cuda.is_available() else "small")]
     size, count = size.changed_by(args), target.config.num_hidden_layers
     layers = args.target_layers or sizes.spread_layers(count)
@@ -60,14 +60,16 @@ def train(args: argparse.Namespace) -> None:
         if len(files) < MIN_ANSWERS:
             raise CommandError(f"Training takes {MIN_ANSWERS} answers, and there are {len(files)}.")
         with _process_group() as device:
-            _Run(args, target, size, cache, sorted(files), device).complete()
+            _TrainingRun(args, target, size, cache, sorted(files), device).complete()
     except OSError as error:
         raise CommandError(
             f"Cannot write {error.filename or args.output}: {error.strerror}."
         ) from None
 
 
-def _requests(prompts: Sequence[Prompt], target: Target, cache: answers.Cache) -> list[Request]:
+def _requests(
+    prompts: Sequence[Prompt], target: TargetModel, cache: answers.Cache
+) -> list[Request]:
     tokenizer, requests = models.Tokenizer(target.name), {}
     window = target.config.max_position_embeddings - cache.recipe.max_new_tokens - 1
     if window < 1:
@@ -110,11 +112,11 @@ def _process_group() -> Iterator[torch.device]:
         distributed.destroy_process_group()
 
 
-class _Run:
+class _TrainingRun:
     def __init__(
         self,
         args: argparse.Namespace,
-        target: Target,
+        target: TargetModel,
         size: sizes.Size,
         cache: answers.Cache,
         files: list[Path],

@@ -11,12 +11,12 @@ from sglang_spec.cli.errors import CommandError
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class TargetModel:
     name: str
     config: Any  # of transformers
 
     @classmethod
-    def fetch(cls, name: str) -> "Target":
+    def fetch(cls, name: str) -> "TargetModel":
         from transformers import AutoConfig
 
         models.download(name)

@@ -13,13 +13,13 @@ import grpc
 from sglang_spec.config.access import Secrets
 from sglang_spec.config.address import Address
 from sglang_spec.transport import limits
-from sglang_spec.transport.discovery import Endpoint
+from sglang_spec.transport.discovery import ResolvedAddress
 from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.limits import Reason
 from sglang_spec.transport.over_grpc import contract, protobuf
-from sglang_spec.transport.over_grpc.stream import OPTIONS, StreamLink
+from sglang_spec.transport.over_grpc.stream import OPTIONS, StreamConnection
 from sglang_spec.transport.probe import probe
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.state import ConnectionState
 from sglang_spec.transport.worker import Worker
 
 CONNECT_S = 2.0  # short, because the kernel's own retries soon fall seconds apart
@@ -29,47 +29,47 @@ _AWAY = re.compile(r"refused|unreachable|no route|timed out|timeout|goaway|cance
 _TLS_FAILURE = re.compile(r"ssl_error|certificate|peer name|verification", re.IGNORECASE)
 
 
-class Dialer:
-    def __init__(self, keyring: Keyring, board: Switchboard) -> None:
+class GrpcDialer:
+    def __init__(self, keyring: Keyring, state: ConnectionState) -> None:
         self._keyring = keyring
-        self._board = board
+        self._state = state
 
-    def __call__(self, endpoint: Endpoint, stopping: threading.Event) -> None:
+    def __call__(self, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
         secrets = self._keyring.secrets
         metadata = tuple(
             ("authorization", f"Bearer {token.secret.decode()}") for token in secrets.tokens or ()
         )
-        link = StreamLink(endpoint.peer, protobuf.TARGET, self._board)
+        connection = StreamConnection(endpoint.peer, protobuf.TARGET, self._state)
         admitted = threading.Event()
         with _open_channel(endpoint, secrets) as channel:
             method: Any = channel.stream_stream(f"/{contract.SERVICE}/{contract.METHOD}")
-            call = method(link.outgoing(), metadata=metadata)
-            link.cancel = call.cancel
+            call = method(connection.outgoing(), metadata=metadata)
+            connection.cancel = call.cancel
 
             def read(_: threading.Event) -> None:
                 if contract.READY in (call.initial_metadata() or ()):
                     admitted.set()
-                    self._board.attach(link)
-                    link.take_in(call)
-                    self._board.detach(link)
+                    self._state.attach(connection)
+                    connection.take_in(call)
+                    self._state.detach(connection)
                 else:
                     call.code()  # waits for the status, which a cancel would overwrite
-                    link.end()
+                    connection.end()
 
             reader = Worker("grpc-read", read)
             deadline = time.monotonic() + CONNECT_S + limits.HANDSHAKE_S
-            while not link.ended.wait(limits.TICK_S):
+            while not connection.ended.wait(limits.TICK_S):
                 late = not admitted.is_set() and time.monotonic() > deadline
                 ca_changed = self._keyring.secrets.ca != secrets.ca
                 if stopping.is_set() or late or ca_changed or call.done():
                     break
-            link.cut()
+            connection.cut()
             reader.close()
             if reason := _reason(call, admitted.is_set(), endpoint.address):
-                self._board.report(endpoint.peer, reason)
+                self._state.report(endpoint.peer, reason)
 
 
-def _open_channel(endpoint: Endpoint, secrets: Secrets) -> grpc.Channel:
+def _open_channel(endpoint: ResolvedAddress, secrets: Secrets) -> grpc.Channel:
     address = endpoint.address
     target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address.authority}"
     options = (

@@ -20,8 +20,8 @@ from sglang_spec.transport.base import Peer
 from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.limits import Reason
 from sglang_spec.transport.over_grpc import contract, protobuf
-from sglang_spec.transport.over_grpc.stream import OPTIONS, PING_S, StreamLink
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.over_grpc.stream import OPTIONS, PING_S, StreamConnection
+from sglang_spec.transport.state import ConnectionState
 from sglang_spec.transport.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -45,21 +45,21 @@ class _DaemonThreads(concurrent.futures.ThreadPoolExecutor):
         return future
 
 
-class Listener:
-    def __init__(self, address: Address, keyring: Keyring, board: Switchboard) -> None:
+class GrpcListener:
+    def __init__(self, address: Address, keyring: Keyring, state: ConnectionState) -> None:
         """Raises OSError if it cannot have the address."""
         self._address = address
         self._keyring = keyring
-        self._board = board
+        self._state = state
         self._lock = threading.Lock()
-        self._links: dict[StreamLink, Token | None] = {}
+        self._connections: dict[StreamConnection, Token | None] = {}
         self._calls = 0
         self._served = keyring.secrets  # what handshakes use
         self._health = health.HealthServicer()
         self._serving: bool | None = None
         self._tell_health()
         self._server = self._start()
-        self._worker = Worker("grpc-patrol", self._patrol)
+        self._worker = Worker("grpc-check", self._check_connections)
 
     def close(self) -> None:
         self._worker.close()
@@ -101,7 +101,7 @@ class Listener:
         return server
 
     def _tell_health(self) -> None:
-        if (serving := self._board.serving) != self._serving:
+        if (serving := self._state.serving) != self._serving:
             self._serving, statuses = serving, health_pb2.HealthCheckResponse
             for service in ("", contract.SERVICE):
                 self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
@@ -115,16 +115,16 @@ class Listener:
         return _certificates(secrets)
 
     def _converse(self, incoming: Iterator[bytes], context: _Context) -> Iterator[bytes]:
-        link = self._admit(context)
+        connection = self._admit(context)
         try:
             context.send_initial_metadata((contract.READY,))
-            self._board.attach(link)
-            Worker("grpc-read", lambda _: link.take_in(incoming))
-            yield from link.outgoing()
+            self._state.attach(connection)
+            Worker("grpc-read", lambda _: connection.take_in(incoming))
+            yield from connection.outgoing()
         finally:
-            self._dismiss(link)
+            self._remove(connection)
 
-    def _admit(self, context: _Context) -> StreamLink:
+    def _admit(self, context: _Context) -> StreamConnection:
         address = "grpc://" + unquote(context.peer()).partition(":")[2]
         token = None
         if (tokens := self._keyring.secrets.tokens) is not None:
@@ -133,40 +133,42 @@ class Listener:
                 self._refuse(context, address, Reason.TOKEN, grpc.StatusCode.UNAUTHENTICATED)
         identity = token.name if token else _certified_name(context)
         with self._lock:
-            if not limits.has_seat(identity, [link.peer.identity for link in self._links]):
+            if not limits.has_room(
+                identity, [connection.peer.identity for connection in self._connections]
+            ):
                 self._refuse(context, address, Reason.FULL, grpc.StatusCode.RESOURCE_EXHAUSTED)
             self._calls += 1  # a proxy may put several streams on one connection
             peer = Peer(f"{address}#{self._calls}", identity)
-            link = StreamLink(peer, protobuf.DRAFTER, self._board)
-            link.cancel = context.cancel
-            self._links[link] = token
-        if not context.add_callback(lambda: self._dismiss(link)):
-            link.end()
-        return link
+            connection = StreamConnection(peer, protobuf.DRAFTER, self._state)
+            connection.cancel = context.cancel
+            self._connections[connection] = token
+        if not context.add_callback(lambda: self._remove(connection)):
+            connection.end()
+        return connection
 
     def _refuse(
         self, context: _Context, address: str, reason: Reason, code: grpc.StatusCode
     ) -> NoReturn:
-        self._board.report(Peer(address.rpartition(":")[0]), reason)
+        self._state.report(Peer(address.rpartition(":")[0]), reason)
         context.abort(code, reason.value)
 
-    def _dismiss(self, link: StreamLink) -> None:
+    def _remove(self, connection: StreamConnection) -> None:
         with self._lock:
-            self._links.pop(link, None)
-        self._board.detach(link)
-        link.end()
+            self._connections.pop(connection, None)
+        self._state.detach(connection)
+        connection.end()
 
-    def _patrol(self, stopping: threading.Event) -> None:
+    def _check_connections(self, stopping: threading.Event) -> None:
         while not stopping.wait(limits.TICK_S):
             self._tell_health()
             secrets = self._keyring.secrets
             with self._lock:
-                links = list(self._links.items())
-            for link, token in links:
+                connections = list(self._connections.items())
+            for connection, token in connections:
                 if token is not None and token not in (secrets.tokens or ()):
-                    self._board.report(link.peer, Reason.TOKEN)
-                    self._dismiss(link)
-                    link.cut()
+                    self._state.report(connection.peer, Reason.TOKEN)
+                    self._remove(connection)
+                    connection.cut()
             if secrets.ca != self._served.ca:
                 self._restart(stopping)
 

@@ -1,4 +1,4 @@
-"""One gRPC stream as a link. gRPC's calls block, so a thread stands at each end of two queues."""
+"""One gRPC stream as a connection. gRPC's calls block, so each of two queues has a thread."""
 
 import contextlib
 import queue
@@ -12,8 +12,8 @@ from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Peer
 from sglang_spec.transport.codec import Codec
-from sglang_spec.transport.link import Link, Source
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.connection import Connection, Source
+from sglang_spec.transport.state import ConnectionState
 
 PING_S = 5.0
 
@@ -57,12 +57,12 @@ class _Queue:
         self._items.put(None)
 
 
-class StreamLink(Link, Source):
-    def __init__(self, peer: Peer, codec: Codec[Any, Any], board: Switchboard) -> None:
+class StreamConnection(Connection, Source):
+    def __init__(self, peer: Peer, codec: Codec[Any, Any], state: ConnectionState) -> None:
         super().__init__(peer, codec)
         self.cancel: Callable[[], object] = lambda: None  # ends the call, once there is one
         self.ended = threading.Event()
-        self._board = board
+        self._state = state
         self._inbox = _Queue()
         self._outbox = _Queue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -70,7 +70,7 @@ class StreamLink(Link, Source):
     def send(self, data: bytes) -> None:
         self._outbox.offer(data)
 
-    def read(self) -> tuple[Link, bytes] | None:
+    def read(self) -> tuple[Connection, bytes] | None:
         if (data := self._inbox.take(wait=False)) is None:
             return None
         if self._room.empty():
@@ -82,7 +82,7 @@ class StreamLink(Link, Source):
         self.cancel()
 
     def release(self) -> None:
-        """The queues go with the link."""
+        """The queues go with the connection."""
 
     def end(self) -> None:
         """Lets go of both threads."""
@@ -102,5 +102,5 @@ class StreamLink(Link, Source):
                     if self.ended.is_set():
                         return
                     self._room.get()
-                self._board.ring()
+                self._state.wake()
         self.end()

@@ -16,14 +16,14 @@ import zmq
 from sglang_spec.config.access import Token
 from sglang_spec.transport import codec, limits
 from sglang_spec.transport.base import Peer
-from sglang_spec.transport.discovery import Endpoint
+from sglang_spec.transport.connection import Connection, Source
+from sglang_spec.transport.discovery import ResolvedAddress
 from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.limits import Reason
-from sglang_spec.transport.link import Link, Source
 from sglang_spec.transport.over_zmq import curve, sockets
 from sglang_spec.transport.over_zmq.tcp import Tcp
 from sglang_spec.transport.probe import probe
-from sglang_spec.transport.switchboard import Switchboard
+from sglang_spec.transport.state import ConnectionState
 
 CONNECT_S = 1.0  # short, because the kernel's own retries soon fall seconds apart
 # A stream that has lost its framing can swallow messages without any error. This is longer than
@@ -46,7 +46,7 @@ class _EndedError(Exception):
         self.reason = reason
 
 
-class _DealerLink(Link, Source):
+class _DealerConnection(Connection, Source):
     socket: "zmq.Socket[bytes]"
 
     def __init__(
@@ -69,7 +69,7 @@ class _DealerLink(Link, Source):
         with contextlib.suppress(zmq.Again):
             self.socket.send(data, zmq.NOBLOCK)
 
-    def read(self) -> tuple[Link, bytes] | None:
+    def read(self) -> tuple[Connection, bytes] | None:
         try:
             frame = self.socket.recv(zmq.NOBLOCK, copy=False)
         except zmq.Again:
@@ -90,43 +90,43 @@ class _DealerLink(Link, Source):
             _close(self.socket, self._monitor)
 
 
-class Dialer:
-    def __init__(self, keyring: Keyring, board: Switchboard) -> None:
+class ZmqDialer:
+    def __init__(self, keyring: Keyring, state: ConnectionState) -> None:
         self._keyring = keyring
-        self._board = board
+        self._state = state
 
-    def __call__(self, endpoint: Endpoint, stopping: threading.Event) -> None:
+    def __call__(self, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
         tokens = self._keyring.secrets.tokens
         if tokens == ():
-            self._board.report(endpoint.peer, Reason.TOKEN)
+            self._state.report(endpoint.peer, Reason.TOKEN)
             return
         token = tokens[0] if tokens else None
         socket = self._open(endpoint, token)
         monitor = sockets.open_monitor(socket, _EVENTS)
-        link = reason = None
+        connection = reason = None
         try:
             socket.connect(f"tcp://{endpoint.address.authority}")
             tcp = _await_handshake(monitor, stopping)
             if token is not None:
                 _challenge(socket, token, tcp, monitor, stopping)
-            link = _DealerLink(endpoint.peer, socket, monitor, tcp)
-            self._board.attach(link)
-            _await_end(link, monitor, stopping)
+            connection = _DealerConnection(endpoint.peer, socket, monitor, tcp)
+            self._state.attach(connection)
+            _await_end(connection, monitor, stopping)
         except _EndedError as ended:
             reason = ended.reason
         finally:
-            if link is None:
+            if connection is None:
                 _close(socket, monitor)
             else:
-                link.cut()
-                self._board.detach(link)
-                link.release()
-        if link is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
+                connection.cut()
+                self._state.detach(connection)
+                connection.release()
+        if connection is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
             reason = probe(endpoint.address) or reason
         if reason is not None:
-            self._board.report(endpoint.peer, reason)
+            self._state.report(endpoint.peer, reason)
 
-    def _open(self, endpoint: Endpoint, token: Token | None) -> "zmq.Socket[bytes]":
+    def _open(self, endpoint: ResolvedAddress, token: Token | None) -> "zmq.Socket[bytes]":
         socket = sockets.open_socket(_context(), zmq.DEALER)
         sockets.configure(socket, endpoint.address)
         socket.reconnect_ivl = -1
@@ -199,8 +199,10 @@ def _challenge(
         raise _EndedError(Reason.TOKEN)
 
 
-def _await_end(link: _DealerLink, monitor: "zmq.Socket[bytes]", stopping: threading.Event) -> None:
-    while not stopping.is_set() and not link.is_cut:
+def _await_end(
+    connection: _DealerConnection, monitor: "zmq.Socket[bytes]", stopping: threading.Event
+) -> None:
+    while not stopping.is_set() and not connection.is_cut:
         _await_event(monitor, limits.TICK_S)
-        if link.tcp.is_overfull():
+        if connection.tcp.is_overfull():
             raise _EndedError(Reason.OVERSIZED)

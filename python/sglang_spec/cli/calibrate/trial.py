@@ -86,7 +86,7 @@ class Pace:
         return float(drafting + self.judge_s * audit.judged_rows(setting) + self.decode_s * written)
 
 
-class Hearing:
+class Trial:
     def __init__(self, client: Client, journal: Journal, concurrency: int) -> None:
         self._client, self._journal, self._concurrency = client, journal, concurrency
 

@@ -1,6 +1,6 @@
 """Runs a command, and kills all its processes as soon as our parent lets go or dies.
 
-    python -m sglang_spec.cli.warden PARENT_PID CORES COMMAND...
+    python -m sglang_spec.cli.reaper PARENT_PID CORES COMMAND...
 
 A process that is killed cannot clean up, so the parent leaves that to this one, which sits in a
 session of its own, out of reach of the terminal's signals. The parent lets go by closing our

@@ -1,4 +1,4 @@
-"""What a scheme gives the hub. Links carry bytes; the hub encodes, decodes and polices."""
+"""What a scheme gives the hub. Connections carry bytes; the hub encodes, decodes and polices."""
 
 import abc
 from typing import Any
@@ -10,7 +10,7 @@ from sglang_spec.transport.codec import Codec
 from sglang_spec.transport.limits import Allowance
 
 
-class Link(abc.ABC):
+class Connection(abc.ABC):
     """One connection that has been let in. It is never reused, so no backlog outlives it."""
 
     def __init__(self, peer: Peer, codec: Codec[Any, Any]) -> None:
@@ -28,14 +28,14 @@ class Link(abc.ABC):
 
 
 class Source(abc.ABC):
-    """Where one or more links' messages arrive. Once attached, only the hub's thread uses it."""
+    """Where connections' messages arrive. Once attached, only the hub's thread uses it."""
 
-    # Readable when there is a message. A source without one rings the switchboard's bell.
+    # Readable when there is a message. A source without one calls `ConnectionState.wake`.
     socket: "zmq.Socket[bytes] | None" = None
 
     @abc.abstractmethod
-    def read(self) -> tuple[Link | None, bytes] | None:
-        """The next message, if any. One with no link has been dealt with already."""
+    def read(self) -> tuple[Connection | None, bytes] | None:
+        """The next message, if any. One with no connection has been dealt with already."""
 
     @abc.abstractmethod
     def release(self) -> None:
