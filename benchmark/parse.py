@@ -15,10 +15,10 @@ from pathlib import Path
 
 from sglang_spec.cli import launch, models, prompts
 from sglang_spec.cli.calibrate.choice import Tally
-from sglang_spec.cli.calibrate.trial import Setting, Trial
 from sglang_spec.cli.calibrate.journal import Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
 from sglang_spec.cli.calibrate.report import accuracy
+from sglang_spec.cli.calibrate.trial import Setting, Trial
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import ask, prefill

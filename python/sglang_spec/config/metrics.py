@@ -23,17 +23,19 @@ class Metric:
 MAX_PEER_LABELS = 64
 POSITIONS = 8
 _OUTCOMES = ("accepted", "rejected")
-_FALLBACKS = (
+FALLBACKS = (
     *("no_drafter", "drafter_busy", "drafter_prefill", "not_worth_it", "kv_full"),
     *("paused", "shadow", "opt_out", "lora", "multimodal", "logit_processor", "routed_experts"),
+    *("grammar", "undescribable"),
 )
+SOURCES = ("remote", "head", "lookup", "both")
 _PARSE_OUTCOMES = (
     *("whole", "part", "none", "audit", "unsupported", "paused", "aborted"),
     *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full"),
 )
 _REFUSALS = (
     *("version", "tokenizer", "full", "busy", "pace", "memory", "context"),
-    *("fairness", "tenants", "gap", "lease", "paused", "flush"),
+    *("fairness", "tenants", "gap", "lease", "paused", "flush", "error"),
 )
 
 # fmt: off
@@ -43,7 +45,7 @@ METRICS = (
     Metric("draft_tokens", "counter", "target", "Draft tokens. `pruned` ones were not verified.",
            {"outcome": (*_OUTCOMES, "pruned")}),
     Metric("source_tokens", "counter", "target", "Verified draft tokens, by who proposed them.",
-           {"source": ("remote", "head", "lookup", "both"), "outcome": _OUTCOMES}),
+           {"source": SOURCES, "outcome": _OUTCOMES}),
     Metric("position_tokens", "counter", "target",
            "Verified draft tokens, by position in the draft. The last includes all later ones.",
            {"position": tuple(str(i + 1) for i in range(POSITIONS)), "outcome": _OUTCOMES}),
@@ -54,10 +56,11 @@ METRICS = (
            "Requests in rounds, by whether a remote draft was there when the round began.",
            {"draft": ("ahead", "rolled_back")}),
     Metric("fallbacks", "counter", "target", "Requests in rounds that verified no draft for them.",
-           {"reason": _FALLBACKS}),
+           {"reason": FALLBACKS}),
     Metric("round_seconds", "counter", "target",
-           "Time spent waiting for drafts, running the DSpark head, and verifying.",
-           {"phase": ("wait", "head", "verify")}),
+           "Time spent waiting for drafts, running the DSpark head, in the host's other work "
+           "between two steps, and verifying.",
+           {"phase": ("wait", "head", "gap", "verify")}),
     Metric("cost_error_seconds", "counter", "target", "The cost model's absolute errors, summed."),
     Metric("missed_deadlines", "counter", "target", "Waits for drafts that ran out."),
     Metric("prompt_tokens", "counter", "target", "Prompt tokens sent to drafters, or left out.",
@@ -80,12 +83,15 @@ METRICS = (
     Metric("drafter_addresses", "gauge", "target",
            "Addresses of drafters that it was given: 0 if it has only a DSpark head."),
     Metric("drafter_up", "gauge", "target", "1 while a drafter answers.", {"drafter": None}),
+    Metric("drafter_paused", "gauge", "target", "1 while a drafter answers that it is paused.",
+           {"drafter": None}),
     Metric("breaker_open", "gauge", "target", "1 while a late drafter is not waited for.",
            {"drafter": None}),
     Metric("round_trip_seconds", "gauge", "target", "The network's round trip.", {"drafter": None}),
     Metric("draft_step_seconds", "gauge", "target", "A drafter's time from one step to the next.",
            {"drafter": None}),
-    Metric("hit_rate", "gauge", "target", "How often a drafter's first choice has been right.",
+    Metric("hit_rate", "gauge", "target",
+           "How often a drafter's first choice has been right; 0 until it is tried.",
            {"drafter": None}),
     Metric("drafted_rows", "counter", "draft", "Tokens computed, by target.", {"target": None}),
     Metric("drafter_steps", "counter", "draft", "Draft steps. `shared` ones joined a user batch.",
@@ -105,6 +111,8 @@ METRICS = (
     Metric("tenant_slowdown_limit", "gauge", "draft", "The value of `--spectre-tenant-slowdown`."),
     Metric("state", "gauge", None, "1 for the state that the server is in.",
            {"state": ("on", "paused", "shadow")}),
+    Metric("errors", "counter", None,
+           "Errors in our own work. Each dropped the drafts at hand, and changed no answer."),
     Metric("peer_faults", "counter", None, "Unusable messages, and connections turned away."),
 )
 # fmt: on

@@ -130,7 +130,7 @@ class Options:
         role="target",
     )
     max_batch_size: int = option(
-        32,
+        256,
         "Most requests drafted for at once, over all targets.",
         parse=number(int, 1, 4096),
         metavar="N",

@@ -49,7 +49,7 @@ class Step(ctypes.Structure):
         ("spans", c_void_p),
         ("span_count", c_int64),
         ("table", Rows),
-        ("masks", c_void_p),
+        ("masks", Rows),
     )
 
 

@@ -1,9 +1,10 @@
 """The kernels as functions of tensors. No row's result depends on the other rows."""
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, Step, library
 from sglang_spec.cpu.tape import Recorder
@@ -156,33 +157,36 @@ def rotate(
 class AttentionStep:
     """Which keys each token of a step sees.
 
-    Request i has `prefixes[i]` cached tokens and `counts[i]` new ones, whose KV slots are listed
-    in row `rows[i]` of `table` (int32). A new token sees the whole prefix, and those new tokens,
-    up to itself, that `masks[i]` ([count, count] bool) allows; all of them if there is no mask.
+    Request i has `cached[i]` tokens and `counts[i]` new ones, whose KV slots are listed in row
+    `rows[i]` of `table` (int32). A new token sees all before it, and itself. But the last requests
+    may have `masks`, [requests, width, earlier + width] bool, which say for each new token which of
+    the last `earlier` cached tokens and of the new ones it sees.
     """
 
     def __init__(
         self,
         table: torch.Tensor,
-        rows: Sequence[int],
-        prefixes: Sequence[int],
-        counts: Sequence[int],
-        masks: Sequence[np.ndarray | None] = (),
+        rows: ArrayLike,
+        cached: ArrayLike,
+        counts: ArrayLike,
+        masks: torch.Tensor | None = None,
     ) -> None:
-        self._spans = np.array([rows, prefixes, counts, [-1] * len(rows)], np.int64).T.copy()
-        packed = bytearray()
-        for span, mask in zip(self._spans, masks, strict=False):
-            if mask is not None:
-                span[3] = len(packed)
-                packed += mask.astype(bool).reshape(span[2], span[2]).tobytes()
-        self._masks = np.frombuffer(packed, np.uint8)
-        self.tokens = sum(counts)
-        self.native = Step(
-            spans=self._spans.ctypes.data,
-            span_count=len(rows),
-            table=_rows(table),
-            masks=self._masks.ctypes.data,
-        )
+        self._table, self._requests, self._masks = table, (rows, cached, counts), masks
+        self.tokens = int(np.sum(counts))
+
+    @functools.cached_property
+    def native(self) -> Step:
+        rows, cached, counts = self._requests
+        self._spans = spans = np.zeros((np.size(counts), 5), np.int64)
+        spans[:, 0], spans[:, 1], spans[:, 3], spans[:, 4] = rows, cached, counts, -1
+        step = Step(spans=spans.ctypes.data, span_count=len(spans), table=_rows(self._table))
+        if self._masks is not None:
+            masked, width, keys = self._masks.shape
+            spans[-masked:, 1] -= keys - width
+            spans[-masked:, 2], spans[-masked:, 4] = keys - width, np.arange(masked) * width
+            self._masks = _matrix(self._masks, keys, torch.bool)
+            step.masks = _rows(self._masks)
+        return step
 
 
 def attend(

@@ -1,9 +1,10 @@
 """A trained head at work: it keeps its context by the target's KV slots, and drafts trees."""
 
-import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,9 +12,12 @@ from sglang_spec.cpu import ops
 from sglang_spec.dspark.config import Notes
 from sglang_spec.dspark.evaluation import evidence, uncalibrated
 from sglang_spec.dspark.model import Head
-from sglang_spec.protocol.guesses import Candidates, Node
+from sglang_spec.protocol.arrays import Array, best_of_each
+from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.messages import Sampling
 from sglang_spec.verify import candidates
+from sglang_spec.verify.candidates import Draws
+from sglang_spec.verify.device import upload
 
 WINDOW = 4096  # the head reads so many of a text's last tokens; published ones saw no more
 _GATHERED = 8 * WINDOW  # bounds the copy of their contexts that a batch needs
@@ -25,13 +29,6 @@ class Text(NamedTuple):
     cached: int  # tokens that have their context; the anchor follows them
     anchor: int
     sampling: Sampling | None
-
-
-class _Path(NamedTuple):
-    survival: float
-    owner: int
-    token: int
-    node: Node
 
 
 class _PackedLinear(nn.Module):
@@ -66,42 +63,57 @@ class Drafting:
                     setattr(module, name, _PackedLinear(child))
                 elif isinstance(child, nn.Linear | nn.RMSNorm):
                     child.to(self._dtype)
-        self._context = torch.empty(0)
+        self._context = self._last_turn = torch.empty(0)
 
     def reserve(self, slots: int) -> None:
         config = self.config
         shape = (slots, config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim)
         self._context = torch.zeros(shape, dtype=torch.bfloat16, device=self._device)
+        self._last_turn = torch.zeros(slots, dtype=torch.int64, device=self._device)
 
     @torch.inference_mode()
     def read(self, slots: Tensor, positions: Tensor, features: Tensor) -> None:
-        """slots, positions: [tokens]; features: [tokens, layers * hidden]"""
+        """slots, positions: [tokens]; features: [tokens, layers * hidden]
+
+        Of the tokens that name one slot, the last counts. The others go to slot 0, which is spare.
+        """
+        turns = torch.arange(len(slots), device=slots.device)
+        self._last_turn.scatter_reduce_(0, slots, turns, "amax", include_self=False)
         entries = self._head.context(features.to(self._dtype), positions)
-        self._context[slots] = entries.nan_to_num().bfloat16()
+        self._context[slots * (self._last_turn[slots] == turns)] = entries.nan_to_num().bfloat16()
 
     @torch.inference_mode()
-    def draft(self, table: Tensor, texts: Sequence[Text], depth: int, floor: float) -> list[Node]:
+    def draft(self, table: Tensor, texts: Sequence[Text], depth: int, floor: float) -> Forest:
         """Goes on from a token only while the chance of reaching it is at least `floor`."""
         group = _GATHERED // min(WINDOW, max(text.cached for text in texts))
         parts = (texts[first : first + group] for first in range(0, len(texts), group))
         hidden = torch.cat([self._blocks(table, part) for part in parts])[:, :depth]
-        logits = self._head.lm_head(hidden)
-        roots = [Node() for _ in texts]
-        paths = [_Path(1.0, i, text.anchor, roots[i]) for i, text in enumerate(texts)]
+        logits, forest = self._head.lm_head(hidden), Forest.empty()
+        lengths, tokens = np.array([(text.cached + 1, text.anchor) for text in texts]).T
+        # The paths that go on: at first, each text itself.
+        owners, nodes, survivals = (
+            np.arange(len(texts)),
+            np.full(len(texts), -1),
+            np.ones(len(texts)),
+        )
         for level in range(hidden.shape[1]):
-            guesses = self._guess(hidden[:, level], logits[:, level], level, paths, texts)
-            options: list[list[_Path]] = [[] for _ in texts]
-            for path, guess in zip(paths, guesses, strict=True):
-                path.node.candidates = guess
-                options[path.owner] += [
-                    _Path(path.survival * p, path.owner, token, path.node.child(token))
-                    for token, p in guess
-                    if path.survival * p >= floor
-                ]
-            paths = [p for own in options for p in heapq.nlargest(PATHS, own, key=lambda p: p[0])]
-            if not paths:
+            draws = _draws([texts[owner] for owner in owners], level, self._device)
+            tokens, confidences = self._guess(hidden, logits, level, owners, tokens, draws)
+            owners, nodes = owners.repeat(candidates.COUNT), nodes.repeat(candidates.COUNT)
+            survivals, first = survivals.repeat(candidates.COUNT) * confidences, len(forest)
+            positions = lengths[owners] + level
+            forest = forest.extended(Forest(owners, nodes, tokens, confidences, positions))
+            order, rank = best_of_each(owners, survivals)
+            best = order[(rank < PATHS) & (survivals[order] >= floor)]
+            owners, nodes, tokens, survivals = (
+                owners[best],
+                first + best,
+                tokens[best],
+                survivals[best],
+            )
+            if not len(best):
                 break
-        return roots
+        return forest
 
     def _blocks(self, table: Tensor, texts: Sequence[Text]) -> Tensor:
         facts = torch.tensor([text[:3] for text in texts], device=self._device)
@@ -113,23 +125,34 @@ class Drafting:
         return self._head.blocks(anchors, cached, context, seen)[:, 0]
 
     def _guess(
-        self, hidden: Tensor, logits: Tensor, level: int, paths: list[_Path], texts: Sequence[Text]
-    ) -> list[Candidates]:
-        head, own = self._head, [texts[path.owner] for path in paths]
-        owners, tokens = torch.tensor([path[1:3] for path in paths], device=self._device).T
-        logits, confidence = head.follow(hidden[owners], logits[owners], head.numbers[tokens])
+        self,
+        hidden: Tensor,
+        logits: Tensor,
+        level: int,
+        owners: Array,
+        previous: Array,
+        draws: Draws | None,
+    ) -> tuple[Array, Array]:
+        """The candidates after each path's `previous` token, one path after the other."""
+        head, (whose, tokens) = self._head, upload((owners, previous), self._device)
+        own = hidden[whose, level], logits[whose, level]
+        logits, confidence = head.follow(*own, head.numbers[tokens])
         clues = evidence(confidence.float(), logits.float().softmax(1).amax(1))
-        chances = (clues @ self._calibration[level]).sigmoid().nan_to_num().tolist()
-        samplings, positions = [t.sampling for t in own], [t.cached + level + 1 for t in own]
-        guesses = candidates.propose(logits.float(), samplings, positions, head.vocabulary)
-        # The calibration is of greedy decoding. With noise, the draft's own odds tell more.
-        return [
-            guess if sampling else _led_by(chance, guess)
-            for guess, chance, sampling in zip(guesses, chances, samplings, strict=True)
-        ]
+        chances = (clues @ self._calibration[level]).sigmoid()[:, None]
+        tokens, odds = candidates.propose(logits.float(), draws, head.vocabulary)
+        # The first choice gets that chance, and the others their shares of half the rest.
+        shares = odds[:, 1:] / odds[:, 1:].sum(1, keepdim=True).clamp(min=1e-6)
+        confidences = torch.cat((chances, (1 - chances) / 2 * shares), 1)
+        if draws:  # the calibration is of greedy decoding; with noise, the odds tell more
+            confidences = torch.where(draws.temperatures[:, None] > 0, odds, confidences)
+        both = torch.stack((tokens, confidences.nan_to_num())).flatten(1).cpu().numpy()
+        return both[0].astype(np.int64), both[1]
 
 
-def _led_by(chance: float, guess: Candidates) -> Candidates:
-    """Gives the first choice that chance, and the others their shares of half the rest."""
-    share = (1 - chance) / 2 / max(1e-6, sum(p for _, p in guess[1:]))
-    return [(token, p * share if rank else chance) for rank, (token, p) in enumerate(guess)]
+def _draws(texts: Sequence[Text], level: int, device: torch.device) -> Draws | None:
+    if not any(text.sampling for text in texts):
+        return None
+    settings = [msgspec.structs.astuple(t.sampling) if t.sampling else (0,) * 5 for t in texts]
+    seeds, *others = zip(*settings, strict=True)
+    positions = [text.cached + level + 1 for text in texts]
+    return Draws(*upload((seeds, positions), device), *upload(others, device, np.float32))

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-Floats = NDArray[np.float64]
+from sglang_spec.protocol.arrays import Array
+
 FORMAT_VERSION = 1
 
 
@@ -54,8 +55,9 @@ class CostModel:
     _SCALE_RATE, _SHAPE_RATE = 0.15, 0.02
     _MAX_ERROR = 0.25  # so that one stall does not count for much
 
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+    def __init__(self, profile: Profile, widths: Sequence[int] = ()) -> None:
+        """With `widths`, a step pads every request to the least of them that holds its rows."""
+        self.profile, self.widths = profile, tuple(widths)
         self._rows = np.array(profile.rows, np.float64)
         self._seconds = np.array(profile.seconds)
         self._scale = 1.0
@@ -74,26 +76,39 @@ class CostModel:
         """What a row costs for each cached token of its request."""
         return self._scale * self.profile.per_pair_s
 
-    def times(self, contexts: Sequence[int], most: int) -> Floats:
-        """Step time with 0 to `most` draft tokens, not counting their `pair_s`."""
-        rows = np.arange(len(contexts), len(contexts) + most + 1)
+    def times(self, contexts: ArrayLike, most: int) -> Array:
+        """Step time with 0 to `most` more rows than requests, not counting their `pair_s`."""
+        contexts = np.asarray(contexts)
+        return self._times(contexts, np.arange(len(contexts), len(contexts) + most + 1))
+
+    def _times(self, contexts: Array, rows: Array | int) -> Array:
         curve = np.interp(rows, self._rows, self._curve)
         curve += np.maximum(0, rows - self._rows[-1]) * self._slope
         p = self.profile
-        fixed = p.per_request_s * len(contexts) + (p.per_key_s + p.per_pair_s) * sum(contexts)
+        fixed = p.per_request_s * len(contexts) + (p.per_key_s + p.per_pair_s) * contexts.sum()
         return np.asarray(self._scale * (curve + fixed))
 
-    def time(self, contexts: Sequence[int], drafts: Sequence[int]) -> float:
-        pairs = sum(context * count for context, count in zip(contexts, drafts, strict=True))
-        return float(self.times(contexts, sum(drafts))[-1]) + self.pair_s * pairs
+    def _padded(self, drafts: ArrayLike) -> Array:
+        drafts = np.asarray(drafts)
+        width = next((width for width in self.widths if width > drafts.max()), None)
+        return drafts if width is None else np.full(len(drafts), width - 1)
 
-    def observe(self, contexts: Sequence[int], drafts: Sequence[int], seconds: float) -> float:
-        """Returns how far off the prediction was, as a share of the measured time."""
-        predicted, seconds = self.time(contexts, drafts), max(seconds, 1e-9)
-        error = max(-self._MAX_ERROR, min(self._MAX_ERROR, math.log(seconds / predicted)))
+    def time(self, contexts: ArrayLike, drafts: ArrayLike) -> float:
+        """Of a step in which each request has one row, and one for each of its `drafts`."""
+        contexts, drafts = np.asarray(contexts), self._padded(drafts)
+        rows = len(contexts) + int(drafts.sum())
+        return float(self._times(contexts, rows) + self.pair_s * (contexts @ drafts))
+
+    def observe(self, rows: int, predicted_s: float, seconds: float) -> None:
+        """A step of so many rows, for which `time` gave `predicted_s`, took `seconds`."""
+        error = math.log(max(seconds, 1e-9) / predicted_s)
+        error = max(-self._MAX_ERROR, min(self._MAX_ERROR, error))
         self._scale *= math.exp(self._SCALE_RATE * error)
-        place = np.interp(len(contexts) + sum(drafts), self._rows, np.arange(len(self._rows)))
+        place = np.interp(rows, self._rows, np.arange(len(self._rows)))
         nearness = np.maximum(0, 1 - np.abs(np.arange(len(self._rows)) - place))
         self._seconds *= np.exp(self._SHAPE_RATE * error * nearness)
         self._tabulate()
-        return abs(predicted - seconds) / seconds
+
+    def rows(self, drafts: ArrayLike) -> int:
+        """That such a step computes."""
+        return int((self._padded(drafts) + 1).sum())

@@ -4,14 +4,16 @@ The target owns the truth and the drafter holds a cache. Everything about a requ
 length of committed text that it refers to, so a lost, repeated or late message is harmless.
 
 Each struct travels as an array. A later version may append fields that have defaults; it may
-never reorder or remove one.
+never reorder or remove one. Version 2 has `TreeUpdate` and `Trees` where version 1 has `Update`
+and `Drafts`, and only `v1.py` reads those.
 """
 
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta, Struct
 
-VERSIONS = (1,)
+VERSIONS = (1, 2)
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_REQUESTS = 4096  # per message
 MAX_TOKENS = 2**20  # per message
@@ -19,6 +21,11 @@ MAX_PATH = 64  # draft tokens between the committed text and a guess
 MAX_CANDIDATES = 8  # per guess
 MAX_GUESSES = 256  # per request and message
 MAX_COUNT = 2**31 - 1
+MAX_DEPTH = MAX_PATH // 2 - 1  # of a draft
+MAX_PENDING = MAX_PATH // 2  # tokens of a request that are under verification
+MAX_OUTCOMES = 32
+MAX_NODES = 512  # of a request's tree
+MAX_MESSAGE_NODES = 2**17
 
 Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -84,13 +91,13 @@ class Ask(Struct, array_like=True):
     req: Id
     start: Count
     tokens: Tokens
-    depth: Annotated[int, Meta(ge=0, le=MAX_PATH // 2 - 1)]  # longest draft; 0 asks for nothing
+    depth: Annotated[int, Meta(ge=0, le=MAX_DEPTH)]  # longest draft; 0 asks for nothing
     floor: Share  # do not go on from a draft whose chance is below this
     branch: bool  # whether second choices are wanted
-    outcomes: Annotated[int, Meta(ge=0, le=32)] = 0
-    pending: Annotated[list[Token], Meta(max_length=MAX_PATH // 2)] = []
+    outcomes: Annotated[int, Meta(ge=0, le=MAX_OUTCOMES)] = 0
+    pending: Annotated[list[Token], Meta(max_length=MAX_PENDING)] = []
     # For each pending token, 0 if it follows the committed text, else 1 + its parent's index.
-    pending_parents: Annotated[list[Count], Meta(max_length=MAX_PATH // 2)] = []
+    pending_parents: Annotated[list[Count], Meta(max_length=MAX_PENDING)] = []
 
 
 class Update(Struct, tag=4, array_like=True):
@@ -135,5 +142,49 @@ class Drafts(Struct, tag=5, array_like=True):
     lost: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []  # requests that it does not hold
 
 
-ToDrafter = Hello | Update
-ToTarget = Welcome | Refusal | Drafts
+# The items of version 2's buffers. All are little-endian, with no padding.
+TOKEN, PARENT, CONFIDENCE = np.dtype("<u4"), np.dtype("<u2"), np.dtype("<f4")
+ASK = np.dtype(
+    [
+        *(("req", "<u8"), ("start", "<u4"), ("tokens", "<u4"), ("floor", "<f4")),
+        *(("depth", "u1"), ("branch", "u1"), ("outcomes", "u1"), ("pending", "u1")),
+    ]
+)
+TREE = np.dtype([("req", "<u8"), ("length", "<u4"), ("nodes", "<u2"), ("done", "<u2")])
+
+
+class TreeUpdate(Struct, tag=6, array_like=True):
+    """An `Update` whose asks are buffers. Each `ASK` says how many of the others' items it has."""
+
+    session: Id
+    sent_at: Seconds
+    lease_s: Seconds
+    due_s: Seconds = 0.0  # when the trees are needed; 0 if that is not known
+    opens: Annotated[list[Open], Meta(max_length=MAX_REQUESTS)] = []
+    closes: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []
+    asks: bytes = b""  # `ASK`, by rising `req`
+    tokens: bytes = b""  # `TOKEN`
+    pending: bytes = b""  # `TOKEN`
+    pending_parents: bytes = b""  # `PARENT`
+
+
+class Trees(Struct, tag=7, array_like=True):
+    """Like `Drafts`, but with each request's whole tree, which replaces the one before."""
+
+    session: Id
+    echo: Seconds
+    held_s: Seconds
+    step_s: Seconds
+    prefill_s: Seconds
+    room: Count
+    credit: Count
+    limit: Text = ""  # what keeps it from drafting more: see `config/limits.py`
+    lost: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []
+    trees: bytes = b""  # `TREE`, by rising `req`. One with no nodes only acknowledges the text.
+    parents: bytes = b""  # `PARENT`: 0 for the text, else 1 + the parent's place in its tree
+    tokens: bytes = b""  # `TOKEN`
+    confidences: bytes = b""  # `CONFIDENCE`
+
+
+ToDrafter = Hello | Update | TreeUpdate
+ToTarget = Welcome | Refusal | Drafts | Trees

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 BLOCK = 256
 MIN_AGREEMENT = 0.9
@@ -24,3 +25,8 @@ def compatible(ours: Sequence[int], theirs: Sequence[int]) -> bool:
     """A few blocks may differ, and one may go on further: a wrong id costs only a draft."""
     same = sum(a == b for a, b in zip(ours, theirs, strict=False))
     return same > 0 and same >= MIN_AGREEMENT * min(len(ours), len(theirs))
+
+
+def fingerprint_of(tokenizer: Any) -> list[int]:
+    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
+    return fingerprint(tokenizer.get_vocab(), set(added.values()))

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import types
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.protocol.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,26 +28,25 @@ class _Nobody:
 
 
 def bare_batch(
-    runner: Any, mode: ForwardMode, rows: Sequence[int], lengths: Sequence[int], **fields: Any
+    runner: Any, mode: ForwardMode, rows: torch.Tensor, lengths: Array, **fields: Any
 ) -> ScheduleBatch:
     """`rows` are rows of the runner's request table, and `lengths` their sequence lengths."""
-    host = torch.tensor([rows, lengths], dtype=torch.int64)
+    host = torch.from_numpy(lengths)
     device = host.to(runner.device, non_blocking=True)
     if require_mlp_sync():
         fields |= _counts_of_all_ranks(mode, len(rows), fields.get("extend_num_tokens", len(rows)))
     return ScheduleBatch(
-        reqs=[_Nobody()] * len(rows),
+        reqs=[_Nobody()] * len(lengths),
         req_to_token_pool=runner.req_to_token_pool,
         device=runner.device,
         spec_algorithm=runner.spec_algorithm,
         forward_mode=mode,
-        req_pool_indices=device[0],
-        req_pool_indices_cpu=host[0],
-        seq_lens=device[1],
-        orig_seq_lens=device[1],
-        seq_lens_cpu=host[1],
-        seq_lens_sum=sum(lengths),
-        multimodal_inputs=[None] * len(rows),
+        req_pool_indices=rows,
+        seq_lens=device,
+        orig_seq_lens=device,
+        seq_lens_cpu=host,
+        seq_lens_sum=int(lengths.sum()),
+        multimodal_inputs=[None] * len(lengths),
         **fields,
     )
 

@@ -11,9 +11,10 @@ from sglang_spec.config.options import (
     MAX_NUM_STEPS,
     Options,
 )
+from sglang_spec.verify.device import is_asynchronous
 
-# Beyond this many rows a CPU pays for each one in full; a GPU pads every request to its width.
-CPU_DRAFT_TOKENS = 12
+# A CPU pays in full for each row beyond these. On a GPU they are free while requests are few.
+DRAFT_TOKENS = {True: 12, False: 16}
 # SGLang sizes graphs and logits for this many requests times the width. Its default is thousands.
 GPU_RUNNING_REQUESTS = 64
 # A drafter cannot draft during a chunk of its own users' prefill.
@@ -64,8 +65,6 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
         if role in (None, options.role) and getattr(args, name, None) not in (None, False, *fine):
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"remove {flag}, which cannot go with this --spectre-role: {why}.")
-    # Both roles read each step's result before they plan the next.
-    args.disable_overlap_schedule = True
     groups = args.dp_size if getattr(args, "enable_dp_attention", False) else 1
     groups = max(groups, args.attn_dp_size, args.dwdp_size)
     # With DP attention, a group that slept would hold up one that has work.
@@ -80,7 +79,7 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
             args.max_running_requests = GPU_RUNNING_REQUESTS * groups
         if options.record_path:
             args.disable_cuda_graph = True  # a graph does not return the last hidden states
-        steps, width = _size_drafts(args, on_cpu)
+        steps, width = _size_drafts(args, on_cpu and not is_asynchronous("cpu"))
         return dataclasses.replace(options, num_steps=steps, num_draft_tokens=width)
     # Any algorithm at all would make SGLang replace the worker that serves the drafter's users.
     args.speculative_algorithm = None
@@ -98,7 +97,7 @@ def _size_drafts(args: argparse.Namespace, on_cpu: bool) -> tuple[int, int]:
     if not 1 <= steps <= MAX_NUM_STEPS:
         raise ConfigError(f"--speculative-num-steps must be from 1 to {MAX_NUM_STEPS}.")
     if width is None:
-        width = max(steps + 1, CPU_DRAFT_TOKENS if on_cpu else 0)
+        width = max(steps + 1, DRAFT_TOKENS[on_cpu])
     if width <= steps:
         raise ConfigError("--speculative-num-draft-tokens must exceed --speculative-num-steps.")
     args.speculative_algorithm = ALGORITHM

@@ -10,14 +10,10 @@ from sglang_spec.dspark import config as head
 from sglang_spec.srt import register, version
 from sglang_spec.srt.compatibility import adapt_server_args
 from sglang_spec.srt.cpu import footprint, platform
+from sglang_spec.srt.options import attach, options_of
 from sglang_spec.srt.patches import Scope
 
 Original = Callable[..., Any]
-
-
-def options_of(server_args: Any) -> Options:
-    options: Options = getattr(server_args, "_spectre_options", Options())
-    return options
 
 
 def add_cli_args(original: Original, parser: argparse.ArgumentParser) -> None:
@@ -39,8 +35,7 @@ def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> An
         raise SystemExit(f"sglang-spec: {error}") from None
     _register_algorithm(options)
     server_args = original(cls, args)
-    # ServerArgs drops unknown fields, but pickles a private attribute to its child processes.
-    server_args._spectre_options = options
+    attach(server_args, options)
     return server_args
 
 

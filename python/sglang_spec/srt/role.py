@@ -10,9 +10,8 @@ from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
 from sglang_spec.config.options import Options
-from sglang_spec.protocol import vocabulary
 from sglang_spec.protocol.link import HEARTBEAT_S
-from sglang_spec.srt.launch import options_of
+from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
 # SGLang's control message holds only numbers, so our settings travel as JSON in a key.
@@ -45,18 +44,15 @@ class Sleeper:
             )
 
 
-def fingerprint_of(tokenizer: Any) -> list[int]:
-    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
-    return vocabulary.fingerprint(tokenizer.get_vocab(), set(added.values()))
-
-
 def start(original: Original, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
     from sglang_spec.srt.drafter.service import DraftService
-    from sglang_spec.srt.target.exchange import Exchange
+    from sglang_spec.srt.target.coordinator import DraftCoordinator
 
     original(scheduler, server_args, *args, **kwargs)
     options = options_of(server_args)
-    role: Role = (Exchange if options.role == "target" else DraftService)(scheduler, options)
+    role: Role = (DraftCoordinator if options.role == "target" else DraftService)(
+        scheduler, options
+    )
     scheduler.spectre = role
     if hasattr(scheduler.idle_sleeper, "poller"):
         scheduler.idle_sleeper = Sleeper(scheduler.idle_sleeper, role)

@@ -72,6 +72,24 @@ def apply_penalties(
     original(orchestrator, logits, repeat or 1)
 
 
+def count_latest_tokens(original: Original, scheduler: Any, batch: Any) -> Any:
+    """SGLang counts the last token that it has read. The one in flight is on the device."""
+
+    def count() -> None:
+        scheduler.schedule_stream.wait_stream(scheduler.forward_stream)
+        tokens = scheduler.future_map.output_tokens_buf[batch.req_pool_indices]
+        batch.sampling_info.penalizer_orchestrator.cumulate_output_tokens(tokens)
+
+    is_plain = scheduler.spec_algorithm.is_none() and scheduler.disaggregation_mode.value == "null"
+    if not (scheduler.enable_overlap and is_plain):
+        return original(scheduler, batch)
+    batch.cumulate_penalty_output_tokens = count
+    try:
+        return original(scheduler, batch)
+    finally:
+        del batch.cumulate_penalty_output_tokens
+
+
 def _recount_penalties(orchestrator: Any, reqs: list[Any]) -> None:
     """Gives requests that resume after a retraction the penalties that they had earned."""
     for penalizer in orchestrator.penalizers.values():

@@ -2,6 +2,9 @@
 
 import itertools
 import logging
+import os
+import time
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.runtime_context import get_observability
@@ -20,7 +23,7 @@ LOG_PERIOD_S = 30.0
 
 class Telemetry:
     def __init__(self, stats: Stats, options: Options, *, leader: bool) -> None:
-        self._stats = stats
+        self.stats = stats
         self._metrics = {m.name: m for m in METRICS if m.role in (None, options.role)}
         self._exported: dict[Key, float] = {}
         self._export_at = self._log_at = 0.0
@@ -34,12 +37,24 @@ class Telemetry:
                 for values in itertools.product(*(v or () for v in metric.labels.values())):
                     stats.count(metric.name, *values, by=0)
             if leader and get_observability().enable_metrics:
-                self._series[metric.name] = _create(metric)
+                by_drafter = "drafter" in metric.labels
+                self._series[metric.name] = None if by_drafter else _create(metric)
+        self._drafter_gauges = _DrafterGauges()
 
     def peer_label(self, name: str) -> str:
         if len(self._peers) < MAX_PEER_LABELS:
             self._peers.add(name)
         return name if name in self._peers else "other"
+
+    def forget_peer(self, name: str) -> None:
+        """Drops a drafter's series, so that the next one can have its place."""
+        self._peers.discard(name)
+        gauges = self.stats.gauges
+        for key in [key for key in gauges if self._series.get(key[0]) is None and key[1:]]:
+            self._exported.pop(key, None)
+            if key[1] in (name, "other"):
+                del gauges[key]
+        self._drafter_gauges.clear()
 
     def is_due(self, now: float) -> bool:
         return now >= self._export_at
@@ -48,16 +63,19 @@ class Telemetry:
         """`line` goes to the log now and then, if it has changed."""
         self._export_at = now + EXPORT_PERIOD_S
         for state in ("on", "paused", "shadow"):
-            self._stats.gauges["state", state] = float(options.state == state)
+            self.stats.gauges["state", state] = float(options.state == state)
         if now >= self._log_at and line != self._line:
             self._log_at, self._line = now + LOG_PERIOD_S, line
             logger.info("sglang-spec: %s", line)
         if not self._series:
             return
-        for key, value in (*self._stats.counters.items(), *self._stats.gauges.items()):
+        for key, value in (*self.stats.counters.items(), *self.stats.gauges.items()):
             if value != self._exported.get(key):
-                series = self._series[key[0]].labels(*key[1:]) if key[1:] else self._series[key[0]]
-                if self._metrics[key[0]].kind == "counter":
+                metric, series = self._metrics[key[0]], self._series[key[0]]
+                series = series.labels(*key[1:]) if series and key[1:] else series
+                if series is None:
+                    self._drafter_gauges.set(metric, key[1], value)
+                elif metric.kind == "counter":
                     series.inc(value - self._exported.get(key, 0))
                 else:
                     series.set(value)
@@ -77,9 +95,33 @@ class Telemetry:
             "version": __version__,
             "hardware": platform.describe_hardware(),
             "settings": settings_of(options),
-            "counters": {".".join(key): value for key, value in self._stats.counters.items()},
-            "estimates": {".".join(key): value for key, value in self._stats.gauges.items()},
+            "counters": {".".join(key): value for key, value in self.stats.counters.items()},
+            "estimates": {".".join(key): value for key, value in self.stats.gauges.items()},
         }
+
+
+class _DrafterGauges:
+    """SGLang's processes share metrics through files, from which no series can be removed. So
+    those of drafters, who come and go, have a file of their own that can be begun again."""
+
+    def __init__(self) -> None:
+        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", "")
+        self._path = Path(folder, f"gauge_livemostrecent_drafters{os.getpid()}.db")
+        self._file: Any = None
+
+    def set(self, metric: Metric, label: str, value: float) -> None:
+        from prometheus_client.mmap_dict import MmapedDict, mmap_key
+
+        self._file = self._file or MmapedDict(str(self._path))  # type: ignore[no-untyped-call]
+        name = metric.exposed_name
+        key = mmap_key(name, name, list(metric.labels), [label], metric.help)
+        self._file.write_value(key, value, time.time())
+
+    def clear(self) -> None:
+        if self._file:
+            self._file.close()
+            self._path.unlink()
+            self._file = None
 
 
 def _create(metric: Metric) -> Any:

@@ -6,8 +6,16 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from sglang_spec.protocol import messages
-from sglang_spec.protocol.messages import Draft, Drafts, ToDrafter, ToTarget, Update
+from sglang_spec.protocol import bounds, messages
+from sglang_spec.protocol.messages import (
+    Draft,
+    Drafts,
+    ToDrafter,
+    ToTarget,
+    Trees,
+    TreeUpdate,
+    Update,
+)
 from sglang_spec.transport.limits import MAX_MESSAGE_GUESSES
 
 In = TypeVar("In")
@@ -32,7 +40,7 @@ def encode(message: ToDrafter | ToTarget) -> bytes:
 
 def decode_to_drafter(data: bytes) -> ToDrafter:
     message: ToDrafter = _decode(_TO_DRAFTER, data)
-    check_total_tokens(message)
+    check_contents(message)
     return message
 
 
@@ -41,6 +49,7 @@ def decode_to_target(data: bytes) -> ToTarget:
         drafts = getattr(_decode(_OUTLINE, data), "drafts", ())
         check_total_guesses(sum(len(draft.guesses) for draft in drafts))
     message: ToTarget = _decode(_TO_TARGET, data)
+    check_contents(message)
     return message
 
 
@@ -49,7 +58,15 @@ def check_size(data: bytes) -> None:
         raise MalformedError("too many bytes")
 
 
-def check_total_tokens(message: ToDrafter) -> None:
+def check_contents(message: ToDrafter | ToTarget) -> None:
+    """The bounds that no field's type states."""
+    try:
+        if isinstance(message, TreeUpdate):
+            bounds.check_update(message)
+        elif isinstance(message, Trees):
+            bounds.check_trees(message)
+    except ValueError as error:
+        raise MalformedError(str(error)) from None
     if isinstance(message, Update):
         total = sum(len(item.tokens) for item in message.opens)
         if total + sum([len(ask.tokens) for ask in message.asks]) > messages.MAX_TOKENS:
@@ -88,7 +105,7 @@ _TO_TARGET = msgspec.msgpack.Decoder(ToTarget)
 # Building a million empty guesses would hold the scheduler for seconds; counting them does not.
 _DRAFT_OUTLINE = _outline(Draft, "guesses", _Skipped, messages.MAX_GUESSES)
 _OUTLINE = msgspec.msgpack.Decoder(
-    _outline(Drafts, "drafts", _DRAFT_OUTLINE, messages.MAX_REQUESTS)
+    _outline(Drafts, "drafts", _DRAFT_OUTLINE, messages.MAX_REQUESTS) | Trees
 )
 
 DRAFTER: Codec[ToDrafter, ToTarget] = Codec(encode, decode_to_drafter)

@@ -8,8 +8,8 @@ import torch
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.parse import Judging
-from sglang_spec.policy.prefixes import Piece
-from sglang_spec.verify.layout import Rows
+from sglang_spec.policy.parse.prefixes import Piece
+from sglang_spec.verify.layout import Layout
 
 _ANSWER, _QUESTION = "ANSWERMARK", "QUESTIONMARK"
 
@@ -57,18 +57,18 @@ def _between_turns(tokenizer: Any) -> tuple[str, str]:
     return closing, opening
 
 
-def rows_of(piece: Piece, suffix: Sequence[int]) -> tuple[Rows, list[int]]:
+def layout_of(piece: Piece, suffix: Sequence[int], context: int) -> tuple[Layout, list[int]]:
     """The draft as a chain, with the suffix branching off at each boundary.
 
     Also returns the rows whose logits `scores_in` needs.
     """
-    tokens, parents = list(piece.chain), list(range(-1, len(piece.chain) - 1))
+    tokens, parents = list(piece.chain), [0, *range(len(piece.chain) - 1)]
     read = list(range(len(piece.following)))
     for place in piece.asked:
         parents += [place, *range(len(tokens), len(tokens) + len(suffix) - 1)]
         tokens += suffix
         read.append(len(tokens) - 1)
-    return Rows(tokens, parents), read
+    return Layout.of([(tokens, parents)], [context]), read
 
 
 def scores_in(

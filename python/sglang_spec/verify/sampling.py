@@ -7,12 +7,15 @@ so tends to draw the same token; yet nothing that it sends can change the target
 
 import torch
 
+from sglang_spec.verify.device import is_asynchronous
+
 # The constants of SplitMix64, as signed integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _FIRST = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND = 0x94D049BB133111EB - 2**64
 # Nearly every nucleus is smaller than this, and a full sort costs a CPU ten times as much.
 _LIKELY_NUCLEUS = 256
+_NOISE_AT_ONCE = 2**24
 
 
 def _shift(x: torch.Tensor, bits: int) -> torch.Tensor:
@@ -47,9 +50,9 @@ def restrict(
     probs: torch.Tensor, top_ks: torch.Tensor, top_ps: torch.Tensor, min_ps: torch.Tensor
 ) -> torch.Tensor:
     """Zeroes what the filters exclude from probs [rows, vocabulary]. Equal values fare alike."""
-    size = probs.shape[1]
+    size, looks = probs.shape[1], not is_asynchronous(probs.device)
     limited = (top_ks < size) | (top_ps < 1)
-    for width in (min(_LIKELY_NUCLEUS, size), size) if probs.is_cpu else (size,):
+    for width in (min(_LIKELY_NUCLEUS, size), size) if looks else (size,):
         ranked = probs.topk(width).values
         keep = kept(ranked, top_ks, top_ps)
         if width == size or not (keep[:, -1] & limited).any():
@@ -63,6 +66,6 @@ def draw(weights: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor) ->
     """One token for each row of weights [rows, vocabulary], which need not sum to 1."""
     tokens = torch.arange(weights.shape[1], device=weights.device)
     # On a CPU a row's noise fits the cache; on a GPU this bounds the memory.
-    step = 1 if weights.is_cpu else 128
+    step = _NOISE_AT_ONCE // len(tokens) + 1 if is_asynchronous(weights.device) else 1
     parts = zip(weights.split(step), seeds.split(step), positions.split(step), strict=True)
     return torch.cat([(w / noise(s, p, tokens)).argmax(1) for w, s, p in parts])

@@ -11,7 +11,7 @@ from sglang_spec.cli.generate import Request, generate, open_session
 from sglang_spec.cli.load import together
 from sglang_spec.cli.terminal import progress
 from sglang_spec.config.parse import FIELD, Score
-from sglang_spec.policy.prefixes import longest
+from sglang_spec.policy.parse.prefixes import longest
 
 _TRIES = 3
 _PASSING = ("no_drafter", "drafter_lost", "drafter_slow", "kv_full", "paused")

@@ -38,9 +38,10 @@ class Block {
   Block(const Op& op, const Step& step, const Span& span, int64_t span_top, int64_t first,
         int64_t tokens, int64_t first_head, int64_t heads)
       : op_(op), span_(span), slots_(step.table.at<int32_t>(span.table_row)),
-        mask_(span.mask < 0 ? nullptr : step.masks + span.mask), top_(span_top + first),
-        first_(first), first_head_(first_head), heads_(heads), group_(op.heads / op.kv_heads),
-        rows_(tokens * group_), words_(op.k / F::kPer), keys_(span.prefix + first + tokens),
+        mask_(span.mask < 0 ? nullptr : step.masks.at<uint8_t>(span.mask + first)),
+        mask_stride_(step.masks.stride), top_(span_top + first),
+        first_(span.earlier + first), first_head_(first_head), heads_(heads), group_(op.heads / op.kv_heads),
+        rows_(tokens * group_), words_(op.k / F::kPer), keys_(span.prefix + first_ + tokens),
         stride_((keys_ + kPanel - 1) / kPanel * kPanel + kLanes),
         scores_(scratch<float, struct Scores>(heads * rows_ * (stride_ + 1))),
         totals_(scores_ + heads * rows_ * stride_) {}
@@ -64,14 +65,14 @@ class Block {
   // Whether a mask hides the whole panel at `key` from every token, as PARSE's mostly does.
   bool is_hidden(int64_t key) const {
     if (!mask_ || key < span_.prefix) return false;
-    const uint8_t* sees = mask_ + first_ * span_.count + key - span_.prefix;
-    for (int64_t t = 0; t < rows_ / group_; t++, sees += span_.count) {
+    const uint8_t* sees = mask_ + key - span_.prefix;
+    for (int64_t t = 0; t < rows_ / group_; t++, sees += mask_stride_) {
       if (memchr(sees, 1, std::min<int64_t>(kPanel, keys_ - key))) return false;
     }
     return true;
   }
 
-  // The stretches of new tokens that `token` sees, each as its start and its length.
+  // The stretches after the prefix that `token` sees, each as its start and its length.
   const auto& stretches(int64_t token) const {
     thread_local std::vector<std::pair<int64_t, int64_t>> found;
     found.clear();
@@ -79,7 +80,7 @@ class Block {
       found.emplace_back(0, token + 1);
       return found;
     }
-    const uint8_t* sees = mask_ + token * span_.count;
+    const uint8_t* sees = mask_ + (token - first_) * mask_stride_;
     auto next = [&](int value, int64_t from) -> int64_t {
       const void* at = memchr(sees + from, value, token + 1 - from);
       return at ? static_cast<const uint8_t*>(at) - sees : token + 1;
@@ -208,7 +209,7 @@ class Block {
   const Span& span_;
   const int32_t* slots_;
   const uint8_t* mask_;
-  const int64_t top_, first_, first_head_, heads_, group_, rows_, words_, keys_, stride_;
+  const int64_t mask_stride_, top_, first_, first_head_, heads_, group_, rows_, words_, keys_, stride_;
   float *scores_, *totals_;
 };
 
@@ -224,7 +225,7 @@ void attend(const Op& op, const Step& step) {
   const int64_t group = op.heads / op.kv_heads, width = op.kv_heads * op.k;
   int64_t top = 0;
   for (const Span* span = step.spans; span < step.spans + step.span_count; top += span++->count) {
-    const int32_t* slots = step.table.at<int32_t>(span->table_row) + span->prefix;
+    const int32_t* slots = step.table.at<int32_t>(span->table_row) + span->prefix + span->earlier;
     for (int64_t i = 0; op.a.base && i < span->count; i++) {
       std::copy_n(op.a.at<T>(top + i), width, op.w.at<T>(slots[i]));
       std::copy_n(op.b.at<T>(top + i), width, op.u.at<T>(slots[i]));

@@ -24,10 +24,11 @@ struct Op {
   double scale, cap;
 };
 
-// One request's part of a step. Its keys are slots[0 : prefix + count], the last `count` new.
+// One request's part of a step. Its keys are slots[0 : prefix + earlier + count], the last `count`
+// new. Every token sees the prefix; the mask is over the rest.
 struct Span {
-  int64_t table_row, prefix, count;
-  int64_t mask;  // offset of its count x count mask, or -1 for a causal one
+  int64_t table_row, prefix, earlier, count;
+  int64_t mask;  // the first row of its mask, or -1 for a causal one
 };
 
 struct Step {
@@ -36,5 +37,5 @@ struct Step {
   const Span* spans;
   int64_t span_count;
   Rows table;  // int32 KV slots by request and position
-  const uint8_t* masks;
+  Rows masks;  // a byte for each key after the prefix
 };

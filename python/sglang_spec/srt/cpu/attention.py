@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -9,7 +10,6 @@ from sglang.srt.layers.radix_attention import AttentionType
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.cpu import ops
-from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
 from sglang_spec.srt.cpu.replay import ReplayedBody
 
 
@@ -29,21 +29,19 @@ class CpuAttention(AttentionBackend):
         ReplayedBody.install(runner, lambda: self.step)
 
     def init_forward_metadata(self, batch: Any) -> None:
-        table, rows = self.req_to_token_pool.req_to_token, batch.req_pool_indices.tolist()
-        lengths = batch.seq_lens.tolist()
-        if batch.forward_mode.is_target_verify() and not hasattr(batch.spec_info, "layout"):
-            width = batch.spec_info.draft_token_num  # of SGLang's own NGRAM
-            masks = list(batch.spec_info.custom_mask.view(-1, width, width).numpy())
-            self.step = ops.AttentionStep(table, rows, lengths, [width] * len(rows), masks)
-            return
-        if batch.forward_mode.is_target_verify():
-            layout = batch.spec_info.layout
-            rows, lengths = rows[: len(layout.counts)], layout.contexts
-            self.step = ops.AttentionStep(table, rows, lengths, layout.counts, layout.tree_masks())
-            return
-        counts = batch.extend_seq_lens_cpu if batch.forward_mode.is_extend() else [1] * len(rows)
-        prefixes = [length - count for length, count in zip(lengths, counts, strict=True)]
-        self.step = ops.AttentionStep(table, rows, prefixes, counts)
+        table, info = self.req_to_token_pool.req_to_token, batch.spec_info
+        rows, cached, masks = batch.req_pool_indices.numpy(), batch.seq_lens.numpy(), None
+        if not batch.forward_mode.is_target_verify():
+            extends = batch.forward_mode.is_extend()
+            counts = np.array(batch.extend_seq_lens_cpu) if extends else np.ones_like(rows)
+            cached = cached - counts
+        elif hasattr(info, "seen"):
+            counts, masks = info.counts, info.seen
+            rows, cached = rows[: len(counts)], cached[: len(counts)]  # DP attention pads them
+        else:  # of SGLang's own NGRAM
+            counts = np.full_like(rows, info.draft_token_num)
+            masks = info.custom_mask.view(len(rows), info.draft_token_num, -1)
+        self.step = ops.AttentionStep(table, rows, cached, counts, masks)
 
     def forward_extend(
         self,
@@ -85,5 +83,5 @@ class CpuAttention(AttentionBackend):
         return False
 
 
-def register() -> None:
-    register_attention_backend(ATTENTION_BACKEND)(CpuAttention)
+def register(name: str) -> None:
+    register_attention_backend(name)(CpuAttention)

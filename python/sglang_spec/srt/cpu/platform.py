@@ -8,6 +8,7 @@ from sglang.srt.platforms.interface import PlatformCapabilities
 
 from sglang_spec.cpu.native import library
 from sglang_spec.srt.cpu import footprint
+from sglang_spec.verify.device import is_asynchronous
 
 ATTENTION_BACKEND = "sglang_spec_cpu"
 # SGLang would take nearly all of RAM, but a CPU is shared, and too slow to fill much of a pool.
@@ -31,8 +32,8 @@ class CpuPlatform(CpuSRTPlatform):
         if args.attention_backend in ("intel_amx", "torch_native"):
             ours = model.attention_arch == AttentionArch.MHA and not model.is_encoder_decoder
             args.attention_backend = ATTENTION_BACKEND if ours else "torch_native"
-        # There is no device to overlap the scheduler with.
-        args.disable_overlap_schedule = True
+        if not is_asynchronous("cpu"):  # there is no device to overlap the scheduler with
+            args.disable_overlap_schedule = True
         args.disable_hybrid_swa_memory = True
         args.sleep_on_idle = True
         if args.chunked_prefill_size is None:
@@ -53,7 +54,7 @@ class CpuPlatform(CpuSRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang_spec.srt.cpu import attention, layers
 
-        attention.register()
+        attention.register(ATTENTION_BACKEND)
         layers.adopt(model)
         footprint.shrink()
 

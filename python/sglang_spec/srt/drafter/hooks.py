@@ -4,7 +4,22 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.runtime_context import get_server_args
+
+from sglang_spec.protocol.messages import MAX_NODES
+from sglang_spec.srt.options import options_of
+
 Original = Callable[..., Any]
+
+
+def add_draft_rows(
+    original: Original, pool: Any, size: int, max_context_len: int, *args: Any, **kwargs: Any
+) -> None:
+    """The table gets a row for each draft request, after those that SGLang hands out."""
+    rows = options_of(get_server_args()).max_batch_size
+    original(pool, size + rows, max_context_len + MAX_NODES, *args, **kwargs)
+    pool.size, pool._alloc_size, pool.max_context_len = size, size + 1, max_context_len
+    pool.clear()
 
 
 def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:

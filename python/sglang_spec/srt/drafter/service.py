@@ -4,197 +4,296 @@ With several ranks, all of them run this code on the leader's messages and the l
 and so take the same steps.
 """
 
+import contextlib
+import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
+from sglang.srt.utils.common import async_d2h
+
+from sglang_spec.config import limits
 from sglang_spec.config.options import Options
-from sglang_spec.policy.priority import Priority
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.drafter.passes import DraftPass, PassResult
+from sglang_spec.policy.drafter.scheduler import DraftScheduler, Work
+from sglang_spec.policy.drafter.tenant_budget import TenantBudget
 from sglang_spec.policy.stats import Stats
-from sglang_spec.policy.steps import Steps, shared_prefix
-from sglang_spec.protocol.guesses import Candidates
-from sglang_spec.protocol.host import Capacity, Host
 from sglang_spec.protocol.messages import MAX_PATH
+from sglang_spec.protocol.sessions import Capacity, DraftSessions
+from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.drafter import tenants
-from sglang_spec.srt.drafter.engine import Engine, Job
+from sglang_spec.srt.drafter.network import TargetNetwork
+from sglang_spec.srt.drafter.runner import DraftRunner
 from sglang_spec.srt.drafter.slots import Slots
-from sglang_spec.srt.drafter.targets import Targets
+from sglang_spec.srt.guard import survived
+from sglang_spec.srt.profile import load_or_measure
 from sglang_spec.srt.ranks import Ranks
-from sglang_spec.srt.role import fingerprint_of
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Peer
+from sglang_spec.verify.beam import Beam
 
-BACKLOG_S = 1.0  # of prefill that one target may have queued
-FIRST_BACKLOG = 1024  # tokens, until a prefill has been timed
-TREE_SLOTS = 16  # kept free for each request's drafts
+
+@dataclasses.dataclass
+class _SharedPass:
+    """One that takes its steps inside the users'."""
+
+    work: Work
+    task: DraftPass
+    beam: Beam | None = None
+    copy: tuple[torch.Tensor, Any] | None = (
+        None  # its result on the way here, and an event for that
+    )
+    turns_left: int = 0  # until reading it no longer stalls the users' steps
+    is_stuck: bool = False  # the users' step was not one that it could join
 
 
 class DraftService:
     def __init__(self, scheduler: Any, options: Options) -> None:
         self._scheduler, self._ranks, self._stats = scheduler, Ranks(), Stats()
         runner = scheduler.tp_worker.model_runner
-        self._engine = Engine(runner, coarse=options.draft_weights == "int8")
-        self.slots = Slots(
+        with torch.no_grad():
+            self._runner = DraftRunner(runner, coarse=options.draft_weights == "int8")
+        cost = CostModel(load_or_measure(self._runner, self._ranks, None), self._runner.widths)
+        self._slots = Slots(
             scheduler.tree_cache, scheduler.max_total_num_tokens, options.draft_kv_share
         )
-        context = max(1, min(scheduler.model_config.context_len, self.slots.limit) - MAX_PATH - 1)
-        model = scheduler.model_config.model_path
-        self._host: Host[Peer] = Host(
-            model, fingerprint_of(scheduler.tokenizer), Capacity(0, context, 0, 0)
+        context = max(1, min(scheduler.model_config.context_len, self._slots.limit) - MAX_PATH - 1)
+        self._sessions: DraftSessions[Peer] = DraftSessions(
+            scheduler.model_config.model_path,
+            fingerprint_of(scheduler.tokenizer),
+            Capacity(options.max_batch_size, context, 0, 0),
         )
-        self._steps, self._priority = Steps(self._host), Priority(options)
+        self._reqs, self._lag = self._sessions.reqs, int(scheduler.enable_overlap)
+        self._budget = TenantBudget(options, lag=2 * self._lag)
+        self._drafts = DraftScheduler(self._sessions, cost, self._budget, self._runner.device)
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
-        self._targets = Targets(options, self._host, self._ranks, self._stats, self._telemetry)
-        self._demand = 0
-        self._has_work = False
-        self._left_at = 0.0
-        self._tenant_step: tuple[int, bool] | None = None
+        self._network = TargetNetwork(options, self._sessions, self._ranks, self._telemetry)
+        self._shared: _SharedPass | None = None
+        self._decoded: int | None = None  # the size of the users' last step
+        self._joined_s = 0.0
         runner.spectre = self
 
     @property
     def options(self) -> Options:
-        return self._priority.options
+        return self._budget.options
 
     @options.setter
     def options(self, options: Options) -> None:
-        self._priority.options = options
+        self._budget.options = options
 
     def turn(self) -> None:
-        priority, users = self._priority, tenants.active_requests(self._scheduler)
-        now = self._now()
-        if self._tenant_step is not None:
-            priority.note_tenant_step(now - self._left_at, *self._tenant_step)
-        priority.note_turn(now, busy=bool(users))
-        self._demand = tenants.kv_demand(users, self._scheduler.page_size)
-        self._exchange(now)
-        while self._has_work and self._engine.free_rows and priority.may_step_alone():
-            now = self._step_alone(now)
-            self._exchange(now)
-            if not users:
-                break  # the scheduler must look for arrivals
-        if self._telemetry.is_due(now):
+        users, budget = tenants.active_requests(self._scheduler), self._budget
+        now, joined_s = self._ranks.share((time.monotonic(), self._joined_s))
+        if joined_s:
+            budget.note_work(joined_s)
+        budget.note_turn(now, bool(users), self._decoded)
+        self._decoded, self._joined_s = None, 0.0
+        with survived(self._stats, lambda: self.flush("error")):
+            if self._serve(users, now):
+                budget.note_work(self._now() - now)
+
+    def _serve(self, users: set[Any], now: float) -> bool:
+        """Returns whether there was anything to do."""
+        is_due, worked = self._telemetry.is_due(now), self._yield_to(users, now)
+        if self._shared:
+            if not self._shared_is_over():
+                return worked
+            self._finish_shared(now)
+            worked = True
+        # Even reading costs the users time, so it too waits for credit, but never for long.
+        if is_due or self._budget.has_credit or not users:
+            worked |= self._receive(now, is_due)
+        if self._drafts.has_work and (work := self._plan(users, now)):
+            worked = True
+            if work.shared and isinstance(work.task, DraftPass):
+                self._shared = _SharedPass(work, work.task)
+            else:
+                self._run_alone(work, now)
+        elif worked or is_due:
+            self._send(now)
+        if is_due:
             self._telemetry.export(now, self.options, self._summarize())
-        self._left_at, self._tenant_step = self._now(), None
-        priority.spend(self._left_at - now)
-
-    def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
-        """A step of the server's own users, which draft rows may join."""
-        decoded = batch.batch_size if batch.forward_mode.is_decode() else 0
-        jobs: list[Job] = []
-        if self._has_work and self._engine.can_join(batch):
-            # Each token is a request to the runner, whose buffers hold only a table's worth.
-            rows = min(self._priority.shared_rows(decoded), self._engine.free_rows)
-            jobs = self._plan(rows, self._engine.cheap_rows - decoded, chunk=rows)
-        self._tenant_step = decoded, bool(jobs)
-        if not jobs:
-            return forward(batch)
-        output, guesses = self._engine.join(jobs, batch, forward)
-        self._finish(jobs, guesses, "shared")
-        return output
-
-    def flush(self) -> None:
-        self._host.drop_all("flush")
-        self._release()
+        return worked
 
     def _now(self) -> float:
         return self._ranks.share(time.monotonic())
 
-    def _exchange(self, now: float) -> None:
-        self._update_capacity()
-        self._targets.receive(now)
-        self._host.expire(now)
-        self._share_prefixes()
-        self._release()
-        self._make_room()
-        self._has_work = self._steps.refresh()
-        self._targets.send(now)
-
-    def _update_capacity(self) -> None:
-        capacity, priority = self._host.capacity, self._priority
+    def _yield_to(self, users: set[Any], now: float) -> bool:
+        """Drafts give way to the owner, to the users' requests, and to each other."""
+        sessions, slots = self._sessions, self._slots
         paused = self.options.state == "paused" or tenants.is_suspended(self._scheduler)
-        if paused or priority.is_saturated:
-            self._host.drop_all("paused" if paused else "tenants")
-        capacity.requests = 0 if paused or priority.is_saturated else self.options.max_batch_size
-        capacity.backlog = (
-            int(BACKLOG_S / priority.prefill_s) + 1 if priority.prefill_s else FIRST_BACKLOG
-        )
-        capacity.tokens = self.slots.available(self._demand) - TREE_SLOTS * self._host.held()
-        capacity.step_s, capacity.prefill_s = priority.expected_step_s, priority.prefill_s
+        changed = paused == bool(sessions.capacity.requests)
+        sessions.capacity.requests = 0 if paused else self.options.max_batch_size
+        if paused and changed:
+            self.flush("paused")
+        if changed:
+            for session in sessions.sessions.values():
+                session.owed_reply = True
+        if slots.held:
+            slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
+            if slots.unreserved() < 0 or not len(self._reqs):
+                slots.give_back()
+        while len(self._reqs) and slots.held and (slots.unreserved() < 0 or not slots.available()):
+            if self._shared and slots.unreserved() >= 0:
+                break  # the pass will free some
+            self._abandon_shared()
+            largest = int(np.where(self._reqs.account >= 0, self._reqs.cached, -1).argmax())
+            sessions.drop([largest], "tenants" if slots.unreserved() < 0 else "memory")
+            slots.release(self._reqs.released)
+            slots.give_back()
+            self._drafts.note_limit("kv", now)
+            changed = True
+        return changed
 
-    def _share_prefixes(self) -> None:
-        for session, replica in self._host.replicas():
-            if not replica.slots:
-                replica.slots = shared_prefix(session, replica)
-                self.slots.share(replica.slots)
+    def _receive(self, now: float, is_due: bool) -> bool:
+        if events := self._network.poll():
+            self._describe(now)
+            refused = self._sessions.refusals["memory"]
+            self._network.deliver(events, now)
+            if self._sessions.refusals["memory"] > refused:
+                self._drafts.note_limit("kv", now)
+            if self._sessions.new_rows:
+                self._slots.share(self._drafts.share_prefixes())
+        if is_due:
+            self._sessions.expire(now)
+        self._drafts.refresh()
+        self._slots.release(self._reqs.released)
+        return bool(events)
 
-    def _make_room(self) -> None:
-        """Drafts give way to the users' requests, and to each other when their share is full."""
-        while self._host.held():
-            crowding = self.slots.reclaimable() < self._demand
-            if not crowding and self.slots.available(self._demand) >= self._host.held():
-                return
-            largest = max(self._host.replicas(), key=lambda pair: len(pair[1].slots))
-            self._host.drop(*largest, "tenants" if crowding else "memory")
-            self._release()
+    def _describe(self, now: float) -> None:
+        if not self._slots.held:
+            users = tenants.active_requests(self._scheduler)
+            self._slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
+        self._drafts.describe(self._slots.available(), now)
 
-    def _release(self) -> None:
-        self.slots.release(self._host.released)
-        self._host.released.clear()
+    def _send(self, now: float) -> None:
+        self._drafts.refresh()
+        self._slots.release(self._reqs.released)
+        self._describe(now)
+        self._network.send(now)
 
-    def _step_alone(self, started_at: float) -> float:
-        cheap = self._engine.cheap_rows
-        jobs = self._plan(max(cheap, self.options.max_batch_size), cheap, self._priority.chunk())
-        prefill = jobs[0][0].is_prefill
-        kind = "prefill" if prefill else "alone"
-        self._finish(jobs, self._engine.run(jobs), kind)
-        now = self._now()
-        self._priority.note_draft_step(now - started_at, len(jobs[0][1]) if prefill else 0)
+    def _plan(self, users: set[Any], now: float) -> Work | None:
+        joinable = tenants.decoding_contexts(self._scheduler) if self._runner.can_join else None
+        if joinable is not None and len(joinable) >= self._runner.device.most_requests:
+            joinable = None
+        if not self._slots.held:
+            self._slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
+        return self._drafts.plan(self._slots.available(), self._slots.take, joinable, now)
+
+    @contextlib.contextmanager
+    def _forward_stream(self) -> Iterator[None]:
+        """Where the users' steps run, with which ours share buffers."""
+        scheduler = self._scheduler
+        with scheduler.forward_stream_ctx if self._lag else contextlib.nullcontext():
+            if self._lag:
+                scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+            yield
+
+    def _run_alone(self, work: Work, started_at: float) -> None:
+        task, result = work.task, None
+        with self._forward_stream(), self._runner.precision():
+            if isinstance(task, DraftPass):
+                beam = self._runner.start(self._reqs, task)
+                while not beam.is_finished:
+                    self._runner.step(beam)
+                result = beam.unpack(beam.packed().cpu())
+            else:
+                self._runner.prefill(self._reqs, task)
+        now, kind = self._now(), "alone" if result else "prefill"
         self._stats.count("drafter_seconds", kind, by=now - started_at)
-        return now
+        self._finish(work, result, kind, now - started_at, now)
 
-    def _plan(self, rows: int, spare_rows: int, chunk: int) -> list[Job]:
-        free = self.slots.available(self._demand) if self._engine.free_rows else 0
-        work = self._steps.plan(
-            min(rows, free, self._engine.free_rows), spare_rows, min(chunk, free)
+    def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
+        """A step of the server's own users, which the pass under way joins."""
+        decodes, shared = batch.forward_mode.is_decode(), self._shared
+        self._decoded = batch.batch_size if decodes else 0
+        if shared is None or shared.copy or shared.is_stuck:
+            return forward(batch)
+        fits = batch.batch_size + len(shared.task.rows) <= self._runner.device.most_requests
+        shared.is_stuck, started_at = True, time.monotonic()
+        if decodes and fits and not batch.capture_hidden_mode:
+            with survived(self._stats, lambda: None):  # being stuck, the pass will be given up
+                beam = shared.beam = shared.beam or self._runner.start(self._reqs, shared.task)
+                output = self._runner.step(beam, batch, forward)
+                if beam.is_finished:
+                    shared.copy = async_d2h(beam.packed()), self._scheduler.device_module.Event()
+                    shared.copy[1].record()
+                    shared.turns_left = self._lag
+                shared.is_stuck = False
+                self._joined_s = time.monotonic() - started_at + shared.work.predicted_s
+                return output
+        return forward(batch)
+
+    def _shared_is_over(self) -> bool:
+        assert self._shared is not None
+        shared = self._shared
+        shared.turns_left -= 1
+        return (
+            shared.is_stuck or not self._budget.busy or bool(shared.copy and shared.turns_left < 0)
         )
-        return [(piece, self.slots.take(len(piece.tokens))) for piece in work]
 
-    def _finish(self, jobs: list[Job], guesses: list[Candidates], kind: str) -> None:
-        for (work, slots), candidates in zip(jobs, guesses, strict=True):
-            self._steps.finish(work, slots, candidates)
-            self._stats.count("drafted_rows", self._targets.label(work.session), by=len(slots))
-        self._stats.count("drafter_steps", kind)
+    def _finish_shared(self, now: float) -> None:
+        shared = self._shared
+        if shared and shared.beam and shared.copy:
+            self._shared, (packed, copied) = None, shared.copy
+            copied.synchronize()
+            self._finish(shared.work, shared.beam.unpack(packed), "shared", 0.0, now)
+        self._abandon_shared()
+
+    def _abandon_shared(self) -> None:
+        if shared := self._shared:
+            self._shared = None
+            self._drafts.abandon(shared.work)
+
+    def _finish(
+        self, work: Work, result: PassResult | None, kind: str, seconds: float, now: float
+    ) -> None:
+        task = work.task
+        steps, later = (task.steps, task.width) if isinstance(task, DraftPass) else (1, 0)
+        self._stats.count("drafter_steps", kind, by=steps)
+        self._network.count_rows(task.rows, task.counts + (steps - 1) * later)
+        self._drafts.finish(work, result, seconds, now)
+        self._send(now)
+
+    def flush(self, reason: str = "flush") -> None:
+        self._abandon_shared()
+        self._sessions.drop_all(reason)
+        self._drafts.refresh()
+        self._slots.release(self._reqs.released)
+        self._slots.give_back()
 
     def _summarize(self) -> str:
         """Refreshes the gauges, and returns a line for the log."""
-        stats, priority = self._stats, self._priority
-        states = [
-            "prefill" if replica.unread > 1 else "idle" if replica.done else "drafting"
-            for _, replica in self._host.replicas()
-        ]
+        stats, budget, reqs = self._stats, self._budget, self._reqs
+        reading, held = reqs.length - reqs.cached > 1, reqs.account >= 0
+        states = {"prefill": reading, "drafting": ~reading & ~reqs.done}
+        states["idle"] = held & ~reading & reqs.done
+        stats.gauges |= {("drafter_requests", s): int(rows.sum()) for s, rows in states.items()}
         stats.gauges |= {
-            ("drafter_requests", s): states.count(s) for s in ("prefill", "drafting", "idle")
-        }
-        stats.gauges |= {
-            ("drafter_targets",): len(self._host.sessions),
-            ("drafter_kv_tokens",): self.slots.held,
-            ("tenant_busy_share",): priority.busy_share,
+            ("drafter_targets",): len(self._sessions.sessions),
+            ("drafter_kv_tokens",): self._slots.used,
+            ("tenant_busy_share",): budget.busy_share,
             ("tenant_slowdown_limit",): self.options.tenant_slowdown,
         }
-        stats.counters |= {("refusals", reason): n for reason, n in self._host.refusals.items()}
-        for kind, total in (("own", priority.tenant_s), ("added", priority.taken_s)):
+        stats.counters |= {("refusals", why): n for why, n in self._sessions.refusals.items()}
+        for kind, total in (("own", budget.tenant_s), ("added", budget.taken_s)):
             stats.counters["tenant_seconds", kind] = max(
                 total, stats.counters["tenant_seconds", kind]
             )
         return (
-            f"targets: {len(self._host.sessions)}, requests: {len(states)}, "
-            f"draft KV: {self.slots.held}/{self.slots.limit}"
+            f"targets: {len(self._sessions.sessions)}, requests: {len(reqs)}, "
+            f"draft KV: {self._slots.used}/{self._slots.limit}"
         )
 
     def wakers(self) -> list[Any] | None:
-        return None if self._has_work else self._targets.wakers()
+        return None if self._drafts.has_work or self._shared else self._network.wakers()
 
     def status(self) -> dict[str, Any]:
         self._summarize()
-        extras = {"targets": self._targets.describe(), "kv_tokens": self.slots.held}
-        return self._telemetry.status(self.options) | extras
+        capacity = self._sessions.capacity
+        limit = limits.describe("paused" if self.options.state == "paused" else capacity.limit)
+        extras = {"kv_tokens": self._slots.held, "limit": limit}
+        return self._telemetry.status(self.options) | self._network.status() | extras

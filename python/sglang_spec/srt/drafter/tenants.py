@@ -3,6 +3,10 @@
 import itertools
 from typing import Any
 
+import numpy as np
+
+from sglang_spec.protocol.arrays import Array
+
 # Like SGLang's own admission, count on no more of an answer than this.
 _LONGEST_ANSWER = 4096
 
@@ -13,6 +17,16 @@ def active_requests(scheduler: Any) -> set[Any]:
     chunked = [scheduler.chunked_req] if scheduler.chunked_req is not None else []
     waiting = scheduler.waiting_queue[: scheduler.max_running_requests]
     return {req for req in itertools.chain(running, chunked, waiting) if not req.finished()}
+
+
+def decoding_contexts(scheduler: Any) -> Array | None:
+    """Of the requests in the next step, if that is likely to be a decode step."""
+    batch = scheduler.running_batch
+    admits = scheduler.waiting_queue and not batch.batch_is_full
+    if batch.is_empty() or admits or scheduler.chunked_req is not None:
+        return None
+    contexts: Array = np.asarray(batch.seq_lens_cpu)
+    return contexts
 
 
 def kv_demand(requests: set[Any], page_size: int) -> int:

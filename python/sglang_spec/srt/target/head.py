@@ -1,6 +1,6 @@
 """Serves a DSpark head beside the target's model."""
 
-import time
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
 from sglang_spec.dspark.drafting import Drafting, Text
-from sglang_spec.policy.request import Request
-from sglang_spec.protocol.guesses import Node
+from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.forest import Forest
 
 _PROBES = 64
 _MOST_UNREAD = 64  # tokens
@@ -58,14 +59,23 @@ class HeadServer:
             self._unread.clear()
 
     def draft(
-        self, reqs: list[Any], requests: dict[int, Request], depth: int, floor: float
-    ) -> tuple[list[Node], float]:
-        """For those of the batch's `reqs` whose places are given. Also returns the time taken."""
-        started_at = time.monotonic()
+        self,
+        reqs: list[Any],
+        requests: RequestTable,
+        rows: Array,
+        places: Array,
+        depth: int,
+        floor: float,
+    ) -> Forest:
+        """For the batch's `reqs` at these `places`. `rows` are the batch's in `requests`."""
         self._catch_up()
+        rows, table = rows[places], self._runner.req_to_token_pool.req_to_token
+        cached = requests.length[rows] - 1
         texts = [
-            Text(reqs[i].kv.req_pool_idx, reqs[i].kv.kv_committed_len, r.text[-1], r.sampling)
-            for i, r in requests.items()
+            Text(reqs[place].kv.req_pool_idx, length, anchor, requests.arrived_as[row].sampling)
+            for place, row, length, anchor in zip(
+                places, rows, cached.tolist(), requests.at(rows, cached).tolist(), strict=True
+            )
         ]
-        table = self._runner.req_to_token_pool.req_to_token
-        return self._drafting.draft(table, texts, depth, floor), time.monotonic() - started_at
+        forest = self._drafting.draft(table, texts, depth, floor)
+        return dataclasses.replace(forest, owner=places[forest.owner])

@@ -4,16 +4,40 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.utils.common import require_mlp_sync
-
-from sglang_spec.srt.cpu import platform
 
 Original = Callable[..., Any]
 
 
-def reserve_per_decode(_original: Original) -> int:
-    ragged = platform.is_active() and not require_mlp_sync()
-    return 1 if ragged else int(get_spec().speculative_num_draft_tokens)
+def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any) -> Any:
+    step = result.__dict__.pop("spectre_step")
+    processor.model_worker.settle(step)
+    # SGLang keeps no accounts of a round for a request that it takes for retracted.
+    absent = [
+        req for req, count in zip(batch.reqs, result.accept_lens.tolist(), strict=True) if not count
+    ]
+    hidden = [req for req in absent if not req.is_retracted]
+    for req in hidden:
+        req.is_retracted = True
+    result.cap_lens = result.cap_lens * (result.accept_lens > 0)
+    tokens, count = original(processor, result, batch), 0
+    for req in hidden:
+        req.is_retracted = False
+    for place, kept in step.judged.items():
+        if not ((req := batch.reqs[place]).finished() or req.is_retracted):
+            tokens[place], count = kept, count + len(kept)
+            req.kv.kv_committed_len += len(kept)
+    result.num_correct_drafts += count
+    # The reporter is about to add the whole batch to these.
+    reporter = processor.metrics_reporter
+    reporter.spec_num_accept_tokens -= count
+    reporter.spec_num_correct_drafts -= count - len(absent)
+    reporter.spec_num_forward_ct -= len(absent)
+    return tokens
+
+
+def skip_empty_chunks(original: Original, accumulator: Any, *, req: Any) -> None:
+    if req.finished() or not 0 < req.send_token_offset == len(req.output_ids):
+        original(accumulator, req=req)
 
 
 def correct_meta_info(original: Original, manager: Any, meta: Any, output: Any, index: int) -> None:

@@ -31,14 +31,11 @@ class Recorder:
         self._features[slots] = output.hidden_states[rows].to("cpu", torch.bfloat16)
         self._final[slots] = output.last_hidden_states[rows].to("cpu", torch.bfloat16)
 
-    def save_finished(self, reqs: list[Any], tokens: list[list[int]]) -> None:
-        """`tokens` are those of this round. A request's id names its file, if it is a number."""
-        for req, new in zip(reqs, tokens, strict=True):
-            if req.spectre_verdict[0] and re.fullmatch(r"[0-9]{1,12}", req.rid):
-                self._save(req, new)
-
-    def _save(self, req: Any, last: list[int]) -> None:
-        tokens = torch.tensor([*req.origin_input_ids, *req.output_ids, *last])
+    def save(self, req: Any) -> None:
+        """Call when it has ended. A request's id names its file, if it is a number."""
+        if not re.fullmatch(r"[0-9]{1,12}", req.rid):
+            return
+        tokens = torch.tensor([*req.origin_input_ids, *req.output_ids])
         slots = self._table[req.kv.req_pool_idx, : len(tokens) - 1].long().cpu()
         prompt_length = torch.tensor(len(req.origin_input_ids))
         sample = Sample(tokens, prompt_length, self._features[slots], self._final[slots])

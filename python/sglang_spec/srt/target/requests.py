@@ -3,28 +3,43 @@
 import hashlib
 from typing import Any
 
-from sglang_spec.policy.request import Request
-from sglang_spec.protocol.messages import Sampling
+import msgspec
+import numpy as np
+from sglang.srt.runtime_context import get_exec
+
+from sglang_spec.policy.target.requests import Request
+from sglang_spec.protocol.messages import MAX_COUNT, Sampling
 from sglang_spec.srt.sampler import seed_of
 
 
 def describe(req: Any, secret: bytes) -> Request:
     """`secret` keeps a drafter from learning the cache salts, beyond which ones are equal."""
-    params, prompt = req.sampling_params, list(req.origin_input_ids)
-    sampling = None
-    if params.top_k > 1:
-        temperature = min(max(params.temperature, 1e-6), 1e6)
-        top_k = min(params.top_k, 2**31 - 1)
-        sampling = Sampling(seed_of(req), temperature, top_k, params.top_p, params.min_p)
+    text = np.concatenate((req.origin_input_ids, np.array(req.output_ids, np.int64)))
+    prompt_length, exclusion, sampling = len(req.origin_input_ids), _exclusion(req), None
+    try:
+        sampling = _sampling(req)
+        if not 0 <= text.min() <= text.max() <= MAX_COUNT:
+            raise ValueError("a token is out of range")
+    except (ValueError, TypeError):
+        exclusion = exclusion or "undescribable"
     namespace = repr((req.extra_key, getattr(req, "cache_salt", None))).encode()
     return Request(
-        text=prompt + list(req.output_ids),
-        prompt_length=len(prompt),
-        max_length=len(prompt) + params.max_new_tokens,
+        text.astype(np.int32),
+        prompt_length,
+        max_length=min(prompt_length + req.sampling_params.max_new_tokens, MAX_COUNT),
         sampling=sampling,
         salt=int.from_bytes(hashlib.blake2b(namespace, key=secret, digest_size=7).digest()),
-        exclusion=_exclusion(req),
+        exclusion=exclusion,
     )
+
+
+def _sampling(req: Any) -> Sampling | None:
+    """Held to the protocol's bounds here, for a drafter would end the link over them."""
+    params = req.sampling_params
+    if params.top_k <= 1:
+        return None
+    temperature, top_k = min(max(params.temperature, 1e-6), 1e6), min(params.top_k, MAX_COUNT)
+    return msgspec.convert((seed_of(req), temperature, top_k, params.top_p, params.min_p), Sampling)
 
 
 def _exclusion(req: Any) -> str | None:
@@ -35,5 +50,7 @@ def _exclusion(req: Any) -> str | None:
         "multimodal": req.multimodal_inputs is not None or req.input_embeds is not None,
         "logit_processor": req.custom_logit_processor is not None,
         "routed_experts": req.return_routed_experts,
+        # Its grammars cannot take a token back.
+        "grammar": req.grammar is not None and get_exec().kernel.grammar_backend == "outlines",
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

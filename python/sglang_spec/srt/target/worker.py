@@ -1,106 +1,117 @@
-"""The speculative worker: one round on the target."""
+"""The speculative worker. `_round` is one whole round of the target."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 
+from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.batches import part_of, require_plain_kv
-from sglang_spec.srt.launch import options_of
+from sglang_spec.srt.options import options_of
 from sglang_spec.srt.ranks import Ranks
-from sglang_spec.srt.target.accept import accept
+from sglang_spec.srt.target.coordinator import DraftCoordinator
 from sglang_spec.srt.target.head import HeadServer
-from sglang_spec.srt.target.picker import Picker
+from sglang_spec.srt.target.hidden_states import HiddenStateCapture
 from sglang_spec.srt.target.recorder import Recorder
-from sglang_spec.srt.target.step import Step
-from sglang_spec.srt.target.tap import Tap
-
-if TYPE_CHECKING:
-    from sglang_spec.srt.target.exchange import Exchange
-
-
-class _Verified(NamedTuple):
-    """One request's part of a verify step."""
-
-    start: int
-    size: int
-    path: list[int]
-    tokens: list[int]
-
-
-_SAT_OUT = _Verified(0, 0, [0], [])
+from sglang_spec.srt.target.results import NO_STATE, Progress, StepInFlight
+from sglang_spec.srt.target.runner import VerifyRunner
+from sglang_spec.srt.target.sampler import VerifySampler
+from sglang_spec.verify.accept import Accepted
+from sglang_spec.verify.device import upload
+from sglang_spec.verify.layout import Layout
 
 
 class SpectreWorker(BaseSpecWorker):
-    exchange: "Exchange"  # attached once the scheduler is complete
-    step: Step
+    coordinator: DraftCoordinator  # attached once the scheduler is complete
+    runner: VerifyRunner
 
     def __init__(self, target_worker: Any, server_args: Any, **_launch: Any) -> None:
         super().__init__()
         self._target_worker, self._draft_worker = target_worker, None
         self.model_runner = target_worker.model_runner
-        self.picker = Picker(self.model_runner)
+        self._sampler = VerifySampler(self.model_runner)
         self._options = options_of(server_args)
         self._leads, path = Ranks().is_leader, self._options.dspark_path
         self.head = HeadServer(self.model_runner, path, leader=self._leads) if path else None
         layers = self.head.layers if self.head else self._options.record_layers
-        self.tap = Tap(self.model_runner, layers)
+        self.hidden_states = HiddenStateCapture(self.model_runner, layers)
         self._recorder: Recorder | None = None
 
     def init_attention_backends(self) -> None:
         require_plain_kv(self.model_runner)
-        self.step = Step(self.model_runner)
+        self.runner = VerifyRunner(self.model_runner)
         if self.head and self._leads:
             self.head.reserve()
-            self.tap.sinks.append(self.head)
+            self.hidden_states.sinks.append(self.head)
         if (folder := self._options.record_path) and self._leads:
             self._recorder = Recorder(self.model_runner, folder, len(self._options.record_layers))
-            self.tap.sinks.append(self._recorder)
+            self.hidden_states.sinks.append(self._recorder)
 
-    def forward_batch_generation(self, batch: Any, **_pipeline: Any) -> GenerationBatchResult:
+    def init_cuda_graphs(self) -> None:
+        self.runner.capture()
+
+    def forward_batch_generation(
+        self, batch: Any, grammar_barrier: Callable[[], None] | None = None, **_pipeline: Any
+    ) -> GenerationBatchResult:
+        if batch.forward_mode.is_decode():
+            return self._round(batch, grammar_barrier).result
         if batch.forward_mode.is_idle():
-            idle = self.step.idle(batch)
-            return self.target_worker.forward_batch_generation(None, idle, is_verify=True)
-        if not batch.forward_mode.is_decode():
-            self.exchange.announce(batch)
-            result = self.target_worker.forward_batch_generation(batch)
-            self.tap.after_prefill(batch, result.logits_output)
+            idle = self.runner.idle(batch)
+            result = self.target_worker.forward_batch_generation(None, idle, is_verify=True)
+            result.next_token_ids, result.next_draft_input = torch.zeros(0), NO_STATE
             return result
-
-        judged = self.exchange.judge(batch)
-        active = [index for index in range(len(batch.reqs)) if index not in judged]
-        rounds: list[_Verified]
-        if not active:
-            result, rounds = GenerationBatchResult(LogitsProcessorOutput(None)), []
-        elif judged:
-            result, rounds = self._verify(part := part_of(batch, active))
-            batch.seq_lens[active], batch.seq_lens_cpu[active] = part.seq_lens, part.seq_lens_cpu
-        else:
-            result, rounds = self._verify(batch)
-        by_place = dict(zip(active, rounds, strict=True))
-        _report(result, batch, [by_place.get(i, _SAT_OUT) for i in range(len(batch.reqs))])
-        result.spectre_judged = judged
+        prefill_s = self.coordinator.before_prefill(batch)
+        result = self.target_worker.forward_batch_generation(batch)
+        self.hidden_states.after_prefill(batch, result.logits_output)
+        StepInFlight(batch.reqs, result, {}).ends_at += prefill_s
         return result
 
-    def _verify(self, batch: Any) -> tuple[GenerationBatchResult, list[_Verified]]:
-        layout = self.exchange.collect(batch, self.step.spare_slots(batch))
-        self.step.allocate(batch, layout)
-        self.step.load(batch, layout)
-        result = self.target_worker.forward_batch_generation(batch, is_verify=True)
-        self.step.unpad(batch, layout, result.logits_output)
-        picks = self.picker.picks(batch, layout, result.logits_output.next_token_logits)
-        paths, tokens = map(
-            list, zip(*map(accept, batch.reqs, layout.requests, picks), strict=True)
-        )
-        self.exchange.commit(tokens)
-        self.step.keep(batch, layout, paths)
-        self.tap.after_verify(batch, layout, paths, result.logits_output)
+    def _round(self, whole: Any, grammar_barrier: Callable[[], None] | None) -> StepInFlight:
+        coordinator, last = self.coordinator, self.coordinator.in_flight()
+        judged = coordinator.judge(whole)
+        active = [place for place in range(len(whole.reqs)) if place not in judged]
+        if not active:
+            return StepInFlight.without_rows(whole.reqs, judged)
+        batch = part_of(whole, active) if judged else whole
+
+        # While the device works on the last step: price this one, and take in the drafters' trees.
+        progress = Progress(batch.reqs, last)
+        speculates = coordinator.begin(batch.reqs, progress)
+
+        # The gap: read the last step's tokens, choose the drafts that follow them, and launch.
+        # A round that expects no drafts has no gap, for it can launch without those tokens.
+        drafts = coordinator.choose(batch.reqs, progress) if speculates else None
+        contexts, roots = progress.ends(batch.device)
+        if progress.is_over and self.runner.may_differ:
+            return StepInFlight.without_rows(whole.reqs, judged)
+        layout, on_device = _layout(contexts, roots, drafts)
+        loaded = self.runner.load(batch, layout, progress.allocated, roots=on_device)
+        with coordinator.launching(progress), self.runner.graphs(loaded):
+            result = self.target_worker.forward_batch_generation(batch, is_verify=True)
+
+        # While the device works on this step: settle the last one, and queue this one's accepting.
+        self.settle(last)
+        if grammar_barrier and batch.has_grammar:
+            grammar_barrier()  # for a prefill's tokens
+        logits = result.logits_output.next_token_logits[: len(loaded.owners)]
+        accepted = self._sampler.sample(batch, loaded, logits, progress.read())
+        self.runner.keep(batch, layout, accepted)
+        self.hidden_states.after_verify(batch, loaded, accepted, result.logits_output)
+        _report(result, whole, active, layout, accepted)
+        return coordinator.launched(StepInFlight(whole.reqs, result, judged))
+
+    def settle(self, step: StepInFlight | None) -> None:
+        """Call before the next step's tokens are picked, and before SGLang takes this one's."""
+        if step and not step.is_settled:
+            self.coordinator.account(step, step.settle())
+
+    def prepare_for_kv_cache_release(self, req: Any) -> None:
         if self._recorder:
-            self._recorder.save_finished(batch.reqs, tokens)
-        return result, list(map(_Verified, layout.starts, layout.counts, paths, tokens))
+            self._recorder.save(req)
 
     def _refuse_corpus(self, *_args: Any) -> None:
         raise ValueError("External corpora are for --speculative-algorithm NGRAM.")
@@ -108,22 +119,35 @@ class SpectreWorker(BaseSpecWorker):
     add_external_corpus = remove_external_corpus = list_external_corpora = _refuse_corpus
 
 
-def _report(result: Any, batch: Any, rounds: list[_Verified]) -> None:
-    """SGLang reads tokens and logprobs padded to one stride."""
-    tokens = [own.tokens for own in rounds]
-    stride = max(1, *map(len, tokens))
-    padded = torch.tensor([new + [0] * (stride - len(new)) for new in tokens])
-    result.next_token_ids = padded.flatten()
-    result.accept_lens = torch.tensor(list(map(len, tokens)))
-    result.cap_lens = torch.tensor([own.size for own in rounds])
-    result.speculative_output_stride = result.speculative_num_draft_tokens = stride
-    result.grammar_advanced, result.grammar_retained_tokens = True, tokens
+def _layout(
+    contexts: Array, roots: Array | torch.Tensor, drafts: tuple[Array, Array, Array] | None
+) -> tuple[Layout, torch.Tensor | None]:
+    """`drafts` are tokens, parents and counts. Also returns the roots, if the host lacks them."""
+    width = 1 if drafts is None else 1 + drafts[0].shape[1]
+    (tokens, parents), counts = (
+        np.zeros((2, len(contexts), width), np.int64),
+        np.ones_like(contexts),
+    )
+    if drafts is not None:
+        tokens[:, 1:], parents[:, 1:], counts = drafts[0], drafts[1], 1 + drafts[2]
+    if isinstance(roots, torch.Tensor):
+        return Layout(tokens, parents, counts, contexts), roots
+    tokens[:, 0] = roots
+    return Layout(tokens, parents, counts, contexts), None
+
+
+def _report(result: Any, batch: Any, active: list[int], layout: Layout, accepted: Accepted) -> None:
+    """SGLang reads tokens and logprobs padded to one stride, for every request of the batch."""
+    sizes, tokens, counts, rows = layout.counts, accepted.tokens, accepted.counts, accepted.rows
+    if len(active) < len(batch.reqs):  # what the others get here is not read
+        places = np.zeros(len(batch.reqs), np.int64)
+        places[active] = np.arange(len(active))
+        (index,) = upload((places,), batch.device)
+        sizes, tokens, counts, rows = sizes[places], tokens[index], counts[index], rows[index]
+    result.next_token_ids, result.accept_lens = tokens.flatten(), counts
+    result.cap_lens, result.grammar_advanced = torch.from_numpy(sizes), True
+    result.speculative_output_stride = result.speculative_num_draft_tokens = tokens.shape[1]
     if batch.return_logprob:
-        rows = [
-            own.start + own.path[min(place, len(own.path) - 1)]
-            for own in rounds
-            for place in range(stride)
-        ]
         output = result.logits_output
-        output.next_token_logits = output.next_token_logits[rows]
-        compute_spec_logprobs(batch, output, padded.flatten().to(batch.device), chain_stride=stride)
+        output.next_token_logits = output.next_token_logits[rows.flatten()]
+        compute_spec_logprobs(batch, output, result.next_token_ids, chain_stride=tokens.shape[1])

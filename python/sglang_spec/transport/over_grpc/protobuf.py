@@ -80,14 +80,18 @@ class _Envelope:
             body = getattr(envelope, field)
             _check_counts(field, body, len(data))
             array = self._to_array[field](body)
-            return msgspec.convert(array, self._structs[field])
+            message = msgspec.convert(array, self._structs[field])
         except (DecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
             raise MalformedError(str(error)) from None
+        codec.check_contents(message)
+        return message
 
 
 def _check_counts(field: str, body: Any, size: int) -> None:
     """Two bytes make an empty item, so a message could ask for millions of Python objects."""
-    lists = {"update": ("opens", "asks"), "drafts": ("drafts",)}.get(field, ())
+    lists = {"update": ("opens", "asks"), "treeupdate": ("opens",), "drafts": ("drafts",)}.get(
+        field, ()
+    )
     if any(len(getattr(body, name)) > MAX_REQUESTS for name in lists):
         raise MalformedError("too many requests")
     if field == "drafts" and size > 2 * MAX_MESSAGE_GUESSES:
@@ -97,12 +101,5 @@ def _check_counts(field: str, body: Any, size: int) -> None:
 _TO_DRAFTER = _Envelope("ToDrafter", ToDrafter)
 _TO_TARGET = _Envelope("ToTarget", ToTarget)
 
-
-def _decode_to_drafter(data: bytes) -> ToDrafter:
-    message: ToDrafter = _TO_DRAFTER.decode(data)
-    codec.check_total_tokens(message)
-    return message
-
-
-DRAFTER: Codec[ToDrafter, ToTarget] = Codec(_TO_TARGET.encode, _decode_to_drafter)
+DRAFTER: Codec[ToDrafter, ToTarget] = Codec(_TO_TARGET.encode, _TO_DRAFTER.decode)
 TARGET: Codec[ToTarget, ToDrafter] = Codec(_TO_DRAFTER.encode, _TO_TARGET.decode)

@@ -1,0 +1,30 @@
+"""What can make drafts scarce, each with the sentence that an operator reads."""
+
+# A drafter names one of these to its targets.
+OF_A_DRAFTER = {
+    "paused": "The drafter is paused, or shutting down. Set its `state` to `on` to resume.",
+    "users": "Drafting has used up what the drafter's own users may lose. Raise "
+    "--spectre-tenant-slowdown on the drafter, or add a drafter.",
+    "kv": "The drafter has no more KV to lend. Raise --spectre-draft-kv-share or "
+    "--max-total-tokens on the drafter, or lower --spectre-prompt-keep on the target.",
+    "cap": "The drafter holds as many requests as its owner allows. Raise "
+    "--spectre-max-batch-size on the drafter, or add a drafter.",
+}
+OF_A_TARGET = {
+    "state": "The target does not use drafts in this state. Set its `state` to `on`.",
+    "no_drafter": "No drafter answers. Check --spectre-drafters, and each drafter's `reason`.",
+    "price": "At this load, verifying a draft token costs the target more than it gains. Lower "
+    "--max-running-requests, or add a target; --spectre-verify-budget full drafts at a loss.",
+    "network": "The round trip to the drafter takes much of a step. Name a nearer drafter in "
+    "--spectre-drafters.",
+    "slow_drafter": "A step of the drafter takes as long as one of the target. Name a smaller "
+    "model, or one on quieter hardware, in --spectre-drafters.",
+    "hit_rate": "The drafter is seldom right about these requests. Name a closer relative of the "
+    "target's model in --spectre-drafters.",
+}
+
+
+def describe(cause: str) -> dict[str, str] | None:
+    """None if nothing limits drafting, or if a peer names a cause that we do not know."""
+    advice = (OF_A_DRAFTER | OF_A_TARGET).get(cause)
+    return {"cause": cause, "advice": advice} if advice else None

@@ -1,0 +1,1 @@
+"""What a target decides: what to ask for, whether to wait, and what to verify."""

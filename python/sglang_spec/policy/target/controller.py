@@ -1,0 +1,243 @@
+"""The target's one controller: what to ask for, whether to wait, and what to verify.
+
+A round is `begin`, the last step's `commit`, `choose` or `review`, `ask_during`, and `account`.
+Only `commit` and `choose` keep the device waiting, and neither has a loop over requests.
+"""
+
+from typing import Protocol
+
+import numpy as np
+
+from sglang_spec.config.options import Options
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.target import calibration, trees, wait
+from sglang_spec.policy.target.budget import Budget, Choice
+from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.head import HeadPolicy, RunHead
+from sglang_spec.policy.target.interference import Interference
+from sglang_spec.policy.target.lookup import Chains, Lookup
+from sglang_spec.policy.target.round import Outcome, Plan, Round
+from sglang_spec.policy.target.round_stats import RoundStats
+from sglang_spec.policy.target.trees import DraftTrees, ModelDrafts, Shape
+from sglang_spec.protocol.arrays import Array
+
+# Trees should be back when this much of a step has passed, so that they are read before it ends.
+DUE_SHARE = 0.85
+_BENEFIT_MEMORY = 0.8
+
+
+class Network(Protocol):
+    """The pool's messages, and the clock."""
+
+    def now(self) -> float: ...
+
+    def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
+        """See `Pool.outgoing`."""
+
+    def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
+        """Returns once something has come. `promptly` is false if messages have lain unread."""
+
+
+class Controller:
+    def __init__(
+        self, options: Options, cost: CostModel, dispatcher: Dispatcher, network: Network
+    ) -> None:
+        self.options, self.cost, self.dispatcher, self._network = options, cost, dispatcher, network
+        self.pool, self.stats = dispatcher.pool, dispatcher.stats
+        self.requests, self._lookup = self.pool.requests, Lookup(self.pool.requests)
+        self._round_stats = RoundStats(cost, self.pool, self.stats)
+        self._switch, self._interference, self._head = wait.Switch(), Interference(), HeadPolicy()
+        self.latest: Round | None = None
+        self._wanted = np.zeros(0, bool)  # its requests that drafters are to draft for
+        self._benefit = np.inf  # tokens that drafts have lately brought a round, or would have
+
+    def prepare(self, rows: Array, company: Array, prefill_s: float) -> None:
+        """Lets drafters read new prompts during the prefill. They will be decoded in `company`."""
+        round_ = self._new_round(rows, self.requests.length[company], rows)
+        wanted = self.dispatcher.assign(round_, self._network.now(), prefill_s)
+        self.dispatcher.ask_now(round_, rows[wanted], ahead=round_.overlaps)
+
+    def begin(self, rows: Array, kv_limits: Array) -> Round:
+        round_ = self.latest = self._new_round(rows, self.requests.length[rows], kv_limits)
+        self.pool.note_round()
+        self._wanted = self.dispatcher.assign(round_, self._network.now())
+        if round_.wants_drafts and round_.options.lookup == "on":
+            self._lookup.index(rows[self.requests.room(rows) > 0])
+        return round_
+
+    def is_worth_a_gap(self, round_: Round) -> bool:
+        """Drafts need the last step's tokens. A plain step can be launched before they exist."""
+        options = round_.options
+        if options.state != "on" or not round_.wants_drafts:
+            return False
+        insists = round_.share is not None or options.mode == "ordinary" or options.dspark_path
+        return bool(insists) or self._benefit > round_.rate * self._round_stats.gap_s
+
+    def listen(self, until: float) -> None:
+        """Takes in trees while the device works, for as long as any are due."""
+        requests, network = self.requests, self._network
+        while ((requests.depth > 0) & ~requests.done).any() and (left := until - network.now()) > 0:
+            network.receive(left)
+
+    def commit(self, rows: Array, tokens: Array, counts: Array) -> None:
+        """tokens: [requests, most], of which the first `counts` are new."""
+        self.requests.append(rows, counts, tokens[np.arange(tokens.shape[1]) < counts[:, None]])
+
+    def choose(self, round_: Round, head: RunHead | None = None) -> Plan:
+        """The drafts to verify, after waiting for those that are worth it."""
+        if round_.options.state != "on" or not round_.wants_drafts:
+            return self.review(round_)
+        shape, chains = self._sources(round_)
+        plan = self._plan(round_, shape, chains)
+        ahead = int(plan.trees.has_model.sum())
+        if round_.options.mode != "parallel":
+            plan = self._wait(plan, shape, chains)
+        if head:
+            plan = self._run_head(plan, shape, chains, head)
+        self._note_benefit(plan.choice.profit - round_.rate * (plan.waited_s or 0.0))
+        return plan._replace(ahead=ahead)
+
+    def review(self, round_: Round) -> Plan:
+        """The drafts that a plain step could have verified. They show when to begin again."""
+        none = np.zeros(len(round_.rows), np.int64)
+        if not round_.wants_drafts:
+            lengths = self.requests.length[round_.rows]
+            return Plan(round_, lengths, DraftTrees.empty(len(none)), Choice(none, 0.0), none)
+        plan = self._plan(round_, *self._sources(round_))
+        seen = None if round_.options.mode == "parallel" else self._outlook(plan)
+        by_waiting = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
+        self._note_benefit(plan.choice.profit + by_waiting)
+        return plan._replace(verified=none, ahead=int(plan.trees.has_model.sum()))
+
+    def ask_during(self, plan: Plan) -> Plan:
+        """Sets the drafters to work on the round after, while the plan's step runs."""
+        round_, requests = plan.round, self.requests
+        step_s = self.cost.time(round_.contexts, plan.verified)
+        self.dispatcher.ask_during(plan, self._wanted)
+        self._network.send(step_s, DUE_SHARE * step_s)
+        # A drafter that is still reading a prompt works on in any case.
+        rows = round_.rows[self._wanted]
+        return plan._replace(shows_interference=bool(len(rows) and requests.is_ready(rows).all()))
+
+    def account(self, plan: Plan, outcome: Outcome) -> None:
+        if not outcome.counts.any():
+            return
+        predicted_s = self.cost.time(plan.round.contexts, plan.verified)
+        for candidates in plan.trees.candidates:
+            candidates.score(outcome.tokens, outcome.counts, self.pool.calibration)
+        self._switch.note_round(outcome.step_s, waited=plan.waited_s is not None)
+        self._note_interference(plan, outcome.step_s, predicted_s)
+        self._round_stats.note(plan, outcome, predicted_s)
+        self.cost.observe(self.cost.rows(plan.verified), predicted_s, outcome.step_s)
+        self.stats.gauges[("rollback_share",)] = self._switch.rollback_share
+        self.stats.gauges[("rollback_threshold",)] = min(self._switch.threshold, 10.0)
+
+    def _new_round(self, rows: Array, contexts: Array, kv_limits: Array) -> Round:
+        options, plain_s = self.options, self.cost.time(contexts, np.zeros_like(contexts))
+        rate = max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
+        budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
+        overlaps, toll = options.mode != "ordinary" or options.state == "shadow", 0.0
+        if (options.mode, options.state) == ("auto", "on"):
+            overlaps = self._interference.in_next_round
+            if not self._interference.pays:
+                links = (drafter.link for drafter in self.pool.drafters.values())
+                row_s = (link.prefill_s + link.step_s / len(contexts) for link in links if link.up)
+                toll = rate * min(row_s, default=0.0)
+        return Round(options, rows, contexts, kv_limits, plain_s, rate, budget, overlaps, toll)
+
+    def _sources(self, round_: Round) -> tuple[Shape, Chains | None]:
+        options, rows, lengths = round_.options, round_.rows, self.requests.length[round_.rows]
+        shape = Shape(
+            lengths,
+            sizes=np.minimum(options.num_draft_tokens - 1, round_.kv_limits - lengths),
+            depths=np.minimum(options.num_steps, self.requests.room(rows)),
+            floor=round_.asking_price / 2,
+            branch=round_.share is None and options.tree == "on",
+        )
+        return shape, self._lookup.propose(rows, shape.depths) if options.lookup == "on" else None
+
+    def _plan(self, round_: Round, shape: Shape, chains: Chains | None) -> Plan:
+        requests, rows = self.requests, round_.rows
+        remote = ModelDrafts(
+            requests.drafts(rows),
+            trees.REMOTE,
+            calibration.DRAFTERS + requests.link[rows],
+            2 * requests.is_sampled[rows] + (requests.skipped[rows] > 0),
+        )
+        grown = trees.grow(remote, chains, shape, self.pool.calibration)
+        choice = round_.budget.choose(grown.survivals, round_.share)
+        return Plan(round_, shape.lengths, grown, choice, choice.counts)
+
+    def _outlook(self, plan: Plan) -> wait.Outlook | None:
+        if not self._wanted.any():
+            return None
+        head_gain = self._head.net_gain(plan.round) if plan.round.options.dspark_path else 0.0
+        return wait.outlook(plan, self._wanted, self.pool, head_gain, self._network.now())
+
+    def _wait(self, plan: Plan, shape: Shape, chains: Chains | None) -> Plan:
+        round_, network = plan.round, self._network
+        if (seen := self._outlook(plan)) is None:
+            return plan
+        full_yield = len(round_.rows) * max(0.1, self._round_stats.accept_length - 1)
+        pays = self._switch.should_wait(seen.gain, round_.rate * seen.wait_s, full_yield)
+        if not (pays or self._must_wait(round_, seen)):
+            return plan
+        started_at = network.now()
+        self.dispatcher.ask_now(round_, round_.rows[seen.awaited])
+        network.send(due_s=seen.wait_s if round_.share is None else 0.0)
+        deadline, in_time = wait.Deadline(plan, started_at), set(seen.drafters)
+        while seen and (pays or self._must_wait(round_, seen)):
+            deadline.move(plan, seen, pays, now := network.now())
+            if now >= deadline.at:
+                self.stats.count("missed_deadlines")
+                for drafter in seen.drafters:
+                    drafter.breaker.note_wait(in_time=False)
+                    in_time.discard(drafter)
+                break
+            messages = self.requests.messages
+            network.receive(deadline.at - now)
+            if self.requests.messages != messages:
+                plan = self._plan(round_, shape, chains)
+            if seen := self._outlook(plan):
+                pays = seen.gain > round_.rate * seen.wait_s
+        for drafter in in_time:
+            drafter.breaker.note_wait(in_time=True)
+        return plan._replace(waited_s=network.now() - started_at)
+
+    def _must_wait(self, round_: Round, seen: wait.Outlook) -> bool:
+        if round_.options.mode == "ordinary":
+            return seen.any_empty or round_.share is not None
+        return seen.any_empty and seen.gain > 0 and self._switch.is_probe_due(seen.wait_s)
+
+    def _run_head(self, plan: Plan, shape: Shape, chains: Chains | None, head: RunHead) -> Plan:
+        """A request takes the head's draft if that is better than the one it has."""
+        round_, price = plan.round, plan.round.asking_price
+        places = self._head.wanted(plan, (shape.depths > 0) & (shape.sizes > 0))
+        if not len(places):
+            return plan
+        started_at = self._network.now()
+        forest = head(places, round_.options.num_steps, price)
+        head_s = self._network.now() - started_at
+        kinds = 2 * self.requests.is_sampled[round_.rows]
+        drafts = ModelDrafts(forest, trees.HEAD, np.full(len(kinds), calibration.HEAD), kinds)
+        grown = trees.grow(drafts, chains, shape, self.pool.calibration)
+        self._head.note(grown.survivals[places], head_s)
+        best = plan.trees.or_else(grown, grown.profits(price) > plan.trees.profits(price))
+        choice = round_.budget.choose(best.survivals, round_.share)
+        return plan._replace(trees=best, choice=choice, verified=choice.counts, head_s=head_s)
+
+    def _note_benefit(self, tokens: float) -> None:
+        """It rises at once and falls slowly, since a gap costs little and a draft brings much."""
+        faded = _BENEFIT_MEMORY * self._benefit if self._benefit < np.inf else 0.0
+        self._benefit = max(tokens, faded)
+
+    def _note_interference(self, plan: Plan, step_s: float, predicted_s: float) -> None:
+        round_, interference = plan.round, self._interference
+        if (round_.options.mode, round_.options.state) != ("auto", "on"):
+            return
+        links = (drafter.link for drafter in self.pool.drafters.values())
+        draft_step_s = max((link.step_s for link in links if link.rows), default=0.0)
+        interference.note_drafting(self._round_stats.accept_length * draft_step_s, predicted_s)
+        overlapped = round_.overlaps if plan.shows_interference else None
+        interference.note_step(overlapped, step_s, predicted_s)
+        self.stats.gauges[("interference",)] = interference.slowdown

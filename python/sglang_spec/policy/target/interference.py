@@ -1,0 +1,61 @@
+"""Whether drafters should work during the verify. One that shares our processor slows it down.
+
+Now and then a round does the opposite of the usual. How far its step then strays from the cost
+model, compared with the steps before it, is the interference.
+"""
+
+import math
+
+# Interference is borne up to what overlapping saves. Less than this is noise, and more than this
+# means a shared core, where it cannot pay.
+LEAST_BORNE, MOST_BORNE = 0.15, 0.3
+OVERLAP_AGAIN = 0.55  # of what is borne; the gap keeps noise from flipping it
+HIDDEN_SHARE = 0.5  # of the drafting, since about every other outcome is foreseen
+# In rounds. Trials come sooner after a change or a doubt, so that a mistake is soon undone.
+FIRST_GAP, LONGEST_GAP = 4, 64
+STALE_AFTER = 1000  # rounds with no trial, as when load leaves no room for drafts
+_WEIGHT = 0.4
+_MOST = 0.5  # that one trial can claim, since a stall may have hit it
+
+
+class Interference:
+    def __init__(self) -> None:
+        self.pays = True
+        self.slowdown = 0.0
+        self._borne = LEAST_BORNE
+        self._usual_error = 0.0
+        self._gap = self._until_trial = FIRST_GAP
+        self._untried = 0
+
+    @property
+    def in_next_round(self) -> bool:
+        return self.pays != (self._until_trial <= 0)
+
+    def note_drafting(self, seconds: float, verify_s: float) -> None:
+        """How long a round's draft takes to make."""
+        self._borne = max(LEAST_BORNE, min(MOST_BORNE, HIDDEN_SHARE * seconds / verify_s))
+
+    def note_step(self, overlapped: bool | None, measured_s: float, predicted_s: float) -> None:
+        """`overlapped` is None for a step that tells nothing, such as one with no draft work."""
+        error = math.log(max(measured_s, 1e-9) / predicted_s)
+        self._untried += 1
+        if overlapped == self.pays:
+            self._usual_error += _WEIGHT * (error - self._usual_error)
+            self._until_trial -= 1
+        elif overlapped is not None:
+            self._note_trial((error - self._usual_error) * (1 if overlapped else -1))
+        elif self._untried > STALE_AFTER:
+            self.slowdown = 0.0
+            self._note_trial(0.0)
+        elif self._until_trial <= 0:
+            self._until_trial = self._gap  # or an unusual round would follow each void one
+
+    def _note_trial(self, interference: float) -> None:
+        self.slowdown += _WEIGHT * (max(-_MOST, min(_MOST, interference)) - self.slowdown)
+        limit = self._borne * (1 if self.pays else OVERLAP_AGAIN)
+        pays = self.slowdown < limit
+        if pays != self.pays:
+            self._usual_error += interference if pays else -interference
+        confirms = (interference < limit) == pays == self.pays
+        self._gap = min(2 * self._gap, LONGEST_GAP) if confirms else FIRST_GAP
+        self.pays, self._until_trial, self._untried = pays, self._gap, 0

@@ -1,0 +1,67 @@
+"""What the target's policies know about its requests."""
+
+import dataclasses
+import zlib
+
+import numpy as np
+
+from sglang_spec.config.metrics import FALLBACKS
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.messages import Sampling
+from sglang_spec.protocol.remote_reqs import RemoteReqs
+
+WINDOW = 32768  # the lookup sees so many of a text's last tokens
+PREFIX = 64  # requests that begin with this many equal tokens go to the same drafter
+NOT_EXCLUDED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A request as it arrives."""
+
+    text: Array  # the prompt, and any output so far
+    prompt_length: int
+    max_length: int
+    sampling: Sampling | None = None
+    salt: int = 0
+    exclusion: str | None = None  # why it gets no drafts at all
+    draft_model: str | None = None  # the only one that may draft for it
+
+
+class RequestTable(RemoteReqs):
+    def __init__(self, capacity: int, vocab_size: int) -> None:
+        super().__init__(capacity, WINDOW, vocab_size)
+        self.arrived_as: dict[int, Request] = {}
+        self.max_length = self.column(0)
+        self.exclusion = self.column(NOT_EXCLUDED)  # a place in `FALLBACKS`
+        self.is_sampled = self.column(False)
+        self.prefix = self.column(-1)  # a checksum
+        self.losses, self.retry_at = self.column(0), self.column(0.0)  # of a drafter
+        self.indexed = self.column(0)  # tokens that the lookup has seen
+
+    def admit(self, request: Request) -> int:
+        row = self.add(request.text)
+        self.arrived_as[row] = request
+        self.is_sampled[row] = request.sampling is not None
+        if request.exclusion:
+            self.exclusion[row] = FALLBACKS.index(request.exclusion)
+        else:
+            self.max_length[row] = request.max_length
+        if len(request.text) > PREFIX:
+            self.prefix[row] = zlib.crc32(request.text[:PREFIX].tobytes())
+        return row
+
+    def remove(self, row: int) -> None:
+        del self.arrived_as[row]
+        super().remove(row)
+
+    def room(self, rows: Array) -> Array:
+        """The most draft tokens that could still be used; the bonus token takes one place."""
+        room: Array = np.maximum(0, self.max_length[rows] - self.length[rows] - 1)
+        return room
+
+    def text(self, row: int) -> list[int]:
+        """An answer that has outgrown the window lacks its start."""
+        first, length = self.arrived_as[row].text, self.length[row]
+        later = np.arange(max(len(first), length - self.window), length)
+        return [*first.tolist(), *self.at(row, later).tolist()]

@@ -1,0 +1,99 @@
+"""On a target: its requests as their drafters know them, and the trees that have come for them."""
+
+import numpy as np
+
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.arrays import Array, ragged
+from sglang_spec.protocol.forest import Forest
+from sglang_spec.protocol.texts import Texts
+
+NO_LINK = -1
+
+
+class RemoteReqs(Texts):
+    """All of a target's links write to the one table."""
+
+    def __init__(self, capacity: int, window: int, vocab_size: int) -> None:
+        super().__init__(capacity, window)
+        self._vocab_size = vocab_size
+        self.link = self.column(NO_LINK)  # its number
+        self.id = self.column(0)  # on that link
+        self.skipped = self.column(0)  # tokens that the drafter's excerpt leaves out
+        self.acknowledged = self.column(0)
+        self.lost = self.column(False)  # by the drafter, or with it
+        # The latest ask. See `messages.Ask`.
+        self.depth, self.outcomes = self.column(0), self.column(0)
+        self.floor, self.branch = self.column(0.0), self.column(False)
+        self.pending_count = self.column(0)
+        self.pending = self.column(0, m.MAX_PENDING)
+        self.pending_parents = self.column(0, m.MAX_PENDING)
+        self.asked_at, self.asked_length = self.column(0.0), self.column(-1)
+        self.unsent = self.column(False)
+        self.done = self.column(False)  # nothing more is coming for it
+        self._tree = self.column(0)  # the number of the message that brought its tree
+        self._tree_length = self.column(0)
+        self.messages = 0  # that brought trees
+        self._forest = Forest.empty()
+        self._brought_by = np.zeros(0, np.int64)  # for each node
+        self._arrived: list[tuple[Array, Array, m.Trees]] = []
+
+    def is_ready(self, rows: Array | int) -> Array:
+        """Whether the drafter has read the prompt, which shows in its first tree."""
+        ready: Array = self._tree[rows] > 0
+        return ready
+
+    def detach(self, rows: Array | int, *, lost: bool) -> None:
+        self.link[rows], self.lost[rows] = NO_LINK, lost
+        self.depth[rows] = self._tree[rows] = self.skipped[rows] = 0
+        self.unsent[rows] = False
+
+    def take_trees(self, rows: Array, trees: Array, message: m.Trees) -> None:
+        """`rows` has the request of each of the message's `trees`, or -1 for one to ignore."""
+        taken = (rows >= 0) & (trees["nodes"] > 0)
+        if taken.any():
+            self.messages += 1
+            self._tree[rows[taken]] = self.messages
+            self._tree_length[rows[taken]] = trees["length"][taken]
+            self._arrived.append((rows, trees["nodes"].astype(np.int64), message))
+
+    def merge(self) -> None:
+        """Call after handing over all that has arrived, so that a flood costs one pass."""
+        if not self._arrived:
+            return
+        old = self._forest
+        parts = [(old.owner, old.parent, old.token, old.confidence, self._brought_by)]
+        for number, arrival in enumerate(self._arrived, self.messages - len(self._arrived) + 1):
+            parts.append(self._columns_of(*arrival, number, sum(len(p[0]) for p in parts)))
+        self._arrived = []
+        owner, parent, token, confidence, numbers = map(np.concatenate, zip(*parts, strict=True))
+        latest = ((owner >= 0) & (numbers == self._tree[owner])).nonzero()[0]
+        kept = Forest(owner, parent, token, confidence, owner).select(latest)
+        self._forest = Forest.at(
+            self._tree_length, kept.owner, kept.parent, kept.token, kept.confidence
+        )
+        self._brought_by = numbers[latest]
+
+    def _columns_of(
+        self, rows: Array, counts: Array, message: m.Trees, number: int, start: int
+    ) -> tuple[Array, Array, Array, Array, Array]:
+        trees, places = ragged(counts)
+        parent = np.frombuffer(message.parents, m.PARENT)
+        token = np.frombuffer(message.tokens, m.TOKEN).astype(np.int64)
+        real = token < self._vocab_size
+        confidence = np.frombuffer(message.confidences, m.CONFIDENCE) * real
+        tops = np.arange(len(trees)) - places
+        # Siblings cannot all be right, so their confidences add up to 1 at most.
+        confidence = confidence / np.bincount(tops + parent, confidence).clip(1)[tops + parent]
+        parent = np.where(parent > 0, start + tops + parent - 1, -1)
+        return rows[trees], parent, token * real, confidence, np.full(len(trees), number)
+
+    def drafts(self, rows: Array) -> Forest:
+        """What still lies ahead of these requests' texts. Its owners are places in `rows`."""
+        forest, places = self._forest, np.full(self.capacity, -1)
+        if not len(forest):
+            return forest
+        places[rows] = np.where(self.is_ready(rows), np.arange(len(rows)), -1)
+        ahead = (forest.position >= self.length[forest.owner]) & (places[forest.owner] >= 0)
+        found = forest.select((ahead & forest.agrees_with(self)).nonzero()[0])
+        found.owner[:] = places[found.owner]
+        return found

@@ -1,0 +1,243 @@
+"""The drafter's side of its conversations with all targets."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol import v1, vocabulary
+from sglang_spec.protocol.arrays import Array, look_up
+from sglang_spec.protocol.draft_reqs import DraftReqs
+
+P = TypeVar("P", bound=Hashable)  # a connection
+MAX_SESSIONS = 1024
+MAX_LEASE_S = 600.0
+HANDSHAKE_LEASE_S = 60.0
+
+
+@dataclasses.dataclass
+class Capacity:
+    """What the drafter can take on now. Its owner keeps this current."""
+
+    requests: int  # over all targets; never more than at first
+    max_context: int
+    backlog: int  # unread prompt tokens, for each account
+    tokens: int  # KV slots that are free for drafts
+    step_s: float = 0.0
+    prefill_s: float = 0.0
+    limit: str = ""
+
+
+@dataclasses.dataclass(eq=False)
+class Session:
+    id: int
+    model: str
+    expires_at: float
+    identity: str  # the credential's name; empty if none is required
+    # The sessions of one credential have one account and one share, so more of them gain nothing.
+    account: int
+    adapter: v1.TargetAdapter | None
+    rows: dict[int, int] = dataclasses.field(default_factory=dict)  # by rising request id
+    lost: list[int] = dataclasses.field(default_factory=list)
+    last_opened: int = -1
+    echo: float = 0.0
+    read_at: float = 0.0
+    owed_reply: bool = False
+
+    def open_rows(self) -> Array:
+        return np.fromiter(self.rows.values(), np.int64, len(self.rows))
+
+
+class DraftSessions(Generic[P]):
+    """One session for each connection. Request ids mean nothing outside their session."""
+
+    def __init__(self, model: str, fingerprint: list[int], capacity: Capacity) -> None:
+        self._model, self._fingerprint, self.capacity = model, fingerprint, capacity
+        self.reqs = DraftReqs(capacity.requests, capacity.max_context)
+        self.sessions: dict[P, Session] = {}
+        self.session_of: dict[int, Session] = {}  # by row
+        self._accounts: dict[int, list[Session]] = {}
+        self.served = np.zeros(MAX_SESSIONS)  # rows computed, by account; the fewest go first
+        self.refusals: collections.Counter[str] = collections.Counter()
+        self.new_rows: list[int] = []  # for the owner to look at
+        self._replies: list[tuple[P, m.ToTarget]] = []
+
+    def receive(self, peer: P, message: m.ToDrafter, now: float, identity: str = "") -> None:
+        """`identity` names the connection's credential. Without one it is its own account."""
+        session = self.sessions.get(peer)
+        if isinstance(message, m.Hello):
+            self._replies.append((peer, self._greet(peer, message, now, identity)))
+        elif session is None or session.id != message.session:
+            self._replies.append((peer, m.Refusal(message.session, "session", "it has ended")))
+        elif isinstance(message, m.TreeUpdate):
+            self._update(session, message, now)
+        elif session.adapter:
+            self._update(session, session.adapter.from_wire(message), now)
+
+    def _greet(self, peer: P, hello: m.Hello, now: float, identity: str) -> m.ToTarget:
+        version = max(set(hello.versions) & set(m.VERSIONS), default=None)
+        if version is None:
+            return self._refuse(hello, "version", f"the drafter speaks {list(m.VERSIONS)}")
+        if not vocabulary.compatible(self._fingerprint, hello.vocabulary):
+            detail = f"{self._model[-200:]} does not tokenize as {hello.model[-200:]} does"
+            return self._refuse(hello, "tokenizer", detail)
+        if peer not in self.sessions or self.sessions[peer].id != hello.session:
+            self.end(peer)
+            if len(self.sessions) >= MAX_SESSIONS:
+                return self._refuse(hello, "full", f"the drafter has {MAX_SESSIONS} targets")
+            account, expires_at = self._account(identity), now + HANDSHAKE_LEASE_S
+            adapter = v1.TargetAdapter() if version == 1 else None
+            session = Session(hello.session, hello.model, expires_at, identity, account, adapter)
+            self.sessions[peer] = session
+            self._accounts.setdefault(account, []).append(session)
+        return m.Welcome(hello.session, version, self._model[-200:], self.capacity.max_context)
+
+    def _account(self, identity: str) -> int:
+        for number, sessions in self._accounts.items():
+            if identity and sessions[0].identity == identity:
+                return number
+        number = min(set(range(len(self._accounts) + 1)) - set(self._accounts))
+        # Level with the others, so that connecting again earns no head start.
+        self.served[number] = min(self.served[list(self._accounts)], default=0.0)
+        return number
+
+    def _refuse(self, hello: m.Hello, reason: str, detail: str) -> m.Refusal:
+        self.refusals[reason] += 1
+        return m.Refusal(hello.session, reason, detail)
+
+    def _update(self, session: Session, update: m.TreeUpdate, now: float) -> None:
+        expires_at = now + min(update.lease_s, MAX_LEASE_S)
+        session.expires_at, session.owed_reply = expires_at, True
+        if update.sent_at >= session.echo:
+            session.echo, session.read_at = update.sent_at, now
+        closed = {session.rows[req] for req in update.closes if req in session.rows}
+        self._release(list(closed))  # first, to make room
+        self._open(session, update.opens, expires_at)
+        if not update.asks:
+            return
+        reqs, asks = self.reqs, np.frombuffer(update.asks, m.ASK)
+        rows = look_up(session.rows, asks["req"].tolist())
+        session.lost += asks["req"][rows < 0].tolist()
+        ends = asks["start"] + asks["tokens"].astype(np.int64)
+        gap = (rows >= 0) & (asks["start"] > reqs.length[rows] + reqs.skipped[rows])
+        full = (ends - reqs.skipped[rows] > self.capacity.max_context) | (ends > m.MAX_COUNT)
+        self.drop(rows[gap].tolist(), "gap")
+        self.drop(rows[(rows >= 0) & full & ~gap].tolist(), "context")
+        rows[gap | full] = -1
+        reqs.expires_at[rows[rows >= 0]] = expires_at
+        reqs.follow(rows, update, now)
+
+    def _open(self, session: Session, opens: list[m.Open], expires_at: float) -> None:
+        shortage = None  # found only once, since finding it looks at every session
+        for opened in opens:
+            # Ids rise, so this is a repeat, or so late that its request was reported lost.
+            if opened.req <= session.last_opened:
+                continue
+            session.last_opened = opened.req
+            fits = 0 < len(opened.tokens) <= min(opened.length, self.capacity.max_context)
+            if fits:
+                shortage = shortage or self._shortage(session, len(opened.tokens))
+            if reason := shortage if fits else "context":
+                self.refusals[reason] += 1
+                session.lost.append(opened.req)
+                continue
+            if len(self.reqs) >= self.capacity.requests:
+                self._evict_for(session.account)
+            row = session.rows[opened.req] = self.reqs.open(opened, session.account, expires_at)
+            self.session_of[row] = session
+            self.new_rows.append(row)
+
+    def _shortage(self, session: Session, tokens: int) -> str | None:
+        if len(session.rows) >= self._rooms()[session]:
+            return "busy"
+        if self._unread(session.account) >= self.capacity.backlog:
+            return "pace"
+        promised = (self.reqs.length - self.reqs.cached).sum()
+        return "memory" if promised + tokens > self.capacity.tokens else None
+
+    def _unread(self, account: int) -> int:
+        return int((self.reqs.length - self.reqs.cached)[self.reqs.account == account].sum())
+
+    def _held(self) -> dict[int, int]:
+        return {n: sum(len(s.rows) for s in sessions) for n, sessions in self._accounts.items()}
+
+    def _rooms(self) -> dict[Session, int]:
+        """All that is free, or else enough to draw level with whoever holds most.
+
+        Accounts level with each other, and sessions with the others of their account.
+        """
+        if self.capacity.requests == 0:
+            return dict.fromkeys(self.sessions.values(), 0)
+        held, rooms = self._held(), {}
+        free, most = self.capacity.requests - len(self.reqs), max(held.values(), default=0)
+        for account, sessions in self._accounts.items():
+            due = max(free, (most - held[account]) // 2)
+            fullest = max(len(session.rows) for session in sessions)
+            for session in sessions:
+                rooms[session] = len(session.rows) + max(due, (fullest - len(session.rows)) // 2)
+        return rooms
+
+    def _evict_for(self, account: int) -> None:
+        held = self._held()
+        greediest = max(held, key=held.__getitem__)
+        sessions = self._accounts[greediest if held[greediest] > held[account] + 1 else account]
+        victim = max(sessions, key=lambda session: len(session.rows))
+        self.drop([next(reversed(victim.rows.values()))], "fairness")
+
+    def drop(self, rows: list[int], reason: str) -> None:
+        for row in rows:
+            self.refusals[reason] += 1
+            self.session_of[row].lost.append(int(self.reqs.id[row]))
+        self._release(rows)
+
+    def drop_all(self, reason: str) -> None:
+        self.drop(list(self.session_of), reason)
+
+    def _release(self, rows: list[int]) -> None:
+        for row in rows:
+            del self.session_of.pop(row).rows[int(self.reqs.id[row])]
+        self.reqs.release(rows)
+
+    def end(self, peer: P) -> None:
+        if session := self.sessions.pop(peer, None):
+            self._release(list(session.rows.values()))
+            self._accounts[session.account].remove(session)
+            if not self._accounts[session.account]:
+                del self._accounts[session.account]
+
+    def expire(self, now: float) -> None:
+        for peer in [peer for peer, s in self.sessions.items() if s.expires_at < now]:
+            self.end(peer)
+        expired = (self.reqs.account >= 0) & (self.reqs.expires_at < now)
+        self.drop(expired.nonzero()[0].tolist(), "lease")
+
+    def outgoing(self, now: float) -> list[tuple[P, m.ToTarget]]:
+        replies, self._replies = self._replies, []
+        reqs, rooms = self.reqs, dict[Session, int]()
+        news = set(map(self.session_of.get, (reqs.unacknowledged | reqs.grown).nonzero()[0]))
+        for peer, session in self.sessions.items():
+            if session in news or session.lost or session.owed_reply:
+                rooms = rooms or self._rooms()
+                replies.append((peer, self._report(session, rooms[session], now)))
+        return replies
+
+    def _report(self, session: Session, room: int, now: float) -> m.ToTarget:
+        lost, session.lost, session.owed_reply = session.lost, [], False
+        credit = max(0, self.capacity.backlog - self._unread(session.account))
+        message = m.Trees(
+            session.id,
+            echo=session.echo,
+            held_s=max(0.0, now - session.read_at),
+            step_s=self.capacity.step_s,
+            prefill_s=self.capacity.prefill_s,
+            room=room,
+            credit=min(math.ceil(credit / len(self._accounts[session.account])), m.MAX_COUNT),
+            limit=self.capacity.limit,
+            lost=lost[: m.MAX_REQUESTS],
+        )
+        self.reqs.report(session.open_rows(), message)
+        return session.adapter.to_wire(message) if session.adapter else message

@@ -1,0 +1,181 @@
+"""Measures what steps cost on this server, or reads that from the last launch."""
+
+import hashlib
+import itertools
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sglang_spec import __version__
+from sglang_spec.policy.cost import FORMAT_VERSION, Profile, read_profile
+from sglang_spec.srt import version
+from sglang_spec.srt.cpu.platform import describe_hardware
+from sglang_spec.srt.cpu.pool import CpuKvPool
+from sglang_spec.srt.options import options_of
+from sglang_spec.srt.ranks import Ranks
+from sglang_spec.verify.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+SMALL_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24)
+REPEATS = 3
+QUICK_S = 0.005
+LONG_CONTEXT = 1024
+Shape = tuple[tuple[int, ...], int]  # rows of each request, and the context of each
+
+
+class StepRunner(Protocol):
+    model_runner: Any
+    width: int  # the most rows of a request
+    widths: tuple[int, ...]  # that it pads requests to, if it does
+
+    def trial(self, layout: Layout, rows: torch.Tensor) -> torch.Tensor: ...
+
+
+def load_or_measure(steps: StepRunner, ranks: Ranks, file: str | None) -> Profile:
+    key = _key(steps)
+    path = Path(file) if file else _default_path(key)
+    profile = ranks.share(_load(path, key) if ranks.is_leader else None)
+    if profile is None:
+        logger.info("sglang-spec: measuring the cost of a step")
+        with torch.no_grad():
+            profile = _Profiler(steps, ranks).measure(key)
+        if ranks.is_leader:
+            _store(path, profile)
+    return profile
+
+
+def _key(steps: StepRunner) -> dict[str, str]:
+    runner = steps.model_runner
+    key = {
+        "model": runner.model_config.model_path,
+        "parameters": sum(p.numel() for p in runner.model.parameters()),
+        "precision": (runner.dtype, runner.model_config.quantization, runner.kv_cache_dtype),
+        "hardware": describe_hardware(),
+        "tp_size": get_parallel().tp_size,
+        "attention": runner.prefill_attention_backend_str,
+        "graphs": getattr(runner.decode_cuda_graph_runner, "capture_bs", None),
+        "width": steps.width,
+        "software": f"sglang {version.installed()}, sglang-spec {__version__}",
+    }
+    if steps.widths:
+        key["widths"] = steps.widths
+    if runner.spec_algorithm.is_none():
+        key["role"] = f"draft, from {options_of(runner.server_args).draft_weights} weights"
+    return {name: str(value) for name, value in key.items()}
+
+
+def _default_path(key: dict[str, str]) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    digest = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]
+    return cache / "sglang-spec" / f"cost-{digest}.json"
+
+
+def _load(path: Path, key: dict[str, str]) -> Profile | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        profile = read_profile(path.read_bytes())
+    except (OSError, ValueError) as error:
+        logger.warning("sglang-spec: cannot use the cost profile %s: %s", path, error)
+        return None
+    if profile.key != key:
+        logger.info("sglang-spec: %s was measured on another set-up", path)
+        return None
+    logger.info("sglang-spec: step costs are from %s", path)
+    return profile
+
+
+def _store(path: Path, profile: Profile) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.{os.getpid()}")
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(profile)))
+        if path.is_file():
+            path.replace(path.with_name(f"{path.name}.old"))
+        partial.replace(path)
+        logger.info("sglang-spec: step costs are in %s", path)
+    except OSError as error:
+        logger.warning("sglang-spec: cannot keep the cost profile: %s", error)
+
+
+class _Profiler:
+    """Runs before any request, so it may use any row of the table and any slot of the pool."""
+
+    def __init__(self, steps: StepRunner, ranks: Ranks) -> None:
+        self._runner, self._step, self._ranks = steps.model_runner, steps, ranks
+        table = self._runner.req_to_token_pool.req_to_token
+        self._most_requests = min(self._runner.req_to_token_pool.size, 512)
+        self._slots = self._runner.max_total_num_tokens
+        limit = min(table.shape[1], self._runner.model_config.context_len, self._slots)
+        self._long = max(1, min(LONG_CONTEXT, limit - self._step.width - 1))
+        self._random = torch.Generator().manual_seed(0)
+
+    def measure(self, key: dict[str, str]) -> Profile:
+        width, widths = self._step.width, self._step.widths
+        pool = self._runner.token_to_kv_pool
+        for buffer in (*pool.k_buffer, *pool.v_buffer) if isinstance(pool, CpuKvPool) else ():
+            buffer[: self._long + width + 1] = 0  # memory that was never written reads too fast
+        self._time(self._spread(2))  # the first pass is slow
+        # Where steps are quick, what a request adds shows above the noise only for many.
+        many = min(64 if self._time(self._spread(1)) < QUICK_S else 8, self._most_requests)
+        # A backend that pads has no use for other sizes than it pads to.
+        sizes = sorted({1, *widths, *range(width, 9 * width, width)}) if widths else SMALL_ROWS
+        rows = [n for n in sizes if n <= width * self._most_requests]
+        probes = [((1,) * many, 1), ((1,), self._long), ((min(8, width),), self._long)]
+        shapes = [
+            *map(self._spread, rows),
+            self._spread(many),
+            self._spread(min(8, width)),
+            *probes,
+        ]
+        samples = [
+            {shape: self._time(shape) for shape in dict.fromkeys(shapes)} for _ in range(REPEATS)
+        ]
+        # Noise only ever adds time. Live steps correct the level, so it is the shape that counts.
+        times = {shape: min(s[shape] for s in samples) for shape in shapes}
+        seconds = [times[self._spread(n)] for n in rows]
+        # A mean cost per row that rises is a kernel's tile, or else noise that hit every sample.
+        for _, i in itertools.product(range(REPEATS), range(1, len(rows))):
+            if seconds[i] / rows[i] > 1.1 * seconds[i - 1] / rows[i - 1]:
+                seconds[i] = min(seconds[i], self._time(self._spread(rows[i])))
+        # Once the step is bound by compute, the curve goes on as a straight line.
+        while 2 * rows[-1] <= width * self._most_requests and seconds[-1] < 4 * seconds[0]:
+            rows.append(2 * rows[-1])
+            seconds.append(min(self._time(self._spread(rows[-1])) for _ in range(2)))
+        spread, one_row, few_rows = (times[probe] for probe in probes)
+        per_request = max(0.0, spread - times[self._spread(many)]) / max(1, many - 1)
+        per_request *= min(widths, default=1) == 1  # else those requests had a whole width each
+        narrow, wide = one_row - seconds[0], few_rows - times[self._spread(min(8, width))]
+        per_pair = max(0.0, wide - narrow) / (min(8, width) - 1) / self._long
+        per_key = max(0.0, narrow / self._long - per_pair)
+        return Profile(FORMAT_VERSION, key, rows, seconds, per_request, per_key, per_pair)
+
+    def _spread(self, rows: int) -> Shape:
+        """So many rows, in as few requests as will hold them."""
+        whole, rest = divmod(rows, self._step.width)
+        return (self._step.width,) * whole + (rest,) * bool(rest), 1
+
+    def _time(self, shape: Shape) -> float:
+        (counts, context), runner = shape, self._runner
+        # Unlike equal tokens, random ones wake as many experts as real ones do.
+        tokens = torch.randint(
+            runner.model_config.vocab_size, (sum(counts),), generator=self._random
+        )
+        chains = [(t.tolist(), [0, *range(len(t) - 1)]) for t in tokens.split(counts)]
+        layout = Layout.of(chains, [context] * len(counts))
+        length = context + self._step.width
+        slots = torch.arange(len(counts) * length).view(-1, length) % self._slots + 1
+        runner.req_to_token_pool.req_to_token[1 : len(counts) + 1, :length] = slots.to(
+            runner.device
+        )
+        start = time.perf_counter()
+        rows = torch.arange(1, len(counts) + 1, device=runner.device)
+        self._step.trial(layout, rows).argmax(1).tolist()
+        return self._ranks.share(time.perf_counter() - start)

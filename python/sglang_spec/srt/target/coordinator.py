@@ -1,0 +1,237 @@
+"""Joins the controller to the scheduler, the other ranks and the clock."""
+
+import contextlib
+import dataclasses
+import functools
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sglang_spec.config.options import Options
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.stats import Stats
+from sglang_spec.policy.target.controller import Controller
+from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.policy.target.round import Outcome, Plan, Round
+from sglang_spec.protocol.arrays import Array, look_up
+from sglang_spec.protocol.messages import VERSIONS, Hello
+from sglang_spec.protocol.vocabulary import fingerprint_of
+from sglang_spec.srt.guard import survived
+from sglang_spec.srt.profile import load_or_measure
+from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.target import kv
+from sglang_spec.srt.target.network import DrafterNetwork
+from sglang_spec.srt.target.parse.runner import ParseRunner
+from sglang_spec.srt.target.requests import describe
+from sglang_spec.srt.target.results import Block, Progress, StepInFlight
+from sglang_spec.srt.telemetry import Telemetry
+from sglang_spec.verify.device import is_asynchronous
+
+# The host stops listening to drafters this long before a step should end, so as not to be late.
+EARLY_SHARE, EARLY_S = 0.05, 0.0005
+BLOCKING_SHARE = 0.25  # of a step. If launching takes longer, drafters are asked beforehand.
+
+
+class DraftCoordinator:
+    """Every rank has one, but only the leader's has drafters, and it decides for all."""
+
+    def __init__(self, scheduler: Any, options: Options) -> None:
+        self._scheduler, self._worker = scheduler, scheduler.draft_worker
+        self._worker.coordinator = self
+        self._ranks, self._secret, self._stats = Ranks(), secrets.token_bytes(16), Stats()
+        runner, config, tokenizer = self._worker.runner, scheduler.model_config, scheduler.tokenizer
+        profile = load_or_measure(runner, Ranks(whole=True), options.cost_profile)
+        # PARSE has a copy of each request, and one that has ended may still be in flight.
+        requests = RequestTable(4 * scheduler.req_to_token_pool.size + 4, config.vocab_size)
+        hello = Hello(0, list(VERSIONS), config.model_path[-200:], fingerprint_of(tokenizer))
+        pool = Pool(requests, hello, seed=secrets.randbits(64))
+        self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
+        self._network = DrafterNetwork(options, pool, self._telemetry, leader=self._ranks.is_leader)
+        dispatcher = Dispatcher(pool, set(tokenizer.all_special_ids), self._stats)
+        cost = CostModel(profile, runner.widths)
+        self._controller = Controller(options, cost, dispatcher, self._network)
+        self.options = options
+        self._parse: ParseRunner | None = None
+        if options.parse != "off":
+            self._parse = ParseRunner(self._worker, tokenizer, self._controller, self._network)
+        self._rows: dict[Any, int] = {}  # in the table, by SGLang's request
+        self._guard = functools.partial(survived, self._stats, self._forget)
+        self._is_asynchronous = is_asynchronous(scheduler.device) and scheduler.enable_overlap
+        self._launch_blocks = True
+        # The round under way.
+        self._round: Round | None = None
+        self._plan: Plan | None = None
+        self._gap_began_at: float | None = None
+        self._started_at = 0.0
+
+    @property
+    def options(self) -> Options:
+        return self._controller.options
+
+    @options.setter
+    def options(self, options: Options) -> None:
+        tree = options.tree if self._worker.runner.takes_trees else "off"
+        self._controller.options = dataclasses.replace(options, tree=tree)
+
+    def in_flight(self) -> StepInFlight | None:
+        queue = self._scheduler.result_queue if self._scheduler.enable_overlap else ()
+        return queue[-1][1].__dict__.get("spectre_step") if queue else None
+
+    def turn(self) -> None:
+        if not self._ranks.is_leader:
+            return
+        idle = self._scheduler.is_fully_idle(ignore_waiting=True)
+        with self._guard():
+            for req in [r for r in self._rows if idle or r.finished_reason or r.is_retracted]:
+                self._controller.dispatcher.release(self._rows.pop(req))
+                if self._parse:
+                    self._parse.queue.drop(req)
+            self._network.receive(promptly=idle)
+            self._network.send()
+            if self._telemetry.is_due(now := time.monotonic()):
+                self._telemetry.export(now, self.options, self._network.summarize())
+
+    def before_prefill(self, batch: Any) -> float:
+        """The drafters read the new prompts meanwhile. Returns how long the prefill should take."""
+        controller = self._controller
+        prefill_s = controller.cost.time([0], [batch.extend_num_tokens])
+        with self._guard():
+            new = [req for req in batch.reqs if req not in self._rows]
+            if new and self._ranks.is_leader:
+                unread = sum(req.seqlen - req.prefix_len for req in new)
+                rows, held = self._admit(new), self._parse.queue if self._parse else ()
+                if len(exact := rows[[req not in held for req in new]]):
+                    company = np.fromiter(self._rows.values(), np.int64)
+                    controller.prepare(exact, company, controller.cost.time([0], [unread]))
+            self._network.send(prefill_s)
+        return prefill_s
+
+    def judge(self, batch: Any) -> dict[int, list[int]]:
+        """The requests that PARSE keeps out of this verify, each with the tokens that it gains."""
+        if self._parse is None:
+            return {}
+        if self._ranks.is_leader:
+            self._admit(batch.reqs)  # a decode server has seen no prefill
+        return self._parse.run(batch, self.options)
+
+    def begin(self, reqs: list[Any], progress: Progress) -> bool:
+        """Returns whether the round is to have a gap, in which it chooses drafts."""
+        controller, speculates = self._controller, False
+        self._round = self._plan = self._gap_began_at = None
+        with self._guard():
+            if self._ranks.is_leader:
+                rows = self._catch_up(reqs, progress.lengths)
+                round_ = self._round = controller.begin(rows, progress.allocated - kv.lag())
+                speculates = not self._is_asynchronous or controller.is_worth_a_gap(round_)
+                if speculates and (last := progress.in_flight) and not self._launch_blocks:
+                    early_s = EARLY_SHARE * (last.ends_at - last.started_at) + EARLY_S
+                    controller.listen(last.ends_at - early_s)
+        return self._ranks.share(speculates)
+
+    def choose(self, reqs: list[Any], progress: Progress) -> tuple[Array, Array, Array] | None:
+        """Each request's draft tokens, their parents and their count. None if there are none."""
+        block, drafts = progress.read(), None
+        self._gap_began_at = time.monotonic()
+        with self._guard():
+            if (round_ := self._round) and not progress.is_over:
+                self._controller.commit(round_.rows, *block)
+                self._network.receive(promptly=False)
+                head, table = self._worker.head, self._controller.requests
+                run_head = head and functools.partial(head.draft, reqs, table, round_.rows)
+                plan = self._plan = self._controller.choose(round_, run_head)
+                if size := plan.verified.max():
+                    trees = plan.trees
+                    drafts = trees.tokens[:, :size], trees.parents[:, :size], plan.verified
+        return self._ranks.share(drafts)
+
+    @contextlib.contextmanager
+    def launching(self, progress: Progress) -> Iterator[None]:
+        """Around the forward pass. The drafters go on to the round after."""
+        asks_first = self._plan is not None and self._launch_blocks
+        if asks_first:
+            self._ask_during()
+        before = time.monotonic()
+        yield
+        self._started_at = after = time.monotonic()
+        if self._round:
+            self._launch_blocks = after - before > BLOCKING_SHARE * self._round.plain_s
+            self._started_at = before if self._launch_blocks else after
+        if self._plan is None:
+            block = progress.read()
+            if progress.in_flight and not self._launch_blocks:
+                self._started_at = max(after, progress.in_flight.ends_at)
+            with self._guard():
+                if self._round:
+                    self._controller.commit(self._round.rows, *block)
+                    self._network.receive(promptly=False)
+                    self._plan = self._controller.review(self._round)
+        if not asks_first:
+            self._ask_during()
+
+    def _ask_during(self) -> None:
+        with self._guard():
+            self._plan = self._plan and self._controller.ask_during(self._plan)
+
+    def launched(self, step: StepInFlight) -> StepInFlight:
+        if plan := self._plan:
+            step.plan, step.started_at = plan, self._started_at
+            step.ends_at = step.started_at + self._controller.cost.time(
+                plan.round.contexts, plan.verified
+            )
+            if self._gap_began_at is not None:
+                others_s = (plan.waited_s or 0.0) + plan.head_s
+                step.gap_s = max(1e-9, step.started_at - self._gap_began_at - others_s)
+        return step
+
+    def account(self, step: StepInFlight, block: Block) -> None:
+        if step.plan:
+            with self._guard():
+                active = [place for place in range(len(step.reqs)) if place not in step.judged]
+                times = step.ends_at - step.started_at, step.gap_s
+                outcome = Outcome(block.tokens[active], block.counts[active], *times)
+                self._controller.account(step.plan, outcome)
+
+    def _admit(self, reqs: list[Any]) -> Array:
+        """Their rows in the table. Those that are new to it get one."""
+        rows = look_up(self._rows, reqs)
+        for place in (rows < 0).nonzero()[0]:
+            req, request = reqs[place], describe(reqs[place], self._secret)
+            rows[place] = self._rows[req] = self._controller.requests.admit(request)
+            if self._parse:
+                self._parse.queue.admit(req, request, self.options)
+        return rows
+
+    def _catch_up(self, reqs: list[Any], lengths: Array) -> Array:
+        """Adds the tokens that SGLang has taken without a round having read them first."""
+        rows, table = self._admit(reqs), self._controller.requests
+        missing = lengths - table.length[rows]
+        if len(behind := (missing > 0).nonzero()[0]):
+            tokens = np.concatenate([reqs[i].output_ids[-missing[i] :] for i in behind])
+            table.append(rows[behind], missing[behind], tokens)
+        return rows
+
+    def _forget(self) -> None:
+        self._round = self._plan = None
+        pool = self._controller.pool
+        for address in pool.drafters:
+            pool.reset(address, "an error in the target")
+        for row in self._rows.values():
+            pool.requests.remove(row)
+        self._rows = {}
+
+    def wakers(self) -> list[Any]:
+        return self._network.wakers()
+
+    def status(self) -> dict[str, Any]:
+        judging = msgspec.to_builtins(self.options.judging)
+        parse = judging | {"draft_model": self.options.parse_draft_model} if self._parse else None
+        extras = {"parse": parse, "dspark": self.options.dspark_path}
+        return (
+            self._telemetry.status(self.options) | self._network.status(self._controller) | extras
+        )

@@ -1,0 +1,123 @@
+"""Carries the pool's messages over the transport, and reports on its drafters."""
+
+import logging
+import time
+from typing import Any
+
+from sglang_spec.config import limits
+from sglang_spec.config.options import Options
+from sglang_spec.policy.target.calibration import DRAFTERS
+from sglang_spec.policy.target.controller import Controller
+from sglang_spec.policy.target.pool import Drafter, Pool
+from sglang_spec.srt.telemetry import Telemetry
+from sglang_spec.transport.advice import advice
+from sglang_spec.transport.base import Disconnected, Fault, Found, Gone, Peer, Received
+from sglang_spec.transport.connect import connect
+from sglang_spec.transport.limits import UNREACHED
+
+FAR_SHARE = 0.25  # of a step: a longer round trip is what limits drafting
+
+
+class DrafterNetwork:
+    """Only the leading rank's has any drafters."""
+
+    def __init__(self, options: Options, pool: Pool, telemetry: Telemetry, *, leader: bool) -> None:
+        self._pool, self._stats, self._telemetry = pool, telemetry.stats, telemetry
+        self._transport = connect(options.drafters if leader else (), options.access)
+        self.wakers, self.now = self._transport.wakers, time.monotonic
+        self._parse_model = options.parse_draft_model
+        self._stats.gauges[("drafter_addresses",)] = len(options.drafters)
+
+    def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
+        events, now = self._transport.receive(timeout_s), time.monotonic()
+        for event in events:
+            address = event.peer.address
+            match event:
+                case Received():
+                    self._pool.receive(address, event.message, now, promptly=promptly)
+                case Found():
+                    self._pool.add(address)
+                case Disconnected():
+                    self._pool.reset(address, "disconnected")
+                case Fault():
+                    self._stats.count("peer_faults", by=event.reason not in UNREACHED)
+                    self._pool.reset(address, event.reason)
+                case Gone():
+                    self._pool.remove(address)
+                    self._telemetry.forget_peer(address)
+        self._pool.requests.merge()
+
+    def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
+        for address, message in self._pool.outgoing(time.monotonic(), next_step_s, due_s):
+            self._transport.send(Peer(address), message)
+
+    def status(self, controller: Controller) -> dict[str, Any]:
+        drafters: list[dict[str, Any]] = [
+            {
+                "address": address,
+                "up": drafter.link.up,
+                "state": _state(drafter),
+                "model": drafter.link.model,
+                "reason": drafter.link.reason,
+                "advice": advice(drafter.link.reason) if drafter.link.reason else None,
+                "limit": limits.describe(_limit(drafter, controller)),
+                "requests": len(drafter.link.rows),
+                "room": drafter.link.room,
+            }
+            for address, drafter in self._pool.drafters.items()
+        ]
+        options, latest = controller.options, controller.latest
+        own = {
+            "state": options.state != "on",
+            "no_drafter": options.drafters and not any(d["up"] for d in drafters),
+            "price": latest and latest.options.state == "on" and not latest.wants_drafts,
+        }
+        limit = next((limits.describe(cause) for cause, holds in own.items() if holds), None)
+        if limit is None and all(d["limit"] or not d["up"] for d in drafters):
+            limit = next((d["limit"] for d in drafters if d["limit"]), None)
+        return {"drafters": drafters, "limit": limit}
+
+    def summarize(self) -> str:
+        """Refreshes the drafters' gauges, and returns a line for the log."""
+        gauges, counters, pool = self._stats.gauges, self._stats.counters, self._pool
+        gauges.update({key: 0.0 for key in gauges if key[0] in ("drafter_up", "breaker_open")})
+        for address, drafter in pool.drafters.items():
+            link, label = drafter.link, self._telemetry.peer_label(address)
+            gauges["drafter_up", label] = max(gauges.get(("drafter_up", label), 0), float(link.up))
+            gauges["drafter_paused", label] = float(_state(drafter) == "paused")
+            gauges["breaker_open", label] = float(drafter.breaker.is_open)
+            gauges["round_trip_seconds", label] = link.round_trip_s
+            gauges["draft_step_seconds", label] = link.step_s
+            tried = pool.calibration.seen[DRAFTERS + link.number] > 0
+            gauges["hit_rate", label] = pool.hit_rate(drafter) if tried else 0.0
+            news = f"not drafting ({link.reason}). {advice(link.reason)}"
+            if link.up:
+                news = f"{'paused' if _state(drafter) == 'paused' else 'up'}, with {link.model}"
+            if link.up and not drafter.runs(self._parse_model):
+                news += f"; not for PARSE, which was calibrated with {self._parse_model}"
+            self._telemetry.mention(
+                f"drafter {address}", news, logging.INFO if link.up else logging.WARNING
+            )
+        up = sum(drafter.link.up for drafter in pool.drafters.values())
+        accepted, rejected = (counters["draft_tokens", o] for o in ("accepted", "rejected"))
+        return (
+            f"drafters up: {up}/{len(pool.drafters)}, "
+            f"drafts accepted: {accepted:.0f}/{accepted + rejected:.0f}, "
+            f"estimated speedup: {gauges.get(('speedup',), 1):.2f}x"
+        )
+
+
+def _state(drafter: Drafter) -> str:
+    link = drafter.link
+    if not link.up:
+        refusal = link.reason.partition(":")[0] in ("version", "tokenizer", "full", "token")
+        return "refusing" if refusal else "down"
+    return "up" if link.room else "paused" if link.limit == "paused" else "refusing"
+
+
+def _limit(drafter: Drafter, controller: Controller) -> str:
+    link, latest = drafter.link, controller.latest
+    if link.limit or not (link.up and latest):
+        return link.limit
+    is_far = link.round_trip_s > FAR_SHARE * latest.plain_s
+    return controller.dispatcher.shortcoming(drafter, latest) or ("network" if is_far else "")

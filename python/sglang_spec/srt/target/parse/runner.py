@@ -1,0 +1,69 @@
+"""PARSE's part of a round, which comes before the verify. Every rank takes the same steps."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from sglang_spec.config.declare import ConfigError
+from sglang_spec.config.options import Options
+from sglang_spec.policy.target.controller import Controller, Network
+from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.target.parse.judge import Judge
+from sglang_spec.srt.target.parse.queue import ParseQueue
+from sglang_spec.srt.target.parse.reading import Reader
+from sglang_spec.srt.target.stops import until_stop
+from sglang_spec.verify.judging import Suffix
+
+CHEAP_STEPS = 4  # a first piece may cost as much as this many plain steps
+
+
+class ParseRunner:
+    def __init__(
+        self, worker: Any, tokenizer: Any, controller: Controller, network: Network
+    ) -> None:
+        options = controller.options
+        suffix = Suffix.of(tokenizer, options.judging)
+        if (least := options.judging.gap + 2 + len(suffix.tokens)) > options.parse_rows:
+            raise ConfigError(f"With this gap and question, --spectre-parse-rows must be {least}+.")
+        self._judge = Judge(worker.model_runner, worker.runner, worker.hidden_states, suffix)
+        reader = Reader(tokenizer, suffix, options.judging.gap)
+        self.queue = ParseQueue(controller.dispatcher, reader, self._judge, len(suffix.tokens))
+        self._cost, self._network, self._ranks = controller.cost, network, Ranks()
+
+    def run(self, batch: Any, options: Options) -> dict[int, list[int]]:
+        """Judges at most one piece. Returns the requests that sit out the verify, by their place,
+        each with the tokens that it gains instead."""
+        leads = self._ranks.is_leader
+        if job := self._ranks.share(self._next_piece(batch, options) if leads else None):
+            started_at = time.monotonic()
+            scores = self._judge.run(batch, *job)
+            if leads:
+                self._network.receive(promptly=False)  # or their silence would count against them
+                self.queue.note(batch.reqs[job[0]], scores, time.monotonic() - started_at)
+        results = self._ranks.share(self.queue.results(batch.reqs) if leads else {})
+        return {index: self._carry_out(batch, index, kept) for index, kept in results.items()}
+
+    def _next_piece(self, batch: Any, options: Options) -> Any:
+        if not any(req in self.queue for req in batch.reqs):
+            return None
+        times = self._cost.times([req.seqlen for req in batch.reqs], options.parse_rows)
+        step_s = float(times[0])
+        # With nothing to compute, wait here, but let the scheduler look for arrivals each step.
+        deadline = time.monotonic() + step_s
+        self._network.receive(promptly=False)
+        while self.queue.poll(batch.reqs, options, step_s) and time.monotonic() < deadline:
+            self._network.send()
+            self._network.receive(max(0.0, deadline - time.monotonic()))
+        cheap = int(np.searchsorted(times, CHEAP_STEPS * step_s))
+        job = self.queue.next_piece(batch, options.parse_rows, cheap)
+        self._network.send(self._cost.time([0], [options.parse_rows]) if job else None)
+        return job
+
+    def _carry_out(self, batch: Any, index: int, kept: list[int] | None) -> list[int]:
+        if kept is None:
+            return []
+        if kept:
+            kept = kept[: until_stop(batch.reqs[index], kept)]
+        self._judge.keep(batch, index, len(kept))
+        return kept

@@ -1,0 +1,146 @@
+"""A step from its launch until SGLang has taken its tokens.
+
+With the overlap scheduler, that is after the next launch. So the next step starts from what
+SGLang knows of each request, plus the tokens of the one step that is still in flight.
+"""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.utils import GenerationBatchResult
+
+from sglang_spec.policy.target.round import Plan
+from sglang_spec.protocol.arrays import Array, look_up
+from sglang_spec.srt.target.stops import until_stop
+from sglang_spec.verify.device import upload
+
+
+class _NoState:
+    """What a batch carries from round to round: nothing, since drafts are kept by request."""
+
+    # The scheduler reads these of an algorithm like NGRAM.
+    accept_tokens = accept_lens = torch.zeros(0)
+    draft_token_num, dsa_topk_indices = 1, None
+
+    def filter_batch(self, *_args: Any, **_kwargs: Any) -> None:
+        pass
+
+    merge_batch = filter_batch
+
+
+NO_STATE = _NoState()
+
+
+class Block(NamedTuple):
+    tokens: Array  # [requests, most]
+    counts: Array
+
+
+class StepInFlight:
+    def __init__(self, reqs: list[Any], result: Any, judged: dict[int, list[int]]) -> None:
+        """`judged` has the requests that sat it out, by place, with the tokens that PARSE kept."""
+        self.reqs, self.result, self.judged = list(reqs), result, judged
+        self.places = dict(zip(reqs, range(len(reqs)), strict=True))
+        self.is_prefill = result.accept_lens is None
+        # Each request gets exactly one token, so the next step can be made without reading it.
+        self.is_plain = len(result.next_token_ids) == len(reqs) and not judged
+        self.device_tokens: torch.Tensor = result.next_token_ids
+        self.plan: Plan | None = None
+        self.started_at = self.ends_at = time.monotonic()  # the end is a guess until it is read
+        self.gap_s = 0.0
+        self.is_settled = self.is_prefill
+        self._block: Block | None = None
+        result.spectre_step, result.next_draft_input = self, NO_STATE
+
+    @classmethod
+    def without_rows(cls, reqs: list[Any], judged: dict[int, list[int]]) -> "StepInFlight":
+        none = torch.zeros(len(reqs), dtype=torch.int64)
+        result = GenerationBatchResult(LogitsProcessorOutput(None), next_token_ids=none)
+        result.accept_lens = result.cap_lens = none
+        result.speculative_output_stride = result.speculative_num_draft_tokens = 1
+        result.grammar_advanced = True
+        return cls(reqs, result, {place: judged.get(place, []) for place in range(len(reqs))})
+
+    @property
+    def is_read(self) -> bool:
+        return self._block is not None
+
+    def read(self) -> Block:
+        """Waits for the copy that the scheduler has started. This is the round's one read."""
+        if self._block is None:
+            result, count = self.result, len(self.reqs)
+            if result.copy_done is not None:
+                result.copy_done.synchronize()
+            tokens = result.next_token_ids.numpy().reshape(count, -1)
+            counts = (
+                np.ones(count, np.int64) if self.is_prefill else result.accept_lens.numpy().copy()
+            )
+            self.ends_at = time.monotonic()
+            for place, kept in self.judged.items():
+                tokens = np.pad(tokens, ((0, 0), (0, max(0, len(kept) - tokens.shape[1]))))
+                tokens[place, : len(kept)], counts[place] = kept, len(kept)
+            self._block = Block(tokens, counts)
+        return self._block
+
+    def settle(self) -> Block:
+        """Cuts each request's tokens at its end, for SGLang. Returns what the verify yielded."""
+        tokens, counts = self.read()
+        blocks, verified = tokens.tolist(), counts.tolist()
+        for place, req in enumerate(self.reqs):
+            if place in self.judged or req.finished() or req.is_retracted:
+                blocks[place], verified[place] = [], 0
+            else:
+                verified[place] = until_stop(req, blocks[place][: verified[place]])
+                del blocks[place][verified[place] :]
+        self.result.accept_lens = torch.tensor(verified)
+        self.result.grammar_retained_tokens, self.is_settled = blocks, True
+        return Block(tokens, np.array(verified))
+
+
+class Progress:
+    """Where each request of a batch stands. It is made while the step in flight runs."""
+
+    def __init__(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
+        facts = [
+            (
+                len(req.origin_input_ids),
+                len(req.output_ids),
+                req.output_ids[-1] if req.output_ids else 0,
+                req.sampling_params.max_new_tokens,
+                req.kv.kv_allocated_len,
+            )
+            for req in reqs
+        ]
+        prompts, outputs, self._last_tokens, most, self.allocated = np.array(facts).T
+        self.lengths, self._left = prompts + outputs, most - outputs  # as SGLang knows them
+        self.in_flight = in_flight
+        self._places = look_up(in_flight.places if in_flight else {}, reqs)
+        self._block: Block | None = None
+
+    def read(self) -> Block:
+        """The tokens in flight, for each request of this batch."""
+        if self._block is None:
+            tokens, counts = self._last_tokens[:, None], np.zeros_like(self._places)
+            if self.in_flight:
+                tokens, counts = (part[self._places] for part in self.in_flight.read())
+            self._block = Block(tokens, counts * (self._places >= 0))
+        return self._block
+
+    @property
+    def is_over(self) -> bool:
+        """Every request is known to have reached its length."""
+        return self._block is not None and bool((self._block.counts >= self._left).all())
+
+    def ends(self, device: str) -> tuple[Array, Array | torch.Tensor]:
+        """Each request's context, and its last token. That is on the device until it is read."""
+        flying = self._places >= 0
+        if self._block is None and self.in_flight and self.in_flight.is_plain:
+            places, known = upload((self._places, self._last_tokens), device)
+            tokens = torch.where(places >= 0, self.in_flight.device_tokens[places], known)
+            return self.lengths + flying - 1, tokens
+        new, counts = self.read()
+        last = np.where(counts > 0, new[np.arange(len(new)), counts - 1], self._last_tokens)
+        return self.lengths + counts - 1, last

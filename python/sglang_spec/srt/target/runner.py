@@ -1,0 +1,168 @@
+"""Runs a verify step on SGLang's model runner. Only this file knows of its padding."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
+from sglang.srt.utils.common import require_mlp_sync
+
+from sglang_spec.config.options import ALGORITHM
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.batches import bare_batch, to_forward
+from sglang_spec.srt.graphs import StepGraphs
+from sglang_spec.srt.inputs import VerifyInput, no_rows
+from sglang_spec.srt.target.backends import abilities_of
+from sglang_spec.verify.accept import Accepted
+from sglang_spec.verify.device import is_asynchronous, upload
+from sglang_spec.verify.layout import Layout
+
+
+class Loaded(NamedTuple):
+    """A layout as it stands in a step."""
+
+    layout: Layout
+    rows: Array  # [requests, layout.width]: of the step
+    owners: torch.Tensor  # [rows of the step], like `positions`
+    positions: torch.Tensor
+    width: int  # that the step runs at
+
+
+class VerifyRunner:
+    """In order: `load`, the forward pass inside `graphs`, `keep`."""
+
+    def __init__(self, runner: Any) -> None:
+        self.model_runner, self._abilities = runner, abilities_of(runner)
+        self._graphs = StepGraphs(runner)
+        self.width: int = get_spec().speculative_num_draft_tokens
+        self.takes_trees = self._abilities.trees
+        # Ranks that exchange tokens in each layer must all take the same kind of step.
+        self.may_differ = not require_mlp_sync()
+        narrower = [2**n for n in range((self.width - 1).bit_length()) if self.may_differ]
+        # That requests are padded to. There are none if each may have any number of rows.
+        self.widths = () if self._abilities.ragged else (*narrower, self.width)
+
+    def capture(self) -> None:
+        """Call once SGLang has its own graphs, which are for the full width."""
+        if self.model_runner.device != "cpu" and self.may_differ:
+            for width in self.widths[:-1] or (1,):
+                self._graphs.add(width, ALGORITHM if width > 1 else None)
+
+    def graphs(self, loaded: Loaded) -> contextlib.AbstractContextManager[None]:
+        return self._graphs.use(loaded.width)
+
+    def load(
+        self,
+        batch: Any,
+        layout: Layout,
+        allocated: Array,
+        *,
+        roots: torch.Tensor | None = None,
+        eager: bool = False,
+    ) -> Loaded:
+        """Turns the batch into this step. The scheduler restores it afterwards.
+
+        `allocated` is each request's KV. `roots` take the place of the layout's first tokens. An
+        `eager` step is not shaped to fit a captured graph.
+        """
+        if layout.width == 1 and self.may_differ:
+            return self._load_decode(batch, layout, roots)
+        graphs = self.model_runner.decode_cuda_graph_runner
+        sizes = getattr(graphs, "capture_num_tokens", None)  # of graphs that take ragged chains
+        compact = bool(sizes) and not eager and len(layout.counts) <= graphs.max_bs
+        width, shaped = self.width, layout
+        if eager or compact or (self.model_runner.device == "cpu" and not self.widths):
+            counts, present = layout.counts, layout.real
+        else:
+            width = next((w for w in self.widths if w >= layout.width), self.width)
+            shaped, counts = layout.padded(width), np.full(len(layout.counts), width)
+            present = np.ones(shaped.tokens.shape, bool)
+        owners, own = present.nonzero()
+        columns, contexts = layout.contexts[owners] + own, layout.contexts
+        parts = shaped.tokens[present], contexts[owners] + shaped.depths[present], owners, columns
+        tokens, positions, whose, places, lengths = upload((*parts, contexts), batch.device)
+        table, table_rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices[whose]
+        if len(homeless := (columns >= allocated[owners]).nonzero()[0]):
+            # Spare rows write their KV to slot 0, which no request has.
+            (spare,) = upload((homeless,), batch.device)
+            table[table_rows[spare], places[spare]] = 0
+        if roots is not None:
+            tokens[::width] = roots
+        slots = table[table_rows, places].long()
+        seen = torch.from_numpy(shaped.seen).to(batch.device, non_blocking=True)
+        info = VerifyInput(
+            tokens, positions, contexts, counts, seen, masked=self._abilities.needs_mask
+        )
+        if compact:
+            slots = self._fill_graph(info, slots, sizes)
+        batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
+        batch.input_ids, batch.out_cache_loc = info.draft_token, slots
+        _set_lengths(batch, contexts, lengths)
+        rows = (counts.cumsum() - counts)[:, None] + np.arange(layout.width)
+        return Loaded(layout, rows, whose, positions, width)
+
+    def _load_decode(self, batch: Any, layout: Layout, roots: torch.Tensor | None) -> Loaded:
+        """With no drafts, the step is the one that a server without speculation takes."""
+        rows, contexts = np.arange(len(layout.counts)), layout.contexts
+        parts = layout.tokens[:, 0], contexts, contexts + 1, rows
+        tokens, positions, lengths, owners = upload(parts, batch.device)
+        batch.forward_mode, batch.spec_info = ForwardMode.DECODE, None
+        batch.input_ids = tokens if roots is None else roots
+        table = batch.req_to_token_pool.req_to_token
+        batch.out_cache_loc = table[batch.req_pool_indices, positions].long()
+        _set_lengths(batch, contexts + 1, lengths)
+        return Loaded(layout, rows[:, None], owners, positions, 1)
+
+    def _fill_graph(self, info: VerifyInput, slots: torch.Tensor, sizes: Any) -> torch.Tensor:
+        info.ragged_verify_layout = RaggedVerifyLayout.from_verify_lens(
+            verify_lens_cpu=info.counts.tolist(), device=slots.device, grid=sizes
+        )
+        info.draft_token_num = info.num_tokens_per_req = self.width
+        spare = (0, info.ragged_verify_layout.graph_num_tokens - len(slots))
+        slots, info.draft_token, info.positions = (
+            torch.nn.functional.pad(part, spare)
+            for part in (slots, info.draft_token, info.positions)
+        )
+        return slots
+
+    def idle(self, batch: Any) -> Any:
+        """With DP attention, the forward batch of a rank that has only others' tokens to serve."""
+        if batch.is_extend_in_batch:
+            return to_forward(batch, self.model_runner)
+        batch.spec_info = no_rows(self.width, batch.device)
+        forward, graphs = (
+            to_forward(batch, self.model_runner),
+            self.model_runner.decode_cuda_graph_runner,
+        )
+        if not (graphs and graphs.can_run_graph(forward)):
+            # After an eager step SGLang trims the hidden states, even if there are none.
+            forward.capture_hidden_mode = CaptureHiddenMode.FULL
+        return forward
+
+    def trial(self, layout: Layout, rows: torch.Tensor) -> torch.Tensor:
+        """The logits of a step on these rows of the request table, for the cost profile."""
+        runner = self.model_runner
+        batch = bare_batch(runner, ForwardMode.DECODE, rows, layout.contexts)
+        with self.graphs(self.load(batch, layout, layout.contexts + self.width)):
+            output = runner.forward(to_forward(batch, runner)).logits_output
+        logits: torch.Tensor = output.next_token_logits
+        return logits
+
+    def keep(self, batch: Any, layout: Layout, accepted: Accepted) -> None:
+        """Makes the KV of each accepted path the end of its request's cached text."""
+        if (layout.depths == np.arange(layout.width))[layout.real].all():
+            return  # in a chain it is so already
+        # The kernel ignores strides, so each list of slots must be contiguous.
+        to, source = (batch.out_cache_loc[r].flatten() for r in (accepted.places, accepted.rows))
+        if not is_asynchronous(to.device):
+            to, source = to[to != source], source[to != source]
+        if len(to):
+            self.model_runner.token_to_kv_pool.move_kv_cache(to, source)
+
+
+def _set_lengths(batch: Any, host: Array, device: torch.Tensor) -> None:
+    batch.seq_lens = batch.orig_seq_lens = device
+    batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(host), int(host.sum())

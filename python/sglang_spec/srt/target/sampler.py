@@ -1,0 +1,106 @@
+"""Picks the token after each row of a step exactly as plain decoding would, with no read."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.layers.sampler import apply_custom_logit_processor
+
+from sglang_spec.srt.target import grammars
+from sglang_spec.srt.target.results import Block
+from sglang_spec.srt.target.runner import Loaded
+from sglang_spec.srt.target.stops import stop_tokens
+from sglang_spec.verify import accept, penalties
+from sglang_spec.verify.device import is_asynchronous, upload
+
+_BY_REQUEST = ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seed")
+
+
+def has_penalties(req: Any) -> bool:
+    p = req.sampling_params
+    held_back = len(req.output_ids) < p.min_new_tokens
+    return bool(p.frequency_penalty or p.presence_penalty or p.repetition_penalty != 1 or held_back)
+
+
+class VerifySampler:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+
+    def sample(
+        self, batch: Any, loaded: Loaded, logits: torch.Tensor, unseen: Block
+    ) -> accept.Accepted:
+        """logits: [rows, vocabulary], which end up as the sampler saw them.
+
+        `unseen` has each request's latest tokens, which are not in its `output_ids` yet.
+        """
+        layout = loaded.layout
+        self._adjust(batch, loaded, logits, unseen)
+        if is_asynchronous(logits.device) or batch.sampling_info.is_all_greedy:
+            picks = self._draw(batch, loaded, logits, slice(None))
+        else:  # drawing for every row would cost a CPU more than looking which are reached
+            picks, reached = torch.zeros(len(logits), dtype=torch.int64), loaded.rows[:, 0]
+            while len(reached):
+                picks[reached] = self._draw(batch, loaded, logits, reached).long()
+                reached = accept.follow(layout, loaded.rows, reached, picks.numpy())
+        if len(picks) == len(layout.counts):
+            return accept.plain(picks.long())
+        return accept.accept(layout, loaded.rows, picks.long())
+
+    def _adjust(self, batch: Any, loaded: Loaded, logits: torch.Tensor, unseen: Block) -> None:
+        """In SGLang's order."""
+        info, layout = batch.sampling_info, loaded.layout
+        if info.acc_additive_penalties is not None:  # some request has or had one
+            penalised = [
+                _penalties(req, place, unseen)
+                for place, req in enumerate(batch.reqs)
+                if has_penalties(req)
+            ]
+            penalties.apply(logits, layout, loaded.rows, penalised)
+        if batch.has_grammar:
+            grammars.apply(logits, batch.reqs, layout, loaded.rows)
+        if info.logit_bias is not None:
+            logits += info.logit_bias[loaded.owners]
+        if info.has_custom_logit_processor:  # those requests have no drafts
+            (firsts,) = upload((loaded.rows[:, 0],), logits.device)
+            own = logits[firsts]
+            with _caught_up(batch.reqs, unseen):
+                apply_custom_logit_processor(own, info)
+            logits[firsts] = own
+
+    def _draw(self, batch: Any, loaded: Loaded, logits: torch.Tensor, rows: Any) -> torch.Tensor:
+        info, logits, changes = batch.sampling_info, logits[rows], {}
+        if not info.is_all_greedy:
+            changes = {name: getattr(info, name)[loaded.owners[rows]] for name in _BY_REQUEST}
+            # The sampler overwrites logits with probabilities, and logprobs are yet to be read.
+            logits = logits.clone() if batch.return_logprob else logits
+        info = dataclasses.replace(info, has_custom_logit_processor=False, **changes)
+        output = LogitsProcessorOutput(next_token_logits=logits)
+        tokens: torch.Tensor = self._runner.sampler(
+            output, info, False, [], [], loaded.positions[rows]
+        )
+        return tokens
+
+
+def _penalties(req: Any, place: int, unseen: Block) -> penalties.Penalties:
+    p, latest = req.sampling_params, unseen.tokens[place, : unseen.counts[place]]
+    output = np.concatenate((np.array(req.output_ids, np.int64), latest))
+    amounts = p.frequency_penalty, p.presence_penalty, p.repetition_penalty, p.min_new_tokens
+    stops = [token for token in stop_tokens(req) if 0 <= token < req.vocab_size]
+    return penalties.Penalties(place, output, *amounts, stops)
+
+
+@contextlib.contextmanager
+def _caught_up(reqs: list[Any], unseen: Block) -> Iterator[None]:
+    """A logit processor may read its request's output."""
+    lengths = [len(req.output_ids) for req in reqs]
+    for req, tokens, count in zip(reqs, *unseen, strict=True):
+        req.output_ids.extend(tokens[:count].tolist())
+    try:
+        yield
+    finally:
+        for req, length in zip(reqs, lengths, strict=True):
+            del req.output_ids[length:]

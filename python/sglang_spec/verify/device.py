@@ -1,0 +1,26 @@
+"""Moving arrays to the device, and whether the host can work while that does."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+
+AS_GPU_VARIABLE = "SGLANG_SPEC_CPU_AS_GPU"
+
+
+def is_asynchronous(device: torch.device | str) -> bool:
+    """Then reading a result stalls it, so it is better to compute too much than to look first."""
+    return str(device) != "cpu" or os.environ.get(AS_GPU_VARIABLE) == "1"
+
+
+def upload(
+    parts: Sequence[ArrayLike], device: torch.device | str, dtype: DTypeLike = np.int64
+) -> list[torch.Tensor]:
+    """Arrays as contiguous tensors of their shapes. It is one copy, which waits for nothing."""
+    arrays = [np.asarray(part) for part in parts]
+    whole = np.concatenate([array.ravel() for array in arrays], dtype=dtype, casting="unsafe")
+    flat = torch.from_numpy(whole).to(device, non_blocking=True)
+    pieces = flat.split_with_sizes([array.size for array in arrays])
+    return [p if a.ndim == 1 else p.view(a.shape) for p, a in zip(pieces, arrays, strict=True)]
