@@ -4,6 +4,7 @@ import random
 import threading
 import time
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from sglang_spec.config.access import Access
@@ -51,20 +52,28 @@ class Liar:
 
     def _reply(self, message):
         if isinstance(message, m.Hello):
-            return m.Welcome(message.session, max(message.versions), "liar", 8192)
-        began = time.monotonic()
-        drafts = [self._draft(ask) for ask in message.asks if ask.depth]
-        self.asks += len(drafts)
+            return m.Welcome(message.session, 2, "liar", 8192)
+        began, asks = time.monotonic(), np.frombuffer(message.asks, m.ASK)
+        trees, parents, tokens = [], [], []
+        for req, start, count, depth in asks[["req", "start", "tokens", "depth"]].tolist():
+            chain = self._draft(req, start + count, depth)
+            trees.append((req, start + count, len(chain), True))
+            parents += range(len(chain))
+            tokens += chain
+            self.asks += depth > 0
         held_s = time.monotonic() - began
-        return m.Drafts(message.session, message.sent_at, held_s, 1e-3, 1e-5, 64, 2**20, drafts)
+        return m.Trees(
+            *(message.session, message.sent_at, held_s, 1e-3, 1e-5, 64, 2**20),
+            trees=np.array(trees, m.TREE).tobytes(),
+            parents=np.array(parents, m.PARENT).tobytes(),
+            tokens=np.array(tokens, m.TOKEN).tobytes(),
+            confidences=np.ones(len(tokens), m.CONFIDENCE).tobytes(),
+        )
 
-    def _draft(self, ask):
-        lie, guesses, path = LIES[self._rng.choice(self._lies)], [], []
-        for _ in range(ask.depth):
-            tokens = [lie(self._rng, self._size)]
-            guesses.append(m.Guess(path, tokens, [1.0]))
-            path = path + tokens
-        return m.Draft(ask.req, ask.start + len(ask.tokens), guesses, True)
+    def _draft(self, req, length, depth):
+        """The tokens that are to follow the first `length` of the request's text."""
+        lie = LIES[self._rng.choice(self._lies)]
+        return [lie(self._rng, self._size) for _ in range(depth)]
 
 
 class Ghost(Liar):
@@ -79,9 +88,6 @@ class Ghost(Liar):
             self._starts[opened.req] = opened.length + 1
         return super()._reply(message)
 
-    def _draft(self, ask):
-        length = ask.start + len(ask.tokens)
-        written = length - self._starts[ask.req]
-        rest = self._tokens[written:][: ask.depth] if written >= 0 else []
-        guesses = [m.Guess(rest[:i], [token], [1.0]) for i, token in enumerate(rest)]
-        return m.Draft(ask.req, length, guesses, True)
+    def _draft(self, req, length, depth):
+        written = length - self._starts[req]
+        return self._tokens[written:][:depth] if written >= 0 else []
