@@ -2,49 +2,46 @@
 
 import heapq
 
-from sglang_spec.cli.plan.scenario import Scenario
-from sglang_spec.cli.plan.server import Server
-from sglang_spec.policy import budget
-from sglang_spec.policy.request import Request
+import numpy as np
+
+from sglang_spec.cli.plan.language import Script
+from sglang_spec.cli.plan.plain import PlainTarget
+from sglang_spec.policy.target.budget import Budget
+from sglang_spec.protocol.arrays import Array
 
 
-class Ideal(Server):
+class Ideal(PlainTarget):
     """Drafts are free and always there, and their true chances are known.
 
     It has none of the controller's thresholds, so that the controller can be judged against it.
     """
 
-    def __init__(self, scenario: Scenario) -> None:
-        super().__init__(scenario)
-        self._cost = scenario.verify_cost()
-
-    def decode(self, requests: list[Request]) -> None:
-        contexts, totals = [len(request.text) for request in requests], self.totals
-        trees = [self._likeliest(request) for request in requests]
-        survivals = [[survival for survival, _, _ in tree] for tree in trees]
+    def decode(self) -> None:
+        cost, contexts, totals = self.scenario.verify_cost(), self.contexts, self.totals
+        survivals = np.zeros((len(contexts), self.scenario.options.num_draft_tokens - 1))
+        trees = list(map(self._likeliest, self.running, survivals))
         # Time is worth the rate that is kept up, and choosing by that rate converges on the best.
-        plain = len(requests) / self._cost.time(contexts, [0] * len(requests))
+        plain = len(contexts) / cost.time(contexts, 0 * contexts)
         rate = totals.tokens_per_s if totals.tokens else plain
-        counts = budget.choose(survivals, contexts, self._cost, rate).counts
-        self.now += self._cost.time(contexts, counts)
-        for request, tree, count in zip(requests, trees, counts, strict=True):
-            request.commit(self.next_tokens(request, [node[1:] for node in tree[:count]]))
+        counts = Budget(cost, contexts, rate, survivals.shape[1]).choose(survivals).counts
+        self.ends_at += cost.time(contexts, counts)
+        for script, tree, count in zip(self.running, trees, counts, strict=True):
+            self.verify(script, tree[:count])
 
-    def _likeliest(self, request: Request) -> list[tuple[float, int, int]]:
-        """Survival, parent and token of each node, by falling survival."""
-        options, script = self.scenario.options, self.scripts[request.salt]
+    def _likeliest(self, script: Script, survivals: Array) -> list[tuple[int, int]]:
+        """Each node's parent and token, by falling survival. Fills in their `survivals`."""
+        end = min(script.length + self.scenario.options.num_steps, len(script.text) - 1)
         choices = None if self.scenario.takes_trees else 1
-        tree: list[tuple[float, int, int]] = []
-        heap: list[tuple[float, int, tuple[int, ...]]] = []
-        survival = 1.0
-        path: tuple[int, ...] = ()
-        while len(tree) < options.num_draft_tokens - 1:
-            if len(path) < min(options.num_steps, request.room):
-                for token, chance in script.candidates(len(request.text), path)[:choices]:
-                    heapq.heappush(heap, (-survival * chance, len(tree), (*path, token)))
+        tree: list[tuple[int, int]] = []
+        heap: list[tuple[float, int, int, int]] = []
+        negative, position, token = -1.0, script.length - 1, script.text[script.length - 1]
+        while len(tree) < len(survivals):
+            if position + 1 < end:
+                for child, chance in script.candidates(position, token)[:choices]:
+                    heapq.heappush(heap, (negative * chance, len(tree), position + 1, child))
             if not heap:
                 break
-            negative, parent, path = heapq.heappop(heap)
-            survival = -negative
-            tree.append((survival, parent, path[-1]))
+            negative, parent, position, token = heapq.heappop(heap)
+            survivals[len(tree)] = -negative
+            tree.append((parent, token))
         return tree

@@ -13,7 +13,7 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import report
 from sglang_spec.cli.plan.inputs import Inputs
 from sglang_spec.cli.plan.predict import MAX_HIT_RATE, MIN_HIT_RATE, predict
-from sglang_spec.cli.plan.report import Assumptions, Case, Measured, Plan
+from sglang_spec.cli.plan.report import Assumptions, Case, Measured, PlanFile
 from sglang_spec.cli.plan.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Backend
 from sglang_spec.cli.terminal import progress
 from sglang_spec.config.declare import number
@@ -25,7 +25,7 @@ DEFAULT_ROUND_TRIP_S = 0.0005
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def bounded(flag: str, kind: type, low: float, high: float, text: str, **more: int) -> None:
+    def bounded(flag: str, kind: type, low: float, high: float, text: str, **more: float) -> None:
         metavar = "N" if kind is int else "X"
         text += " (default %(default)s)." if more else "."
         parse = checked(number(kind, low, high))
@@ -65,6 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     bounded("--prompt-tokens", int, 1, MAX_LENGTH, "Of each request (default: recorded, or 256)")
     bounded("--answer-tokens", int, 2, MAX_LENGTH, "Of each request (default: recorded, or 128)")
     bounded("--drafters", int, 0, 256, "How many the target has", default=1)
+    bounded("--draft-users", int, 0, MAX_USERS, "Each drafter's own steady users", default=0)
+    text, allowance = "How much drafting may slow those users", Options().tenant_slowdown
+    bounded("--spectre-tenant-slowdown", float, 0, 100, text, default=allowance)
     text = "Most drafters to try, in finding how many are needed; 0 skips that"
     bounded("--max-drafters", int, 0, 256, text, default=8)
     bounded("--tokens", int, 10, 10**7, "Least tokens to simulate for a figure", default=2000)
@@ -82,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     with progress("Simulating", lambda: f"{len(cases)} cases done"):
         for case in itertools.chain(_replays(inputs), _steady_states(args, inputs, variants)):
             cases.append(case)
-    plan = Plan(assumptions=_assumptions(args, inputs), cases=cases)
+    plan = PlanFile(assumptions=_assumptions(args, inputs), cases=cases)
     report.show(plan)
     if args.output:
         plan.write(args.output)
@@ -117,7 +120,7 @@ def _steady_states(
 ) -> Iterator[Case]:
     recorded = inputs.measurements
     asked = (args.concurrency, args.round_trip_ms, args.variant, args.prompt_tokens)
-    if recorded and not any((*asked, args.answer_tokens, args.drafters != 1)):
+    if recorded and not any((*asked, args.answer_tokens, args.draft_users, args.drafters != 1)):
         return
     usual = [recorded[0].round_trip_s if recorded else DEFAULT_ROUND_TRIP_S]
     round_trips = [ms / 1e3 for ms in args.round_trip_ms or ()] or usual
@@ -138,4 +141,6 @@ def _assumptions(args: argparse.Namespace, inputs: Inputs) -> Assumptions:
         hit_rates={lookup: language.hit_rate for lookup, language in inputs.languages.items()},
         lookup_share=max(language.lookup_share for language in inputs.languages.values()),
         host_s=args.host_us / 1e6,
+        tenants=args.draft_users,
+        tenant_slowdown_limit=args.spectre_tenant_slowdown if args.draft_users else None,
     )

@@ -1,38 +1,54 @@
-"""A drafter with no users of its own, at the far end of a network, on a simulated clock."""
+"""A simulated drafter at the far end of a network. It takes the turns of the real service."""
 
 import collections
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from sglang_spec.cli.plan.beam import run_pass
 from sglang_spec.cli.plan.language import Script
 from sglang_spec.cli.plan.scenario import Scenario
 from sglang_spec.policy.cost import CostModel
-from sglang_spec.policy.priority import Priority
-from sglang_spec.policy.steps import Steps, Work
+from sglang_spec.policy.drafter.passes import DraftPass
+from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, DraftScheduler, Work
+from sglang_spec.policy.drafter.tenant_budget import TenantBudget
+from sglang_spec.policy.drafter.worth import MAX_STEPS
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.host import Capacity, Host
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.sessions import Capacity, DraftSessions
 
 FINGERPRINT = [1]
-# As in the real drafter's service and engine.
-BACKLOG_S, FIRST_BACKLOG = 1.0, 1024
-CPU_CHEAP_ROWS, GPU_CHEAP_ROWS = 8, 128
+TICK_S = 1e-7
+# As in the real drafter.
+MOST_ROWS, GPU_WIDTHS, READ_PERIOD_S = 512, (1, 2, 4, 8, MAX_WIDTH), 0.25
 
 
 class SimulatedDrafter:
-    """Like the real one, it reads and sends messages only between its steps."""
+    """Its KV never runs short, and its tenants only decode."""
 
     def __init__(self, scenario: Scenario, scripts: Sequence[Script]) -> None:
         """A request's salt is its place in `scripts`."""
-        self._scripts, self._cost = scripts, CostModel(scenario.drafter)
-        self._cheap_rows = CPU_CHEAP_ROWS if scenario.backend == "cpu" else GPU_CHEAP_ROWS
-        self._capacity = Capacity(scenario.options.max_batch_size, m.MAX_TOKENS, 0, m.MAX_COUNT)
-        self._host: Host[int] = Host("drafter", FINGERPRINT, self._capacity)
-        self._steps, self._priority = Steps(self._host), Priority(scenario.options)
+        options, lengths = scenario.options, scenario.workload.lengths
+        self._scripts, self._lag = scripts, int(scenario.is_asynchronous)
+        widths = GPU_WIDTHS * self._lag
+        self._cost, self._plain_cost = (CostModel(scenario.drafter, w) for w in (widths, ()))
+        capacity = Capacity(options.max_batch_size, max(map(sum, lengths)) + 2, 0, 0)
+        self.sessions: DraftSessions[int] = DraftSessions("drafter", FINGERPRINT, capacity)
+        self.budget = TenantBudget(options, lag=2 * self._lag)
+        device = Device(MAX_STEPS if self._lag else 1, m.MAX_REQUESTS, MOST_ROWS, trees=True)
+        cost = CostModel(scenario.drafter, widths)  # this copy learns as it goes
+        self._drafts = DraftScheduler(self.sessions, cost, self.budget, device)
+        # Their contexts, which are those of the target's requests halfway through the answer.
+        self.tenants: Array = np.full(scenario.tenants, int(np.mean(lengths, 0) @ (1, 0.5)))
+        self.round_trip_s = scenario.round_trip_s
+        self.busy_s = self.tenant_s = 0.0  # the device's time for drafts, and for its tenants
         self._inbox: collections.deque[tuple[float, m.ToDrafter]] = collections.deque()
         self._outbox: collections.deque[tuple[float, m.ToTarget]] = collections.deque()
-        self._step_ends_at = math.inf
-        self.round_trip_s = scenario.round_trip_s
-        self.busy_s = 0.0
+        self._now = self._ends_at = self._read_at = TICK_S
+        self._decoded: int | None = None
+        self._shared: Work | None = None
+        self._joins: list[float] = []  # what that pass adds to the tenants' steps that are to come
 
     def send(self, message: m.ToDrafter, now: float) -> None:
         self._inbox.append((now + self.round_trip_s / 2, message))
@@ -48,37 +64,80 @@ class SimulatedDrafter:
         return min(self._next_turn(), self._outbox[0][0] if self._outbox else math.inf)
 
     def _next_turn(self) -> float:
-        if self._step_ends_at < math.inf or not self._inbox:
-            return self._step_ends_at
-        return self._inbox[0][0]
+        if len(self.tenants) or self.budget.busy:
+            return self._now
+        if self._drafts.has_work:
+            return self._now - min(0.0, self.budget.credit_s)
+        return max(self._now, self._inbox[0][0]) if self._inbox else math.inf
 
     def _turn(self, now: float) -> None:
-        host, capacity, priority = self._host, self._capacity, self._priority
-        priority.note_turn(now, busy=False)
-        capacity.step_s, capacity.prefill_s = priority.expected_step_s, priority.prefill_s
-        capacity.backlog = (
-            int(BACKLOG_S / priority.prefill_s) + 1 if priority.prefill_s else FIRST_BACKLOG
+        self._now = now + TICK_S
+        self.budget.note_turn(now, bool(len(self.tenants)), self._decoded)
+        if not self._joins and self._serve(now):
+            self.budget.note_work(self._now - now)
+        self._decoded = len(self.tenants) or None
+        added_s = self._joins.pop(0) if self._joins else 0.0
+        if self._decoded:
+            step_s = self._plain_cost.time(self.tenants, 0 * self.tenants)
+            started_at = max(self._now, self._ends_at)
+            self._ends_at = started_at + step_s + added_s
+            # The overlap scheduler launches the next step while this one runs.
+            self._now = started_at if self._lag else self._ends_at
+            self.tenant_s += step_s
+            self.busy_s += added_s
+            if self._shared and len(self._joins) >= self._lag:
+                self.budget.note_work(self._shared.predicted_s)
+
+    def _serve(self, now: float) -> bool:
+        """Returns whether there was anything to do."""
+        drafts, worked, is_due = self._drafts, False, now - self._read_at >= READ_PERIOD_S
+        if shared := self._shared:
+            self._shared, worked = None, True
+            self._finish(shared, 0.0)
+        if is_due or self.budget.has_credit or not self.budget.busy:
+            while self._inbox and self._inbox[0][0] <= now:
+                drafts.describe(m.MAX_COUNT, now)
+                self.sessions.receive(0, self._inbox.popleft()[1], now)
+                worked = True
+            if is_due:
+                self.sessions.expire(now)
+                self._read_at = now
+            drafts.refresh()
+        joinable = self.tenants if len(self.tenants) else None
+        work = drafts.plan(m.MAX_COUNT, np.ones, joinable, now) if drafts.has_work else None
+        if work and work.shared:
+            self._shared, self._joins = work, self._step_times(work) + [0.0] * self._lag
+        elif work:
+            seconds = sum(self._step_times(work))
+            self._now = self._ends_at = max(self._now, self._ends_at) + seconds
+            self.busy_s += seconds
+            self._finish(work, self._now - now)
+        elif worked or is_due:
+            self._reply()
+        return worked or work is not None
+
+    def _step_times(self, work: Work) -> list[float]:
+        """For a shared pass, that is what it adds to each of the tenants' steps."""
+        task, tenants = work.task, self.tenants[: None if work.shared else 0]
+        if not isinstance(task, DraftPass):
+            return [self._plain_cost.time(task.contexts, task.counts - 1)]
+        own_s = self._plain_cost.time(tenants, 0 * tenants) if work.shared else 0.0
+        contexts = np.concatenate((task.contexts, tenants))
+        first_s, later_s = (
+            self._cost.time(contexts, np.concatenate((counts - 1, 0 * tenants))) - own_s
+            for counts in (task.counts, np.full(len(task.rows), task.width))
         )
-        while self._inbox and self._inbox[0][0] <= now:
-            host.receive(0, self._inbox.popleft()[1], now)
-        host.expire(now)
-        host.released.clear()
-        has_work = self._steps.refresh()
-        self._outbox += [(now + self.round_trip_s / 2, reply) for _, reply in host.outgoing(now)]
-        self._step_ends_at = now + self._step() if has_work else math.inf
+        return [first_s] + [later_s] * (task.steps - 1)
 
-    def _step(self) -> float:
-        rows = max(self._cheap_rows, self._capacity.requests)
-        work = self._steps.plan(rows, self._cheap_rows, self._priority.chunk())
-        seconds = self._time(work)
-        for piece in work:
-            path = piece.place.path if piece.place else ()
-            guess = self._scripts[piece.replica.salt].candidates(piece.replica.length, path)
-            self._steps.finish(piece, [0] * len(piece.tokens), guess)
-        self._priority.note_draft_step(seconds, len(work[0].tokens) if work[0].is_prefill else 0)
-        self.busy_s += seconds
-        return seconds
+    def _finish(self, work: Work, seconds: float) -> None:
+        task, reqs = work.task, self.sessions.reqs
+        result = run_pass(task, reqs, self._scripts) if isinstance(task, DraftPass) else None
+        self._drafts.finish(work, result, seconds, self._now)
+        self._reply()
 
-    def _time(self, work: list[Work]) -> float:
-        contexts = [len(piece.replica.slots) for piece in work]
-        return self._cost.time(contexts, [len(piece.tokens) - 1 for piece in work])
+    def _reply(self) -> None:
+        self.sessions.new_rows.clear()
+        self.sessions.reqs.released.clear()
+        self._drafts.describe(m.MAX_COUNT, self._now)
+        arrives_at = self._now + self.round_trip_s / 2
+        self._outbox += [(arrives_at, reply) for _, reply in self.sessions.outgoing(self._now)]

@@ -8,10 +8,10 @@ from pathlib import Path
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import recording
 from sglang_spec.cli.plan.language import Language
+from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.predict import fit
 from sglang_spec.cli.plan.recording import Measurement
 from sglang_spec.cli.plan.scenario import Backend, Scenario, Workload, linear_profile, scaled
-from sglang_spec.cli.plan.server import Server
 from sglang_spec.config.declare import ConfigError, number
 from sglang_spec.config.live import changed
 from sglang_spec.config.options import DEFAULT_NUM_STEPS, MAX_DRAFT_TOKENS, Options
@@ -59,7 +59,8 @@ class Inputs:
             )
         )
         scenario = self._scenario(options, Workload(users, lengths), round_trip_s, args.drafters)
-        return dataclasses.replace(scenario, language=self._language(options.lookup))
+        language = self._language(options.lookup)
+        return dataclasses.replace(scenario, language=language, tenants=args.draft_users)
 
     def replay(self, measurement: Measurement) -> Scenario:
         scenario = self._recorded(measurement)
@@ -136,13 +137,14 @@ class Inputs:
             num_steps=min(DEFAULT_NUM_STEPS, width - 1),
             num_draft_tokens=width,
             max_batch_size=self._args.draft_batch_size,
+            tenant_slowdown=self._args.spectre_tenant_slowdown,
         )
 
     def _drift(self) -> float:
         """A profile has the fastest of a few steps, without the scheduler's work between them."""
         for m in self.measurements:
             if m.plain_tokens_per_s:
-                drift = Server(self._recorded(m)).run().tokens_per_s / m.plain_tokens_per_s
+                drift = PlainTarget(self._recorded(m)).run().tokens_per_s / m.plain_tokens_per_s
                 if not 1 / MAX_DRIFT < drift < MAX_DRIFT:
                     raise CommandError(
                         f"Plain steps in {self._args.results} took {drift:.2g} times as long as "

@@ -5,17 +5,14 @@ import functools
 import math
 import random
 import statistics
-from collections.abc import Sequence
-
-from sglang_spec.protocol.guesses import Candidates
 
 VOCAB_SIZE = 2**20
 # Of the first choice's confidence, in logits: real drafters are mostly sure, and sometimes lost.
 SPREAD = 1.8
 # What each later choice takes of the chance that is left. With a first choice that is right 74%
-# of the time, two cover 85% and five 93%, as with SmolLM2-135M for SmolLM2-1.7B.
-LATER_CHOICES = (0.45, 0.3, 0.22, 0.18)
-MIN_CONFIDENCE = 0.008
+# of the time, two cover 85% and four 92%, as with SmolLM2-135M for SmolLM2-1.7B.
+LATER_CHOICES = (0.45, 0.3, 0.22)
+CHOICES = 1 + len(LATER_CHOICES)
 _MATCH = 2  # tokens that must repeat before lookup proposes the next
 _QUANTILES = [statistics.NormalDist(0, SPREAD).inv_cdf((i + 0.5) / 64) for i in range(64)]
 
@@ -49,7 +46,7 @@ def _with_later_choices(first: float) -> list[float]:
     chances = [first]
     for share in LATER_CHOICES:
         chances.append(min(chances[-1], share * (1 - sum(chances))))
-    return [chance for chance in chances if chance >= MIN_CONFIDENCE]
+    return chances
 
 
 class Script:
@@ -57,8 +54,9 @@ class Script:
 
     def __init__(self, language: Language, prompt: int, answer: int, rng: random.Random) -> None:
         self._confidences, self.prompt_length = language.confidences, prompt
+        self.length = prompt  # of the text that the target has written
         self.text = rng.choices(range(VOCAB_SIZE), k=prompt)
-        self._guesses: list[Candidates] = []
+        self._guesses: list[list[tuple[int, float]]] = []
         source, copied = 0, None
         for level, luck in _evenly(answer, rng):
             confidences = self._confidences[int(level * len(self._confidences))]
@@ -73,13 +71,12 @@ class Script:
             self.text.append(tokens[rank])
             self._guesses.append(list(zip(tokens, confidences, strict=False)))
 
-    def candidates(self, length: int, path: Sequence[int]) -> Candidates:
-        """For the token after the first `length` of the text, and then `path`."""
-        end = length + len(path)
-        if self.prompt_length <= end < len(self.text) and self.text[length:end] == list(path):
-            return self._guesses[end - self.prompt_length]
+    def candidates(self, position: int, token: int) -> list[tuple[int, float]]:
+        """Tokens and their chances, to follow `token` at that position."""
+        if self.prompt_length <= position + 1 < len(self.text) and self.text[position] == token:
+            return self._guesses[position + 1 - self.prompt_length]
         # The drafter cannot tell that it has left the text, so it is as sure as ever.
-        key = hash((end, *path[-1:]))
+        key = hash((position, token))
         confidences = self._confidences[key % len(self._confidences)]
         return [((key // 64 + rank) % VOCAB_SIZE, p) for rank, p in enumerate(confidences)]
 

@@ -6,8 +6,8 @@ import msgspec
 
 from sglang_spec.cli.plan.bound import Ideal
 from sglang_spec.cli.plan.language import Language
+from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.scenario import Scenario
-from sglang_spec.cli.plan.server import Server
 from sglang_spec.cli.plan.target import Target
 
 ENOUGH = 0.95  # of the speedup with all the drafters that are tried
@@ -15,7 +15,7 @@ MIN_HIT_RATE, MAX_HIT_RATE = 0.01, 0.99
 _FIT_STEPS = 4
 
 
-class Prediction(msgspec.Struct):
+class Predicted(msgspec.Struct):
     plain_tokens_per_s: float
     speedup: float
     bound: float
@@ -24,13 +24,14 @@ class Prediction(msgspec.Struct):
     drafter_busy_share: float
     drafters_needed: int | None = None
     speedup_with_needed: float | None = None
+    tenant_slowdown: float | None = None  # on the drafter whose users lose most
 
 
-def predict(scenario: Scenario, most_drafters: int = 0) -> Prediction:
+def predict(scenario: Scenario, most_drafters: int = 0) -> Predicted:
     """With `most_drafters`, also finds how many of them are worth having."""
-    plain, target = Server(scenario).run().tokens_per_s, Target(scenario)
+    plain, target = PlainTarget(scenario).run().tokens_per_s, Target(scenario)
     totals = target.run()
-    prediction = Prediction(
+    prediction = Predicted(
         plain_tokens_per_s=plain,
         speedup=totals.tokens_per_s / plain,
         bound=Ideal(scenario).run().tokens_per_s / plain,
@@ -38,6 +39,8 @@ def predict(scenario: Scenario, most_drafters: int = 0) -> Prediction:
         waiting_share=target.stats.counters["round_seconds", "wait"] / totals.seconds,
         drafter_busy_share=target.drafter_busy_share,
     )
+    losses = (d.busy_s / d.tenant_s for d in target.drafters.values() if d.tenant_s)
+    prediction.tenant_slowdown = max(losses, default=None)
     if most_drafters:
         count, speed = _drafters_needed(scenario, totals.tokens_per_s, most_drafters)
         prediction.drafters_needed, prediction.speedup_with_needed = count, speed / plain

@@ -116,13 +116,14 @@ def _summed(servers: list[ServerRun]) -> dict[str, float]:
 
 
 def drafter_profile(measurements: list[Measurement]) -> Profile | None:
-    """Fits a step's time to a constant, a cost for each row, and one for each separate piece."""
-    drafting, reading = [], []  # the mean step of a run: 1, rows, pieces, seconds
+    """Fits a step's time to a constant, a cost for each row, and one for each request."""
+    drafting, reading = [], []  # the mean step of a run: 1, rows, requests, seconds
     for m in measurements:
         read = m.total("prompt_tokens.sent")
         if (steps := m.total("drafter_steps.alone")) and m.total("drafter_seconds.alone"):
             rows = max(1.0, (m.total("drafted_rows") - read) / steps)
-            drafting.append((1.0, rows, rows, m.total("drafter_seconds.alone") / steps))
+            requests = min(rows, m.workload.users / m.drafters)
+            drafting.append((1.0, rows, requests, m.total("drafter_seconds.alone") / steps))
         if (steps := m.total("drafter_steps.prefill")) and m.total("drafter_seconds.prefill"):
             reading.append((1.0, read / steps, 1.0, m.total("drafter_seconds.prefill") / steps))
     if not drafting:
@@ -137,9 +138,9 @@ def drafter_profile(measurements: list[Measurement]) -> Profile | None:
     return _profile(statistics.median(seconds for *_, seconds in drafting))
 
 
-def _profile(step_s: float, row_s: float = 0.0, piece_s: float = 0.0) -> Profile | None:
+def _profile(step_s: float, row_s: float = 0.0, request_s: float = 0.0) -> Profile | None:
     try:
         seconds = [step_s + row_s, step_s + 2 * row_s]
-        return Profile(FORMAT_VERSION, {}, [1, 2], seconds, piece_s, 0.0, 0.0)
+        return Profile(FORMAT_VERSION, {}, [1, 2], seconds, request_s, 0.0, 0.0)
     except ValueError:
         return None

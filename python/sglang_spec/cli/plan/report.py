@@ -6,7 +6,7 @@ import msgspec
 
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.plan.predict import Prediction
+from sglang_spec.cli.plan.predict import Predicted
 from sglang_spec.cli.terminal import say, show_table
 
 FORMAT = "sglang-spec-plan"
@@ -22,6 +22,8 @@ class Assumptions(msgspec.Struct):
     hit_rates: dict[str, float]  # by the setting of lookup
     lookup_share: float
     host_s: float
+    tenants: int = 0  # steady users of each drafter, in the cases that were not measured
+    tenant_slowdown_limit: float | None = None
 
 
 class Measured(msgspec.Struct):
@@ -35,11 +37,11 @@ class Case(msgspec.Struct):
     concurrency: int
     round_trip_s: float
     drafters: int
-    predicted: Prediction
+    predicted: Predicted
     measured: Measured | None = None
 
 
-class Plan(msgspec.Struct, kw_only=True):
+class PlanFile(msgspec.Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     note: str = "Predictions from a simulation. Only `measured` holds measurements."
@@ -53,7 +55,7 @@ class Plan(msgspec.Struct, kw_only=True):
             raise CommandError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def show(plan: Plan) -> None:
+def show(plan: PlanFile) -> None:
     given = plan.assumptions
     names = (given.target.get(name) for name in ("model", "hardware"))
     say(f"Target: {', '.join(filter(None, names)) or 'unnamed'}; {given.backend} verify")
@@ -64,6 +66,9 @@ def show(plan: Plan) -> None:
     say(f"Draft step: {given.draft_step_s * 1e3:.1f} ms")
     rates = (f"{rate:.0%} with lookup {lookup}" for lookup, rate in given.hit_rates.items())
     say(f"Hit rate: {', '.join(rates)}")
+    if given.tenants:
+        limit = cell(given.tenant_slowdown_limit, ".0%")
+        say(f"Users of each drafter: {given.tenants}, who may be slowed by {limit}")
     if compared := [(case, case.measured) for case in plan.cases if case.measured]:
         header = ["Arm", "Requests", "Measured", "Predicted", "Error", "Bound", "Measured/bound"]
         header += ["Accept length", "Predicted"]
@@ -74,8 +79,9 @@ def show(plan: Plan) -> None:
     if steady := [case for case in plan.cases if not case.measured]:
         header = ["Variant", "Requests", "Round trip", "Plain tok/s", "Speedup", "Bound"]
         header += ["Accept length", "Waiting", "Drafter busy", "Drafters needed"]
+        header += ["Its users slowed"] * bool(given.tenants)
         title = f"Decoding, predicted by simulation (drafters: {steady[0].drafters})"
-        show_table(title, header, map(_prediction, steady))
+        show_table(title, header, (_prediction(case)[: len(header)] for case in steady))
     say("Bound: the best speedup that the cost curve and acceptance allow, with free drafts.")
 
 
@@ -108,4 +114,5 @@ def _prediction(case: Case) -> list[str]:
         cell(p.waiting_share, ".0%"),
         cell(p.drafter_busy_share, ".0%"),
         "-" if p.drafters_needed is None else needed,
+        cell(p.tenant_slowdown, ".1%"),
     ]

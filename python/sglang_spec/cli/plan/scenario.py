@@ -6,10 +6,9 @@ from typing import Literal
 from sglang_spec.cli.plan.language import Language
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
-from sglang_spec.policy.padding import PaddedCost
 
 MAX_USERS, MAX_LENGTH, MAX_ROUND_TRIP_S = 1024, 2**18, 1.0
-# Our CPU backend verifies any trees. A GPU pads requests to one width, or takes ragged chains.
+# Our CPU backend verifies any trees. A GPU pads requests to a width, or takes ragged chains.
 Backend = Literal["cpu", "padded", "ragged"]
 
 
@@ -36,15 +35,21 @@ class Scenario:
     host_s: float = 0.0  # that speculation adds to the target's round, for each request
     tokens: int = 2000  # to simulate, at least
     seed: int = 0
+    tenants: int = 0  # steady users of each drafter
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """The hosts work while the devices do, under SGLang's overlap scheduler."""
+        return self.backend != "cpu"
 
     @property
     def takes_trees(self) -> bool:
         return self.options.tree == "on" and self.backend != "ragged"
 
     def verify_cost(self) -> CostModel:
-        if self.backend == "padded":
-            return PaddedCost(self.target, self.options.num_draft_tokens)
-        return CostModel(self.target)
+        width = self.options.num_draft_tokens
+        widths = [*(2**n for n in range((width - 1).bit_length())), width]
+        return CostModel(self.target, widths if self.backend == "padded" else ())
 
 
 def scaled(profile: Profile, factor: float) -> Profile:

@@ -1,89 +1,145 @@
-"""A simulated target. It drives the real controller as the scheduler does."""
+"""A simulated target. It drives the real controller in the order of the worker's round."""
 
 import dataclasses
 
-from sglang_spec.cli.plan.drafter import FINGERPRINT, SimulatedDrafter
-from sglang_spec.cli.plan.language import VOCAB_SIZE
+import numpy as np
+
+from sglang_spec.cli.plan.drafter import FINGERPRINT, TICK_S, SimulatedDrafter
+from sglang_spec.cli.plan.language import VOCAB_SIZE, Script
+from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.scenario import Scenario
-from sglang_spec.cli.plan.server import Server
-from sglang_spec.policy.controller import Controller
-from sglang_spec.policy.dispatch import Dispatcher
-from sglang_spec.policy.pool import MIN_LEASE_S, Pool, lease_for
-from sglang_spec.policy.request import Request
 from sglang_spec.policy.stats import Stats
-from sglang_spec.protocol.messages import VERSIONS, Hello
+from sglang_spec.policy.target.controller import Controller
+from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.policy.target.round import Outcome, Plan
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.link import SILENCE_S
+from sglang_spec.protocol.messages import MAX_COUNT, VERSIONS, Hello
 
-_TICK_S = 1e-7  # updates are ordered by their times, so no two may share one
+
+class SimulatedNetwork:
+    """The controller's `Network`. Time passes only while the target's host waits."""
+
+    def __init__(self, pool: Pool, drafters: dict[str, SimulatedDrafter]) -> None:
+        self._pool, self._drafters, self._now = pool, drafters, TICK_S
+        for name in drafters:
+            pool.add(name)
+
+    def now(self) -> float:
+        return self._now
+
+    def sleep_until(self, time: float) -> None:
+        self._now = max(self._now, time)
+
+    def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
+        self._now += TICK_S  # updates are ordered by their times, so no two may share one
+        for name, message in self._pool.outgoing(self._now, next_step_s, due_s):
+            self._drafters[name].send(message, self._now)
+
+    def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
+        deadline, drafters = self._now + timeout_s + TICK_S, self._drafters
+        while True:
+            arrived = [(n, reply) for n, d in drafters.items() for reply in d.receive(self._now)]
+            if arrived or self._now >= deadline:
+                break
+            self._now = min([deadline, *(d.next_event() for d in drafters.values())])
+        for name, reply in arrived:
+            self._pool.receive(name, reply, self._now, promptly=promptly)
+        self._pool.requests.merge()
 
 
-class Target(Server):
+class Target(PlainTarget):
+    """A script's `length` includes the step in flight, which the controller has yet to read."""
+
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario)
-        self.stats = Stats()
-        self.pool = Pool(Hello(0, list(VERSIONS), "target", FINGERPRINT), VOCAB_SIZE, scenario.seed)
-        options = dataclasses.replace(
-            scenario.options, role="target", tree="on" if scenario.takes_trees else "off"
-        )
-        dispatcher = Dispatcher(self.pool, (), self.stats)
-        self.controller = Controller(options, scenario.verify_cost(), dispatcher)
-        self.true_cost = scenario.verify_cost()  # the controller's own copy learns as it goes
+        self.stats, self._table = Stats(), RequestTable(scenario.workload.users, VOCAB_SIZE)
+        pool = Pool(self._table, Hello(0, list(VERSIONS), "target", FINGERPRINT), scenario.seed)
         self.drafters = {
             str(i): SimulatedDrafter(scenario, self.scripts) for i in range(scenario.drafters)
         }
-        self._lease_s = MIN_LEASE_S
-        for name in self.drafters:
-            self.pool.add(name)
-        for _ in ("hello", "first grant"):
-            self._send()
-            self._await(self.now + scenario.round_trip_s + _TICK_S)
+        network = self.network = SimulatedNetwork(pool, self.drafters)
+        options = dataclasses.replace(
+            scenario.options, role="target", tree="on" if scenario.takes_trees else "off"
+        )
+        dispatcher = Dispatcher(pool, (), self.stats)
+        self.controller = Controller(options, scenario.verify_cost(), dispatcher, network)
+        self.true_cost = scenario.verify_cost()  # the controller's own copy learns as it goes
+        self._rows: dict[Script, int] = {}
+        self._unaccounted: tuple[Plan, Outcome] | None = None
+        links, give_up_at = [d.link for d in pool.drafters.values()], 2 * SILENCE_S
+        while not all(link.room for link in links) and network.now() < give_up_at:
+            network.send()
+            network.receive(give_up_at - network.now())
+        self.ends_at = network.now()
 
     @property
     def drafter_busy_share(self) -> float:
         busy_s = sum(drafter.busy_s for drafter in self.drafters.values())
-        return min(1.0, busy_s / max(1, len(self.drafters)) / (self.now - 1))
+        return min(1.0, busy_s / max(1, len(self.drafters)) / self.ends_at)
 
-    def prefill(self, requests: list[Request], tokens: int) -> None:
-        self._receive(promptly=False)
-        company = [len(request.text) for request in self.running]
-        self.controller.prepare(requests, company, tokens, self.now)
-        self._send(self.prefill_time(tokens))
-        super().prefill(requests, tokens)
+    def turn(self) -> None:
+        if not self.scenario.is_asynchronous:
+            self._read()
+            self._account()
+        self.network.receive(promptly=False)
+        self.network.send()
+        super().turn()
+        for script in [script for script in self._rows if script.length == len(script.text)]:
+            self.controller.dispatcher.release(self._rows.pop(script))
 
-    def decode(self, requests: list[Request]) -> None:
-        controller = self.controller
-        self._receive(promptly=False)
-        round_ = controller.begin(requests, self.now)
-        self._send()
-        self.now += self.scenario.host_s * len(requests)
-        while (patience := controller.patience(round_, self.now)) > 0:
-            self._await(self.now + patience + _TICK_S)
-        drafts = controller.settle(round_, self.now)
-        self._send(round_.plain_s)
-        step_s = self.true_cost.time([len(r.text) for r in requests], list(map(len, drafts)))
-        self.now += step_s
-        tokens = [
-            self.next_tokens(request, [(node.parent, node.token) for node in draft])
-            for request, draft in zip(requests, drafts, strict=True)
-        ]
-        self._receive(promptly=False)
-        controller.commit(round_, tokens, self.now)
-        self._send()
-        controller.account(round_, tokens, step_s)
+    def prefill(self, new: list[Script], seconds: float) -> None:
+        for salt, script in enumerate(new, len(self.scripts) - len(new)):
+            prompt = np.array(script.text[: script.length], np.int32)
+            request = Request(prompt, script.length, len(script.text), salt=salt)
+            self._rows[script] = self._table.admit(request)
+        rows = self._rows_of(new)
+        self.controller.prepare(rows, self._rows_of([*self.running, *new]), seconds)
+        self.network.send(seconds)
+        self._read()
+        self.ends_at += seconds
 
-    def _send(self, next_step_s: float | None = None) -> None:
-        if next_step_s is not None:
-            self._lease_s = lease_for(next_step_s)
-        self.now += _TICK_S
-        for name, message in self.pool.outgoing(self.now, self._lease_s):
-            self.drafters[name].send(message, self.now)
+    def decode(self) -> None:
+        controller, network, rows = self.controller, self.network, self._rows_of(self.running)
+        is_asynchronous, gap_s = self.scenario.is_asynchronous, 0.0
+        if not is_asynchronous:
+            self._read()
+        round_ = controller.begin(rows, np.full(len(rows), MAX_COUNT))
+        speculates = not is_asynchronous or controller.is_worth_a_gap(round_)
+        if speculates:
+            controller.listen(self.ends_at)
+            gap_s = TICK_S + self.scenario.host_s * len(rows)
+        self._read()
+        network.receive(promptly=False)
+        plan = controller.choose(round_) if speculates else controller.review(round_)
+        network.sleep_until(network.now() + gap_s)
+        step_s = self.true_cost.time(self.contexts, plan.verified)
+        self.ends_at = network.now() + step_s
+        plan, trees = controller.ask_during(plan), plan.trees
+        self._account()
+        drafts = map(zip, trees.parents.tolist(), trees.tokens.tolist())
+        for script, draft, count in zip(self.running, drafts, plan.verified, strict=True):
+            self.verify(script, list(draft)[:count])
+        self._unaccounted = plan, Outcome(*self._in_flight(), step_s, gap_s)
 
-    def _receive(self, *, promptly: bool) -> bool:
-        arrived = [(n, reply) for n, d in self.drafters.items() for reply in d.receive(self.now)]
-        for name, reply in arrived:
-            self.pool.receive(name, reply, self.now, promptly=promptly)
-        return bool(arrived)
+    def _rows_of(self, scripts: list[Script]) -> Array:
+        return np.array([self._rows[script] for script in scripts], np.int64)
 
-    def _await(self, deadline: float) -> None:
-        """Until a message arrives."""
-        while not self._receive(promptly=True) and self.now < deadline:
-            self.now = min([deadline, *(d.next_event() for d in self.drafters.values())])
+    def _in_flight(self) -> tuple[Array, Array]:
+        """The tokens that the controller lacks, [requests, most], and their counts."""
+        known = self._table.length[self._rows_of(self.running)]
+        tokens = np.zeros((len(known), self.scenario.options.num_draft_tokens), np.int64)
+        for row, script, start in zip(tokens, self.running, known, strict=True):
+            row[: script.length - start] = script.text[start : script.length]
+        return tokens, self.contexts - known
+
+    def _read(self) -> None:
+        self.network.sleep_until(self.ends_at)
+        self.controller.commit(self._rows_of(self.running), *self._in_flight())
+
+    def _account(self) -> None:
+        if self._unaccounted:
+            self.controller.account(*self._unaccounted)
+        self._unaccounted = None

@@ -1,15 +1,17 @@
-"""A simulated server under load. On its own it decodes plainly."""
+"""A simulated server under load, which decodes plainly."""
 
 import collections
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from sglang_spec.cli.plan.language import Script
 from sglang_spec.cli.plan.scenario import Scenario
 from sglang_spec.policy.cost import CostModel
-from sglang_spec.policy.request import Request
+from sglang_spec.protocol.arrays import Array
 
 MIN_TOKENS_PER_USER = 64
 
@@ -36,15 +38,19 @@ class Totals:
         return (self.tokens - self.request_rounds) / max(1, self.drafted_rounds)
 
 
-class Server:
+class PlainTarget:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, self.totals = scenario, Totals()
-        self.now = 1.0
-        self.scripts: list[Script] = []  # a request's salt is its place here
-        self.running: list[Request] = []
+        self.ends_at = 0.0  # of the last step that was launched
+        self.scripts: list[Script] = []  # of all requests so far
+        self.running: list[Script] = []
         self._plain_cost = CostModel(scenario.target)
         self._queue: collections.deque[tuple[int, int]] = collections.deque()
         self._lengths = self._all_lengths()
+
+    @property
+    def contexts(self) -> Array:
+        return np.array([script.length for script in self.running], np.int64)
 
     def run(self) -> Totals:
         workload = self.scenario.workload
@@ -59,59 +65,46 @@ class Server:
         """Admits what has arrived, and then decodes one round."""
         if new := self._arrivals():
             warm = self.scenario.workload.warm_cache
-            self.prefill(new, sum(1 if warm else request.prompt_length for request in new))
-            for request in new:
-                request.commit(self.next_tokens(request, []))
+            tokens = sum(1 if warm else script.length for script in new)
+            self.prefill(new, self._plain_cost.time([0], [tokens - 1]))
+            for script in new:
+                script.length += 1
             self.running += new
-        started_at, before = self.now, sum(len(request.text) for request in self.running)
-        self.decode(self.running)
-        self.totals.seconds += self.now - started_at
-        self.totals.tokens += sum(len(request.text) for request in self.running) - before
-        self.totals.request_rounds += len(self.running)
-        for request in [r for r in self.running if len(r.text) == r.max_length]:
-            self.running.remove(request)
-            request.release()
+        started_at = self.ends_at
+        self.decode()
+        self.totals.seconds += self.ends_at - started_at
+        self.running = [script for script in self.running if script.length < len(script.text)]
 
-    def prefill(self, requests: list[Request], tokens: int) -> None:
-        self.now += self.prefill_time(tokens)
+    def prefill(self, new: list[Script], seconds: float) -> None:
+        self.ends_at += seconds
 
-    def prefill_time(self, tokens: int) -> float:
-        return self._plain_cost.time([0], [tokens - 1])
+    def decode(self) -> None:
+        self.ends_at += self._plain_cost.time(self.contexts, [0] * len(self.running))
+        for script in self.running:
+            self.verify(script, [])
 
-    def decode(self, requests: list[Request]) -> None:
-        self.now += self._plain_cost.time([len(r.text) for r in requests], [0] * len(requests))
-        for request in requests:
-            request.commit(self.next_tokens(request, []))
-
-    def next_tokens(self, request: Request, draft: Sequence[tuple[int, int]]) -> list[int]:
-        """The accepted drafts and the bonus token. `draft` has each node's parent and token."""
+    def verify(self, script: Script, draft: Iterable[tuple[int, int]]) -> None:
+        """Adds the accepted drafts and the bonus token. A node is its parent and its token."""
         rows = {node: row for row, node in enumerate(draft, start=1)}
-        text, start = self.scripts[request.salt].text, len(request.text)
-        row, end = 0, start
+        text, row, end = script.text, 0, script.length
         while end + 1 < len(text) and (row, text[end]) in rows:
             row, end = rows[row, text[end]], end + 1
-        self.totals.drafted_rounds += bool(draft)
-        return text[start : end + 1]
+        self.totals.tokens += end + 1 - script.length
+        self.totals.request_rounds += 1
+        self.totals.drafted_rounds += bool(rows)
+        script.length = end + 1
 
-    def write_script(self, prompt: int, answer: int, rng: random.Random) -> Script:
-        return Script(self.scenario.language, prompt, answer, rng)
-
-    def _arrivals(self) -> list[Request]:
-        workload = self.scenario.workload
-        new: list[Request] = []
+    def _arrivals(self) -> list[Script]:
+        scenario, workload, first = self.scenario, self.scenario.workload, len(self.scripts)
         if not self._queue and (workload.endless or not self.running):
             count = workload.users if workload.endless else len(workload.lengths)
             self._queue += itertools.islice(self._lengths, count)
-        while self._queue and len(self.running) + len(new) < workload.users:
+        for _ in range(min(len(self._queue), workload.users - len(self.running))):
             prompt, answer = self._queue.popleft()
             # A seed of its own gives a request the same text in every run that is compared.
-            rng = random.Random(f"{self.scenario.seed}/{len(self.scripts)}")
-            script = self.write_script(prompt, max(2, answer), rng)
-            new.append(
-                Request(script.text[:prompt], prompt, len(script.text), salt=len(self.scripts))
-            )
-            self.scripts.append(script)
-        return new
+            rng = random.Random(f"{scenario.seed}/{len(self.scripts)}")
+            self.scripts.append(Script(scenario.language, prompt, max(2, answer), rng))
+        return self.scripts[first:]
 
     def _all_lengths(self) -> Iterator[tuple[int, int]]:
         workload = self.scenario.workload
