@@ -1,13 +1,13 @@
 """Made-up servers for the simulation of `sglang-spec plan`. Every speed here is simulated."""
 
-from sglang_spec.cli.plan.language import Language, Script
+from sglang_spec.cli.plan.language import Language
+from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.scenario import Scenario, Workload, linear_profile
-from sglang_spec.cli.plan.server import Server
 from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, Profile
 
-PLAIN_S = 0.2
+PLAIN_S, GPU_PLAIN_S = 0.2, 0.02
 
 
 def profile(rows, seconds, per_request_s=0.0, per_key_s=0.0, per_pair_s=0.0):
@@ -16,6 +16,9 @@ def profile(rows, seconds, per_request_s=0.0, per_key_s=0.0, per_pair_s=0.0):
 
 # Bound by memory up to four rows, and by compute from eight on.
 KNEE = profile([1, 4, 8, 64], [PLAIN_S, PLAIN_S, 0.3, 2.4])
+# A large and a small model on a GPU, where that holds up to 128 rows.
+GPU_TARGET = profile([1, 128, 1024], [GPU_PLAIN_S, GPU_PLAIN_S, 0.12])
+GPU_DRAFTER = profile([1, 128, 1024], [0.002, 0.0022, 0.005], per_request_s=2.5e-5)
 
 
 def scenario(users=1, *, hit_rate=0.75, draft_step_s=0.015, options=None, **changes):
@@ -30,8 +33,13 @@ def scenario(users=1, *, hit_rate=0.75, draft_step_s=0.015, options=None, **chan
     return Scenario(**fields | changes)
 
 
+def gpu_scenario(users=1, **changes):
+    fields = {"target": GPU_TARGET, "drafter": GPU_DRAFTER, "round_trip_s": 0.0005}
+    return scenario(users, **fields | {"backend": "padded"} | changes)
+
+
 def speedup(server):
-    return server.run().tokens_per_s / Server(server.scenario).run().tokens_per_s
+    return server.run().tokens_per_s / PlainTarget(server.scenario).run().tokens_per_s
 
 
 def play(target, rounds):
@@ -50,8 +58,10 @@ class Misled(Target):
 
     wrong = True
 
-    def write_script(self, prompt, answer, rng):
-        script = Script(self.scenario.language, prompt, answer, rng)
-        honest = script.candidates
-        script.candidates = lambda *place: [(7, 0.95)] if self.wrong else honest(*place)
-        return script
+    def prefill(self, new, seconds):
+        lie = [(7, 0.95), (8, 0.0), (9, 0.0), (10, 0.0)]
+        for script in new:
+            script.candidates = lambda *at, honest=script.candidates: (
+                lie if self.wrong else honest(*at)
+            )
+        super().prefill(new, seconds)
