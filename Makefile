@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard python/sglang_spec/cpu/csrc/*)
 
-.PHONY: demo test lint differential gpu
+.PHONY: demo test lint differential paced gpu
 
 demo: .venv/.product
 	@$(BIN)/sglang-spec demo $(ARGS)
@@ -20,6 +20,9 @@ lint: .venv/.tools
 
 differential: .venv/.tools
 	$(BIN)/pytest test/serving/test_differential.py -k a_real_drafter --requests 1000 -s $(ARGS)
+
+paced: .venv/.tools
+	$(BIN)/python -m benchmark.paced $(ARGS)
 
 gpu: .venv/.tools
 	benchmark/gpu.sh $(ARGS)

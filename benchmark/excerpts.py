@@ -12,12 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import requests
 
 from sglang_spec.cli import models, prompts
 from sglang_spec.cli.bench.sample import Sampling, sample
-from sglang_spec.policy import compression
-from sglang_spec.policy.lookup import Lookup
+from sglang_spec.policy.target import compression
+from sglang_spec.policy.target.lookup import Lookup
+from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.protocol.messages import MAX_COUNT
 
 SIZE, PASSAGE, ANSWER, STRIDE = compression.MIN_EXCERPT, 32, 48, 16
 Choose = Callable[[list[int], list[int]], list[int]]  # from the prompt and the answer so far
@@ -59,8 +62,21 @@ def generate(url: str, ids: list[int], tokens: int, **fields: Any) -> Any:
     return response.json()
 
 
+def looked_up(prompt: list[int], answer: list[int]) -> list[int | None]:
+    """What the lookup proposes for each place of the answer."""
+    table, one = RequestTable(1, MAX_COUNT), np.ones(1, np.int64)
+    rows = np.array([table.admit(Request(np.array(prompt), len(prompt), MAX_COUNT))])
+    lookup, proposals = Lookup(table), []
+    for token in answer:
+        lookup.index(rows)
+        chains = lookup.propose(rows, one)
+        proposals.append(None if chains is None else int(chains.tokens[0, 0]))
+        table.append(rows, one, np.array([token]))
+    return proposals
+
+
 def score(url: str, choose: Choose, prompt: list[int], answer: list[int]) -> dict[str, int]:
-    totals, last = collections.Counter[str](), []
+    totals, last, proposals = collections.Counter[str](), [], looked_up(prompt, answer)
     for start in range(0, len(answer), STRIDE):
         excerpt = choose(prompt, answer[:start])
         totals["read"] += len(excerpt) + start if excerpt != last else 0
@@ -68,9 +84,8 @@ def score(url: str, choose: Choose, prompt: list[int], answer: list[int]) -> dic
         fields["logprob_start_len"] = len(excerpt) + start - 1
         meta = generate(url, excerpt + answer[: start + STRIDE], 0, **fields)["meta_info"]
         for place, top in enumerate(meta["input_top_logprobs"][1:], start):
-            looked_up = [token for token, _ in Lookup(prompt + answer[:place]).propose(1)]
             totals["alone"] += top[0][1] == answer[place]
-            totals["with lookup"] += answer[place] in (top[0][1], *looked_up)
+            totals["with lookup"] += answer[place] in (top[0][1], proposals[place])
     return totals
 
 

@@ -1,6 +1,7 @@
 """Sixteen scripted targets offer one running drafter ten times the requests that it takes.
 
-Reports how evenly it serves them, how many drafts come within a round, and what its own user feels.
+Launch that drafter with `--spectre-max-batch-size 32`, since they have 320 requests in all. This
+reports how evenly it serves them, how many drafts come within a round, and what its own user feels.
 """
 
 import argparse
@@ -10,19 +11,16 @@ import statistics
 import threading
 import time
 
+import numpy as np
+from paced.network import Network
+
 from sglang_spec.cli import load, models
 from sglang_spec.cli.bench import metrics, tenants
 from sglang_spec.cli.client import Client
-from sglang_spec.config.access import Access
-from sglang_spec.config.address import parse_addresses
-from sglang_spec.policy.dispatch import Dispatcher
-from sglang_spec.policy.pool import Pool
-from sglang_spec.policy.request import Request
 from sglang_spec.policy.stats import Stats
-from sglang_spec.protocol import messages, vocabulary
-from sglang_spec.protocol.link import Wish
-from sglang_spec.transport.base import Found, Peer, Received
-from sglang_spec.transport.connect import connect
+from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.requests import Request
+from sglang_spec.protocol import vocabulary
 
 TARGETS, REQUESTS, ROUND_S, ANSWER = 16, 20, 1.0, 40
 
@@ -37,43 +35,40 @@ class ScriptedTarget:
     """The product's own pool and dispatcher. Its model agrees with each first draft token."""
 
     def __init__(self, link: str, fingerprint: list[int], seed: int) -> None:
-        hello = messages.Hello(0, list(messages.VERSIONS), f"scripted-{seed}", fingerprint)
-        self._pool, self._rng = Pool(hello, 2**20, seed), random.Random(seed)
-        self._dispatcher = Dispatcher(self._pool, (), Stats())
-        self._transport = connect(parse_addresses(link), Access())
-        self._requests = [self._new_request() for _ in range(REQUESTS)]
+        self._network, self._rng = Network(link, fingerprint, seed, REQUESTS), random.Random(seed)
+        self._requests = self._network.pool.requests
+        self._dispatcher = Dispatcher(self._network.pool, (), Stats())
+        self._rows = np.array([self._admit() for _ in range(REQUESTS)])
         self.tally = Tally()
 
-    def _new_request(self) -> Request:
-        return Request([self._rng.randrange(300, 9000) for _ in range(24)], 24, 24 + ANSWER)
+    def _word(self) -> int:
+        return self._rng.randrange(300, 9000)
+
+    def _admit(self) -> int:
+        prompt = np.array([self._word() for _ in range(24)])
+        return self._requests.admit(Request(prompt, len(prompt), len(prompt) + ANSWER))
 
     def round(self) -> None:
-        for event in self._transport.receive():
-            if isinstance(event, Found):
-                self._pool.add(event.peer.address)
-            elif isinstance(event, Received):
-                self._pool.receive(
-                    event.peer.address, event.message, time.monotonic(), promptly=False
-                )
-        now = time.monotonic()
-        for index, request in enumerate(self._requests):
-            if self._advance(request):
-                self._dispatcher.place(request, 1.0, 0.0, now)
-                self._dispatcher.ask(request, Wish(depth=3))
-            else:
-                request.release()
-                self._requests[index] = self._new_request()
-        for address, message in self._pool.outgoing(now, lease_s=10):
-            self._transport.send(Peer(address), message)
+        rows = self._rows
+        self._network.receive(promptly=False)
+        self._advance()
+        for place in (self._requests.room(rows) <= 2).nonzero()[0]:
+            self._dispatcher.release(int(rows[place]))
+            rows[place] = self._admit()
+        self._dispatcher.place(rows, 1.0, 0.0, time.monotonic())
+        self._dispatcher.ask(rows, 3)
+        self._network.send()
 
-    def _advance(self, request: Request) -> bool:
-        track, guess = request.track, None
-        if track and track.ready and not track.lost:
-            guess = track.root.candidates
-            self.tally.asked += 1
-            self.tally.on_time += guess is not None
-        request.commit([token for token, _ in (guess or [])[:1]] + [self._rng.randrange(300, 9000)])
-        return request.room > 2
+    def _advance(self) -> None:
+        requests, rows = self._requests, self._rows
+        drafts = requests.drafts(rows)
+        firsts = (drafts.parent < 0) & drafts.is_first()
+        guesses = dict(zip(drafts.owner[firsts], drafts.token[firsts], strict=True))
+        self.tally.asked += int(requests.is_ready(rows).sum())
+        self.tally.on_time += len(guesses)
+        new = [[guesses[n]] if n in guesses else [] for n in range(len(rows))]
+        new = [[*accepted, self._word()] for accepted in new]
+        requests.append(rows, np.array(list(map(len, new))), np.concatenate(new))
 
 
 def own_user(drafter: Client, encode: models.Tokenizer, first: int) -> list[metrics.Timing]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from sglang_spec.cli.bench import plot
 from sglang_spec.cli.bench.results import Results, Run
 from sglang_spec.cli.bench.summary import summarize
-from sglang_spec.policy.score import BINS
+from sglang_spec.policy.target.round_stats import BINS
 
 
 class Terms(NamedTuple):
@@ -21,7 +21,7 @@ class Terms(NamedTuple):
     batch: float
     length: float
     rollback_share: float
-    verify_s: float
+    verify_s: float  # with the gap before it
     wait_s: float
 
     @classmethod
@@ -34,7 +34,7 @@ class Terms(NamedTuple):
             requests / rounds,
             1 + counters["draft_tokens.accepted"] / requests,
             rolled_back / requests,
-            counters["round_seconds.verify"] / rounds,
+            (counters["round_seconds.verify"] + counters.get("round_seconds.gap", 0)) / rounds,
             counters["round_seconds.wait"] / rounds,
         )
 

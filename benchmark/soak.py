@@ -1,7 +1,8 @@
-"""Two targets and two drafters under load and faults: `python benchmark/soak.py --minutes 30`.
+"""Two targets and two drafters under load and faults: `python benchmark/soak.py [--tiny]`.
 
-One target talks ZMQ and the other gRPC, each to both drafters. Exits with 1 if a request fails,
-an answer changes or a KV page leaks. It reports recovery times and memory.
+One target talks ZMQ and the other gRPC, each to both drafters. Faults come alone or in bursts.
+Exits with 1 if a request fails, an answer changes, a server counts an error, a KV page leaks, or
+drafting takes over 5 s to come back. With SGLANG_SPEC_CPU_AS_GPU=1 the servers run a GPU's code.
 """
 
 import argparse
@@ -14,19 +15,34 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from sglang_spec.cli import models
+from sglang_spec.cli.arguments import count
 from sglang_spec.cli.servers import free_port
-from support import surface
+from sglang_spec.policy.target.pool import MIN_LEASE_S
+from support import surface, tiny_models
 from support.relay import Relay
-from support.served import CORES, MEDIUM, SMALL, Served, eventually, role
+from support.served import CORES, MEDIUM, SMALL, Served, at_once, eventually, role
 
 SCHEMES = ("zmq", "grpc")
 FLAGS = ["--max-total-tokens", "2048"]
-RESTARTS = {0.25: "kill", 0.5: "terminate"}  # at these shares of the time; each takes a minute
+MAX_RECOVERY_S = 5.0
+# In the order in which a burst applies them: a frozen server answers no call.
+QUICK = ("pause", "flush", "slow", "partition", "cut")
+QUICK += ("nonsense to target", "nonsense to drafter", "freeze")
+RESTARTS = ("kill", "terminate")
+# These take from ten seconds to a minute, so each comes alone, at even distances.
+SLOW = ("target frozen", "kill", "target frozen", "terminate")
+SHORTEST_S, LONGEST_S = 0.05, 4.0  # of a burst. A target gives a silent drafter up in between.
+
+
+class Fault(NamedTuple):
+    kind: str
+    victim: int  # which of the two drafters, or targets
 
 
 class Drafter:
@@ -67,7 +83,7 @@ class Drafter:
             undo.enter_context(server.settings(state="paused"))
         elif fault == "flush":
             server.flush()
-        elif fault in RESTARTS.values():
+        elif fault in RESTARTS:
             if fault == "terminate":
                 server.terminate()
                 eventually(lambda: not server.running)
@@ -91,7 +107,7 @@ class Users:
 
     def _ask(self, seed: int) -> None:
         rng = random.Random(seed)
-        while not self._stop.wait(rng.random()):
+        while not self._stop.wait(rng.random() / 10):
             case, expected = rng.choice(self._cases)
             try:
                 same = surface.answer(self._target, case) == expected
@@ -106,83 +122,105 @@ class Users:
 
 
 def recovery_s(targets: list[Served]) -> float:
-    """Until every target has both drafters, and has accepted a remote draft again."""
+    """Until every target may use both drafters, and has accepted a remote draft again."""
 
     def accepted(status: dict) -> float:
         return sum(status["counters"][f"source_tokens.{s}.accepted"] for s in ("remote", "both"))
 
+    def is_back(status: dict, before: float) -> bool:
+        return [d["state"] for d in status["drafters"]] == ["up"] * 2 and accepted(status) > before
+
     began = time.monotonic()
-    before = [accepted(target.status()) for target in targets]
-    for target, count in zip(targets, before, strict=True):
-        eventually(lambda t=target, n=count: t.drafters_up() == 2 and accepted(t.status()) > n)
+    counts = [accepted(target.status()) for target in targets]
+    for target, before in zip(targets, counts, strict=True):
+        eventually(lambda t=target, n=before: is_back(t.status(), n))
     return time.monotonic() - began
 
 
-def faults(done: Callable[[], float], rng: random.Random) -> Iterator[str]:
-    kinds = ["partition", "slow", "cut", "freeze", "pause", "flush", "target frozen"]
-    kinds += ["nonsense to target", "nonsense to drafter"]
-    rng.shuffle(kinds)
-    restarts = dict(RESTARTS)
-    for kind in itertools.takewhile(lambda _: done() < 1, itertools.cycle(kinds)):
-        yield restarts.pop(min(restarts)) if restarts and done() > min(restarts) else kind
-
-
-def inject(fault: str, targets: list[Served], drafters: list[Drafter], rng: random.Random) -> None:
-    with contextlib.ExitStack() as stack:
-        if fault == "target frozen":
-            target = rng.choice(targets)
-            target.send_signal(signal.SIGSTOP)
-            stack.callback(target.send_signal, signal.SIGCONT)
-            time.sleep(10)  # until its leases have run out
+def bursts(total: int, most: int, rng: random.Random) -> Iterator[list[Fault]]:
+    quick = [Fault(kind, victim) for kind in QUICK for victim in (0, 1)]
+    slow = [Fault(kind, n // 2) for n, kind in enumerate(SLOW)]
+    done = 0
+    while done < total:
+        if slow and done >= total * (1 - len(slow) / (len(SLOW) + 1)):
+            burst = [slow.pop(0)]
         else:
-            both = fault not in RESTARTS.values() and rng.random() < 0.5
-            for drafter in drafters if both else drafters[:1]:
-                stack.enter_context(drafter.suffering(fault))
-        time.sleep(rng.uniform(1, 5))
+            size = min(rng.randint(1, most), len(quick), total - done)
+            burst = sorted(rng.sample(quick, size), key=quick.index)
+        done += len(burst)
+        yield burst
 
 
-def soak(targets: list[Served], drafters: list[Drafter], seconds: float) -> bool:
-    servers, users = [*targets, *(d.server for d in drafters)], list(map(Users, targets))
-    rng, began = random.Random(0), time.monotonic()
+def inject(
+    burst: list[Fault], targets: list[Served], drafters: list[Drafter], held_s: float
+) -> None:
+    with contextlib.ExitStack() as stack:
+        for kind, victim in burst:
+            if kind == "target frozen":
+                targets[victim].send_signal(signal.SIGSTOP)
+                stack.callback(targets[victim].send_signal, signal.SIGCONT)
+                time.sleep(MIN_LEASE_S + 1)
+            else:
+                stack.enter_context(drafters[victim].suffering(kind))
+        time.sleep(held_s)
+
+
+def soak(targets: list[Served], drafters: list[Drafter], args: argparse.Namespace) -> bool:
+    servers, users = [*targets, *(d.server for d in drafters)], at_once(Users, targets)
+    rng, began = random.Random(args.seed), time.monotonic()
     recoveries: dict[str, list[float]] = collections.defaultdict(list)
-    for fault in faults(lambda: (time.monotonic() - began) / seconds, rng):
-        inject(fault, targets, drafters, rng)
-        recoveries[fault].append(recovery_s(targets))
-        memory = " ".join(f"{server.resident_bytes() / 1e6:.0f}" for server in servers)
-        at, back = time.monotonic() - began, recoveries[fault][-1]
-        print(f"{at:5.0f} s  {fault:20} back in {back:4.1f} s  MB: {memory}", flush=True)
-        time.sleep(3)
+    for burst in bursts(args.faults, args.at_once, rng):
+        inject(burst, targets, drafters, SHORTEST_S * (LONGEST_S / SHORTEST_S) ** rng.random())
+        back_s = recovery_s(targets)
+        for fault in burst:
+            recoveries[fault.kind].append(back_s)
+        memory = " ".join(f"{server.largest_process_bytes() / 1e6:.0f}" for server in servers)
+        at, names = time.monotonic() - began, ", ".join(f"{kind} {n + 1}" for kind, n in burst)
+        print(f"{at:5.0f} s  back in {back_s:4.1f} s  MB: {memory}  {names}", flush=True)
     for group in users:
         group.stop()
-    for fault, times in recoveries.items():
+    for kind, times in recoveries.items():
         median = statistics.median(times)
-        print(f"{fault:20} x{len(times):<3} median {median:.1f} s, most {max(times):.1f} s")
+        print(f"{kind:20} x{len(times):<3} median {median:.1f} s, most {max(times):.1f} s")
+    times = list(itertools.chain(*recoveries.values()))
+    late = sum(seconds > MAX_RECOVERY_S for seconds in times)
     outcomes = sum((group.outcomes for group in users), collections.Counter[str]())
-    print(f"{sum(map(len, recoveries.values()))} faults; answers: {dict(outcomes)}")
+    errors = sum(server.status()["counters"]["errors"] for server in servers)
+    print(f"{len(times)} faults, of which {late} stopped drafting for over {MAX_RECOVERY_S:g} s")
+    print(f"Answers: {dict(outcomes)}. Errors that the servers counted: {errors:.0f}")
     for server in servers:
         server.assert_nothing_leaked()
     print("No KV page leaked.")
-    return set(outcomes) == {"same"}
+    return set(outcomes) == {"same"} and not late and not errors
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--faults", type=count, default=500)
+    parser.add_argument("--at-once", type=count, default=8, help="the most faults in a burst")
     parser.add_argument("--model", default=MEDIUM, help="of the targets")
+    parser.add_argument("--tiny", action="store_true", help="use small random models for both")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, default=Path("build/soak"))
     args = parser.parse_args()
-    models.download(SMALL)
-    models.download(args.model)
-    drafters = [Drafter(f"drafter-{n}", SMALL, args.logs) for n in (1, 2)]
+    model, draft_model, own_flags = args.model, SMALL, surface.FLAGS
+    if args.tiny:
+        model, draft_model = (tiny_models.qwen3(args.logs / f"model-{n}", n) for n in (1, 2))
+        # Left to choose, a target does not use a drafter that is no faster than itself.
+        own_flags = [*own_flags, "--spectre-verify-budget", "full"]
+    else:
+        models.download(draft_model)
+        models.download(model)
+    drafters = [Drafter(f"drafter-{n}", draft_model, args.logs) for n in (1, 2)]
     targets = []
     for scheme in SCHEMES:
         links = ",".join(f"{scheme}://127.0.0.1:{d.relays[scheme].port}" for d in drafters)
-        flags = [*role("target", links), *FLAGS, *surface.FLAGS]
-        targets.append(Served(args.model, flags, cores=CORES[:1], log=args.logs / f"{scheme}.log"))
+        flags = [*role("target", links), *FLAGS, *own_flags]
+        targets.append(Served(model, flags, cores=CORES[:1], log=args.logs / f"{scheme}.log"))
     with contextlib.ExitStack() as stack:
         for server in [stack.enter_context(s) for s in (*targets, *(d.server for d in drafters))]:
             server.wait_ready()
-        return 0 if soak(targets, drafters, 60 * args.minutes) else 1
+        return 0 if soak(targets, drafters, args) else 1
 
 
 if __name__ == "__main__":

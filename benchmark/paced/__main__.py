@@ -1,0 +1,133 @@
+"""Real servers at a GPU's pace: `make paced`, or `python -m benchmark.paced` in the repository.
+
+Scheduler, plugin, sampler, transport and HTTP are the product's. Only the model's forward pass is
+replaced, by scripted logits that can be read when a GPU would have finished them. So every figure
+is simulated. A speedup is over the device alone, which is plain decoding with no host time.
+"""
+
+import argparse
+import json
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+import torch
+
+from sglang_spec.cli import cores, launch, plots
+from sglang_spec.cli.arguments import checked, count, listed, token_count
+from sglang_spec.cli.client import Client
+from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.terminal import say
+from sglang_spec.config.declare import number
+
+from . import targets, tenants, throughput
+from .device import DRAFTER, TARGET, Device
+from .rig import Rig
+
+# In the order in which they run, since `throughput` may end by stopping the drafter.
+EXPERIMENTS = {"targets": targets, "tenants": tenants, "throughput": throughput}
+
+
+def _one_of(*names: str):
+    def parse(text: str) -> str:
+        if text not in names:
+            raise ValueError(f"expected one of {', '.join(names)}, got {text!r}")
+        return text
+
+    return parse
+
+
+def _target_device(text: str) -> Device:
+    return msgspec.convert(msgspec.to_builtins(TARGET) | dict(json.loads(text)), Device)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmark.paced", description=__doc__)
+
+    def adder(title: str):
+        group = parser.add_argument_group(title)
+        return lambda name, parse, default, text: group.add_argument(
+            name, type=parse, default=default, help=f"{text} Default: {default or 'none'}."
+        )
+
+    sizes, positive = listed(number(int, 1, 256)), checked(number(float, 0.01, 3600))
+    length = checked(number(int, 0, 10**6))
+    add = adder("all experiments")
+    add("--run", listed(_one_of(*EXPERIMENTS)), "throughput", f"Any of {', '.join(EXPERIMENTS)}.")
+    add("--out", Path, "benchmark/results", "The folder for a JSON file of each.")
+    add("--tokens", token_count, 256, "Of an answer.")
+    add("--seed", int, "0", "Of the language and the prompts.")
+    add("--context", length, 1000, "Tokens that the target is charged for, beyond the real ones.")
+    add("--draft-context", length, 1000, "The same for the drafter.")
+    add("--scale", positive, 1, "Slows both devices, so that the host counts for less.")
+    add("--device", checked(_target_device), "{}", "JSON that changes the target's costs.")
+    add("--target-flags", checked(shlex.split), "", "More flags for the target.")
+    add("--drafter-flags", checked(shlex.split), "", "More flags for the drafter.")
+    add = adder("throughput")
+    cases = throughput.CASES
+    add("--cases", listed(_one_of(*cases)), "stock,on", f"Any of {', '.join(cases)}.")
+    add("--batches", sizes, "1,16,32,64", "Requests at once.")
+    add("--repeats", count, 3, "Of each batch, after one that is not counted.")
+    add = adder("tenants")
+    add("--users", sizes, "1,4,32", "Of the drafter's own.")
+    add("--allowances", listed(number(float, 0, 100)), "0,0.05,0.1,0.25,0.5", "Their slowdown.")
+    add("--sweep-batch", checked(number(int, 1, 256)), 1, "The target's requests.")
+    add("--plot", Path, None, "Where to draw speedup against slowdown.")
+    add = adder("targets")
+    add("--targets", checked(number(int, 1, 60)), 16, "That share the drafter.")
+    add("--requests", count, 256, "Of all targets together.")
+    add("--seconds", positive, 30, "To measure for.")
+    return parser.parse_args()
+
+
+def _check_for_errors(rig: Rig) -> None:
+    """A server survives its own errors by dropping drafts, which would pass for a low figure."""
+    for server in (rig.target, rig.drafter):
+        status = Client(server.url).status() if server.running else None
+        if status and status.counters.get("errors"):
+            raise CommandError(f"A server counted errors, so the figures are void: {server.log}")
+
+
+def _save(name: str, results: object, args: argparse.Namespace) -> None:
+    record = {
+        "simulated": True,
+        "command": shlex.join(["python", "-m", "benchmark.paced", *sys.argv[1:]]),
+        "host": torch.cpu.get_capabilities().get("cpu_name"),
+        "results": results,
+    }
+    rounded = json.loads(msgspec.json.encode(record), parse_float=lambda x: round(float(x), 4))
+    (args.out / f"paced-{name}.json").write_text(json.dumps(rounded, indent=1) + "\n")
+
+
+def main() -> None:
+    args = _parse_arguments()
+    if args.plot:
+        plots.check(args.plot)
+    args.out.mkdir(parents=True, exist_ok=True)
+    large = msgspec.structs.replace(args.device, context=args.context, scale=args.scale)
+    small = msgspec.structs.replace(DRAFTER, context=args.draft_context, scale=args.scale)
+    folder, own = tempfile.mkdtemp(prefix="paced-"), cores.choose()
+    say(f"The servers' logs are in {folder}", stderr=True)
+    flags = {"target_flags": args.target_flags, "drafter_flags": args.drafter_flags}
+    # A core each, so that figures from machines of different sizes can be compared.
+    one_each = cores.Cores(own.target[:1], own.drafter[-1:])
+    rig = Rig(
+        launch.Launch(folder, folder, one_each, Path(folder), **flags), large, small, args.seed
+    )
+    with launch.supervising(rig.servers):
+        for name in (name for name in EXPERIMENTS if name in args.run):
+            results = EXPERIMENTS[name].measure(rig, args)
+            EXPERIMENTS[name].show(results)
+            _check_for_errors(rig)
+            _save(name, results, args)
+            if name == "tenants" and args.plot:
+                tenants.draw(results, args.sweep_batch, args.plot)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CommandError as error:
+        sys.exit(str(error))

@@ -1,0 +1,40 @@
+"""A scripted target's end of the real transport."""
+
+import time
+
+from sglang_spec.config.access import Access
+from sglang_spec.config.address import parse_addresses
+from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.protocol.messages import VERSIONS, Hello
+from sglang_spec.transport.base import Disconnected, Found, Peer, Received
+from sglang_spec.transport.connect import connect
+
+_MAX_VOCABULARY = 2**20
+
+
+class Network:
+    """A pool of one drafter, and what a `Controller` needs to reach it."""
+
+    def __init__(self, link: str, fingerprint: list[int], number: int, requests: int) -> None:
+        self.name, self.now = f"scripted-{number}", time.monotonic
+        hello = Hello(0, list(VERSIONS), self.name, fingerprint)
+        self.pool = Pool(RequestTable(requests, _MAX_VOCABULARY), hello, seed=number)
+        self._transport = connect(parse_addresses(link), Access())
+        self.close = self._transport.close
+
+    def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
+        for event in self._transport.receive(timeout_s):
+            match event:
+                case Found():
+                    self.pool.add(event.peer.address)
+                case Received():
+                    address = event.peer.address
+                    self.pool.receive(address, event.message, self.now(), promptly=promptly)
+                case Disconnected():
+                    self.pool.reset(event.peer.address, "disconnected")
+        self.pool.requests.merge()
+
+    def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
+        for address, message in self.pool.outgoing(self.now(), next_step_s, due_s):
+            self._transport.send(Peer(address), message)
