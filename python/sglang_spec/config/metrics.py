@@ -26,7 +26,7 @@ _OUTCOMES = ("accepted", "rejected")
 FALLBACKS = (
     *("no_drafter", "drafter_busy", "drafter_prefill", "not_worth_it", "kv_full"),
     *("paused", "shadow", "opt_out", "lora", "multimodal", "logit_processor", "routed_experts"),
-    *("grammar", "undescribable"),
+    *("drafter_paused", "grammar", "undescribable"),
 )
 SOURCES = ("remote", "head", "lookup", "both")
 _PARSE_OUTCOMES = (

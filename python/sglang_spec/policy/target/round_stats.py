@@ -127,6 +127,7 @@ class RoundStats:
         reasons = {  # the last that applies counts
             "drafter_busy": (requests.link[rows] == NO_LINK) & is_full,
             "drafter_prefill": (requests.depth[rows] > 0) & ~requests.is_ready(rows),
+            "drafter_paused": all(link.limit == "paused" and not link.room for link in links),
             "no_drafter": not links,
             "not_worth_it": bool(options.dspark_path),
             "kv_full": plan.round.kv_limits <= plan.lengths,
