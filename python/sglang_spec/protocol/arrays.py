@@ -39,7 +39,7 @@ def ancestry(parents: Array) -> Array:
     """
     trees, width = parents.shape
     seen: Array = np.tile(np.eye(width, dtype=bool), (trees, 1))
-    above = (parents + np.arange(0, trees * width, width)[:, None]).ravel()
+    above = (parents + width * np.arange(trees)[:, None]).ravel()
     while True:
         seen |= seen[above]
         higher = above[above]
