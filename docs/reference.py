@@ -7,6 +7,7 @@ from sglang_spec.config.declare import Flag
 from sglang_spec.config.live import LIVE
 from sglang_spec.config.metrics import MAX_PEER_LABELS, METRICS, Metric
 from sglang_spec.config.options import DEFAULT_NUM_STEPS, FLAGS, MAX_DRAFT_TOKENS, MAX_NUM_STEPS
+from sglang_spec.srt.compatibility import DRAFT_TOKENS
 
 PAGE = Path(__file__).with_suffix(".md")
 TEXT = """\
@@ -27,11 +28,14 @@ A target also reads two of SGLang's own flags.
 |---|---|---|
 | `--speculative-num-steps N` | {steps} | The longest draft, up to {most_steps}. \
 Live, as `num_steps`. |
-| `--speculative-num-draft-tokens N` | 12 on a CPU, else one more than the longest draft | \
+| `--speculative-num-draft-tokens N` | {cpu_rows} on a CPU and {gpu_rows} on a GPU, \
+or one more than the longest draft if that is more | \
 The most rows that one request has in a verify, up to {most_rows}. |
 
 On a CPU, `SGLANG_SPEC_CPU_KERNELS` picks `portable`, `avx2`, `avx512` or `avx512_bf16` instead of
 the best build that the CPU runs, and `OMP_NUM_THREADS` overrides the number of threads.
+`SGLANG_SPEC_CPU_AS_GPU=1` makes a server on a CPU take every choice that it would take on a GPU,
+such as the overlap scheduler, so that tests can run that code.
 
 ## Metrics
 
@@ -75,6 +79,8 @@ def render() -> str:
         metrics=table(("Metric", "Role", "Labels", "Meaning"), map(metric_row, METRICS)),
         steps=DEFAULT_NUM_STEPS,
         most_steps=MAX_NUM_STEPS,
+        cpu_rows=DRAFT_TOKENS[True],
+        gpu_rows=DRAFT_TOKENS[False],
         most_rows=MAX_DRAFT_TOKENS,
         peers=MAX_PEER_LABELS,
     )

@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from .panels import Panel, board, figure, graph, latency, states
+from .panels import Panel, board, errors, figure, graph, latency, states
 from .queries import mean, rate, share, total
 
 
@@ -43,7 +43,7 @@ def _cost() -> list[list[Panel]]:
             ),
             figure(
                 "Time with users",
-                "Near 100% a drafter takes no new drafting.",
+                "While it has users, a drafter drafts only what their allowance pays for.",
                 "percentunit",
                 mean("tenant_busy_share"),
             ),
@@ -127,5 +127,6 @@ def _load() -> list[list[Panel]]:
                 stacked=True,
             ),
             states(),
+            errors(),
         ]
     ]

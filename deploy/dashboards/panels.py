@@ -70,6 +70,15 @@ def states() -> timeseries.Panel:
     )
 
 
+def errors() -> timeseries.Panel:
+    return graph(
+        "Errors in the plugin",
+        "Per second. Each dropped the drafts at hand, and changed no answer. See the log.",
+        "none",
+        {"{{instance}}": queries.rate("errors", by="instance")},
+    )
+
+
 def latency(title: str, about: str, histogram: str) -> timeseries.Panel:
     ranks = {"median": 0.5, "99th percentile": 0.99}
     return graph(title, about, "s", {n: queries.quantile(r, histogram) for n, r in ranks.items()})

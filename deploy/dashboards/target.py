@@ -2,11 +2,14 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from .panels import Panel, board, figure, graph, latency, states
-from .queries import mean, rate, share, total
+from .panels import Panel, board, errors, figure, graph, latency, states
+from .queries import mean, rate, series, share, total
 
 ACCEPTED = 'outcome="accepted"'
 VERIFIED = 'outcome=~"accepted|rejected"'
+_PAUSED = f"{series('drafter_paused')} == 1"
+# A paused drafter still answers, and so is up. A target of release 0.1.0 does not report pauses.
+_AVAILABLE = f"{series('drafter_up')} unless {_PAUSED}"
 
 
 def build() -> Dashboard:
@@ -29,9 +32,9 @@ def _acceptance(counter: str, by: str = "") -> str:
 
 
 def _by_drafter(gauge: str) -> str:
-    """Only while it is up, because the gauges of one that has gone keep their last values."""
+    """Only while it drafts, because the gauges of a paused or lost one keep their last values."""
     by = "instance, drafter"
-    return f"avg by (drafter) ({mean(gauge, by=by)} and {total('drafter_up', by=by)} > 0)"
+    return f"avg by (drafter) ({mean(gauge, by=by)} and sum by ({by}) ({_AVAILABLE}) > 0)"
 
 
 def _gain() -> list[list[Panel]]:
@@ -60,10 +63,10 @@ def _gain() -> list[list[Panel]]:
             ),
             figure(
                 "Drafters up",
-                "For the target that has fewest.",
+                "For the target that has fewest. Paused ones are left out.",
                 "none",
                 # A name that resolves to nothing leaves a target with no drafter_up series.
-                f"min({total('drafter_up', by='instance')} "
+                f"min(sum by (instance) ({_AVAILABLE}) "
                 f"or 0 * {total('missed_deadlines_total', by='instance')})",
                 {None: "red", 1: "green"},
             ),
@@ -107,7 +110,10 @@ def _supply() -> list[list[Panel]]:
                 "Targets that reach each drafter",
                 "GET /spectre on a target says why a drafter is down.",
                 "none",
-                {"{{drafter}}": total("drafter_up", by="drafter")},
+                {
+                    "{{drafter}}": f"sum by (drafter) ({_AVAILABLE})",
+                    "{{drafter}}, paused": total("drafter_paused", by="drafter"),
+                },
             ),
             graph(
                 "Prompt tokens for drafters",
@@ -116,8 +122,8 @@ def _supply() -> list[list[Panel]]:
                 {"{{fate}}": rate("prompt_tokens", by="fate")},
                 stacked=True,
             ),
-            states(),
-        ]
+        ],
+        [states(), errors()],
     ]
 
 
@@ -201,11 +207,12 @@ def _cost() -> list[list[Panel]]:
         [
             graph(
                 "Time of a round",
-                "Drafts must win back what waiting and verifying add to a plain step.",
+                "Drafts must win back what waiting, the host and verifying add to a plain step.",
                 "s",
                 {
                     "waiting": share(rate("round_seconds", 'phase="wait"'), rounds),
                     "DSpark head": share(rate("round_seconds", 'phase="head"'), rounds),
+                    "host between steps": share(rate("round_seconds", 'phase="gap"'), rounds),
                     "verifying": share(rate("round_seconds", 'phase="verify"'), rounds),
                     "plain step": mean("plain_step_seconds"),
                     "cost model's error": share(rate("cost_error_seconds"), rounds),

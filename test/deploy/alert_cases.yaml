@@ -62,6 +62,8 @@ tests:
         values: 0.7x4 0.1x25 0.7x9
       - series: sglang_spec_drafter_up{job="j", instance="poor", drafter="a"}
         values: 1x40
+      - series: sglang_spec_drafter_paused{job="j", instance="poor", drafter="a"}
+        values: 0x40
       - series: sglang_spec_rounds_total{job="j", instance="poor", mode="plain"}
         values: 0+600x40
       - series: sglang_spec_hit_rate{job="j", instance="fair", drafter="a"}
@@ -75,6 +77,20 @@ tests:
       - series: sglang_spec_drafter_up{job="j", instance="gone", drafter="a"}
         values: 0x40
       - series: sglang_spec_rounds_total{job="j", instance="gone", mode="plain"}
+        values: 0+600x40
+      - series: sglang_spec_hit_rate{job="j", instance="untried", drafter="a"}
+        values: 0x40
+      - series: sglang_spec_drafter_up{job="j", instance="untried", drafter="a"}
+        values: 1x40
+      - series: sglang_spec_rounds_total{job="j", instance="untried", mode="plain"}
+        values: 0+600x40
+      - series: sglang_spec_hit_rate{job="j", instance="drafter-paused", drafter="a"}
+        values: 0.1x40
+      - series: sglang_spec_drafter_up{job="j", instance="drafter-paused", drafter="a"}
+        values: 1x40
+      - series: sglang_spec_drafter_paused{job="j", instance="drafter-paused", drafter="a"}
+        values: 1x40
+      - series: sglang_spec_rounds_total{job="j", instance="drafter-paused", mode="plain"}
         values: 0+600x40
       - series: sglang_spec_hit_rate{job="j", instance="idle", drafter="a"}
         values: 0.1x40
@@ -187,4 +203,23 @@ tests:
               runbook_url: docs/monitoring.md#sglangspectenantsslowed
       - alertname: SglangSpecTenantsSlowed
         eval_time: 28m
+        exp_alerts: []
+
+  - name: a server with a recent error, and not one with none or an old one
+    interval: 1m
+    input_series:
+      - series: sglang_spec_errors_total{job="j", instance="erring"}
+        values: 0x4 1x25
+      - series: sglang_spec_errors_total{job="j", instance="sound"}
+        values: 0x30
+    alert_rule_test:
+      - alertname: SglangSpecErrors
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: erring}
+            exp_annotations:
+              summary: The plugin has met an error in j at erring.
+              runbook_url: docs/monitoring.md#sglangspecerrors
+      - alertname: SglangSpecErrors
+        eval_time: 25m
         exp_alerts: []

@@ -12,7 +12,7 @@ from sglang_spec.srt.version import SUPPORTED
 
 from .links import introduce
 from .manifests import Container
-from .tools import DEPLOY, ROOT, run
+from .tools import CHART, DEPLOY, ROOT, run
 
 COMPOSE = DEPLOY / "compose"
 
@@ -53,7 +53,9 @@ def test_the_gpu_file_gives_each_server_its_own_gpu_and_no_cpu_quota():
 def test_prometheus_accepts_the_files_that_it_is_given(tmp_path):
     for inside, source in mounts(services()["prometheus"]).items():
         shutil.copy(source, tmp_path / Path(inside).name)
-    assert "4 rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
+    alerts = (CHART / "files/alerts.yaml").read_text().count("- alert:")
+    checked = run("promtool", "check", "config", tmp_path / "prometheus.yml")
+    assert f"{alerts} rules found" in checked
 
 
 def test_grafana_is_pointed_at_the_dashboards():

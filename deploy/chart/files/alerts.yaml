@@ -18,10 +18,12 @@ groups:
           runbook_url: docs/monitoring.md#sglangspecnodrafter
 
       # Not the accepted share of verified tokens, which stays high because poor drafts are pruned.
+      # The rate is 0 until a drafter is tried, and keeps its last value while one is paused.
       - alert: SglangSpecAcceptanceCollapsed
         expr: |
           max by (namespace, job, instance, drafter) (
-            sglang_spec_hit_rate{job=~".+"} < 0.3 and sglang_spec_drafter_up == 1
+            sglang_spec_hit_rate{job=~".+"} > 0 < 0.3 and sglang_spec_drafter_up == 1
+            unless sglang_spec_drafter_paused == 1
           )
           and on (namespace, job, instance)
           sum by (namespace, job, instance) (rate(sglang_spec_rounds_total[5m])) > 0.1
@@ -71,3 +73,13 @@ groups:
             Drafting slows the users of {{ $labels.job }} at {{ $labels.instance }} by
             {{ $value | humanizePercentage }}, which is over its limit.
           runbook_url: docs/monitoring.md#sglangspectenantsslowed
+
+      # A server survives an error in the plugin, so nothing else would show one.
+      - alert: SglangSpecErrors
+        expr: |
+          sum by (namespace, job, instance) (increase(sglang_spec_errors_total{job=~".+"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The plugin has met an error in {{ $labels.job }} at {{ $labels.instance }}."
+          runbook_url: docs/monitoring.md#sglangspecerrors
