@@ -3,6 +3,9 @@
 Scheduler, plugin, sampler, transport and HTTP are the product's. Only the model's forward pass is
 replaced, by scripted logits that can be read when a GPU would have finished them. So every figure
 is simulated. A speedup is over the device alone, which is plain decoding with no host time.
+
+Only a round that chooses drafts has a gap, and at a large batch none may pay. To time the gap
+there, make rows cheap: --batches 256 --device '{"row_s": 1e-5}'.
 """
 
 import argparse
