@@ -7,7 +7,6 @@ from sglang_spec.config.declare import Flag
 from sglang_spec.config.live import LIVE
 from sglang_spec.config.metrics import MAX_PEER_LABELS, METRICS, Metric
 from sglang_spec.config.options import DEFAULT_NUM_STEPS, FLAGS, MAX_DRAFT_TOKENS, MAX_NUM_STEPS
-from sglang_spec.srt.compatibility import DRAFT_TOKENS
 
 PAGE = Path(__file__).with_suffix(".md")
 TEXT = """\
@@ -28,7 +27,7 @@ A target also reads two of SGLang's own flags.
 |---|---|---|
 | `--speculative-num-steps N` | {steps} | The longest draft, up to {most_steps}. \
 Live, as `num_steps`. |
-| `--speculative-num-draft-tokens N` | {cpu_rows} on a CPU and {gpu_rows} on a GPU, \
+| `--speculative-num-draft-tokens N` | 12 on a CPU and 16 on a GPU, \
 or one more than the longest draft if that is more | \
 The most rows that one request has in a verify, up to {most_rows}. |
 
@@ -79,8 +78,6 @@ def render() -> str:
         metrics=table(("Metric", "Role", "Labels", "Meaning"), map(metric_row, METRICS)),
         steps=DEFAULT_NUM_STEPS,
         most_steps=MAX_NUM_STEPS,
-        cpu_rows=DRAFT_TOKENS[True],
-        gpu_rows=DRAFT_TOKENS[False],
         most_rows=MAX_DRAFT_TOKENS,
         peers=MAX_PEER_LABELS,
     )
