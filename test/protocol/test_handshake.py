@@ -1,10 +1,9 @@
 import pytest
-from protocol.world import make_link
+from protocol.world import Target
 
-from sglang_spec.protocol import host as hosts
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.host import Capacity, Host
 from sglang_spec.protocol.link import REFUSED_RETRY_S
+from sglang_spec.protocol.sessions import Capacity, DraftSessions
 from sglang_spec.protocol.vocabulary import fingerprint
 
 SIZE = 5000
@@ -12,10 +11,14 @@ WORDS = {f"word{i}": i for i in range(SIZE)}
 OURS = fingerprint(WORDS, ())
 
 
-def greet(link, host=None, now=0.0, peer="target"):
-    host = host or Host("small", OURS, Capacity(4, 100, 100, 100))
-    host.receive(peer, link.outgoing(now, 10), now)
-    for _, message in host.outgoing(now):
+def make_link(**greeting):
+    return Target(**greeting).link
+
+
+def greet(link, sessions=None, now=0.0, peer="target"):
+    sessions = sessions or DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
+    sessions.receive(peer, link.outgoing(now, 10), now)
+    for _, message in sessions.outgoing(now):
         link.receive(message, now, promptly=True)
     return link
 
@@ -46,8 +49,8 @@ STRANGERS = {
 @pytest.mark.parametrize("name", RELATIVES)
 def test_a_relatives_vocabulary_is_accepted_either_way(name):
     assert greet(make_link(vocabulary=RELATIVES[name])).up
-    host = Host("small", RELATIVES[name], Capacity(4, 100, 100, 100))
-    assert greet(make_link(vocabulary=OURS), host).up
+    sessions = DraftSessions("small", RELATIVES[name], Capacity(4, 100, 100, 100))
+    assert greet(make_link(vocabulary=OURS), sessions).up
 
 
 @pytest.mark.parametrize("name", STRANGERS)
@@ -80,7 +83,23 @@ def test_a_version_that_was_not_offered_is_refused():
 
 
 def test_a_target_beyond_the_limit_of_sessions_is_told(monkeypatch):
-    monkeypatch.setattr(hosts, "MAX_SESSIONS", 1)
-    host = Host("small", OURS, Capacity(4, 100, 100, 100))
-    assert greet(make_link(vocabulary=OURS), host).up
-    assert greet(make_link(vocabulary=OURS), host, peer="second").reason.startswith("full")
+    monkeypatch.setattr("sglang_spec.protocol.sessions.MAX_SESSIONS", 1)
+    sessions = DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
+    assert greet(make_link(vocabulary=OURS), sessions).up
+    assert greet(make_link(vocabulary=OURS), sessions, peer="second").reason.startswith("full")
+
+
+@pytest.mark.parametrize(("offered", "kind"), [([1], m.Update), ([2, 1], m.TreeUpdate)])
+def test_a_session_speaks_the_highest_version_that_both_have(offered, kind):
+    assert type(greet(make_link(vocabulary=OURS, versions=offered)).outgoing(1.0, 10)) is kind
+
+
+@pytest.mark.parametrize(
+    ("version", "update", "answer"), [(1, m.TreeUpdate, m.Trees), (2, m.Update, m.Drafts)]
+)
+def test_messages_of_the_other_version_are_ignored(version, update, answer):
+    sessions = DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
+    link = greet(make_link(vocabulary=OURS, versions=[version]), sessions)
+    sessions.receive("target", update(1, 0.0, 5.0, opens=[m.Open(0, 1, [1])]), 0.0)
+    link.receive(answer(1, 0.0, 0.0, 0.0, 0.0, 9, 9), 0.0, promptly=True)
+    assert (link.up, link.room, len(sessions.reqs)) == (True, 0, 0)

@@ -1,137 +1,183 @@
-import itertools
-
+import numpy as np
 import pytest
-from protocol.world import VOCAB, make_link
+from protocol.world import VOCAB, Target, over_the_wire
 
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.link import (
     HEARTBEAT_S,
-    MAX_NEW_NODES,
     MAX_SILENCE_S,
     MAX_UNACKNOWLEDGED,
     RENEW_S,
     SILENCE_S,
-    Wish,
 )
 
 
-def reply(link, *drafts, now=1.0, echo=1.0, held_s=0.0, step_s=0.01, credit=100):
-    message = m.Drafts(1, echo, held_s, step_s, 0.001, 4, credit, list(drafts))
-    link.receive(message, now, promptly=True)
+def reply(target, *trees, now=1.0, echo=1.0, held_s=0.0, step_s=0.01, lost=()):
+    """A tree is (req, length, nodes, done), and a node (parent, token, confidence)."""
+    nodes = np.array([node for tree in trees for node in tree[2]]).reshape(-1, 3)
+    records = [(req, length, len(own), done) for req, length, own, done in trees]
+    message = m.Trees(1, echo, held_s, step_s, 0.001, 4, 100, "", list(lost))
+    message.trees = np.array(records, m.TREE).tobytes()
+    message.parents = nodes[:, 0].astype(m.PARENT).tobytes()
+    message.tokens = nodes[:, 1].astype(m.TOKEN).tobytes()
+    message.confidences = nodes[:, 2].astype(m.CONFIDENCE).tobytes()
+    target.link.receive(over_the_wire(message), now, promptly=True)
+
+
+def tree(target, row):
+    target.reqs.merge()
+    return target.tree(row)
 
 
 @pytest.fixture
-def link():
-    link = make_link()
-    link.receive(m.Welcome(1, 1, "small", 4096), 0.0, promptly=True)
-    link.outgoing(1.0, 10)
-    reply(link)
-    return link
+def target():
+    target = Target()
+    target.receive(m.Welcome(1, 2, "small", 4096), 0.0)
+    target.link.outgoing(1.0, 10)
+    reply(target)
+    return target
 
 
-def opened(link, text):
-    track = link.open(text, list(text), None, 0)
-    link.ask(track, Wish(3))
-    link.outgoing(1.0, 10)
-    return track
+def opened(target, text):
+    row = target.open(text)
+    target.ask(row, 3)
+    target.link.outgoing(1.0, 10)
+    return row
 
 
-def commit(track, *tokens):
-    track.text += tokens
-    track.advance()
-    track.link.ask(track, Wish(3))
+def commit(target, row, *tokens):
+    target.commit(row, *tokens)
+    target.ask(row, 3)
 
 
-def test_asks_repeat_only_what_is_not_acknowledged(link):
-    track = opened(link, [0] * 1000)
-    commit(track, 1)
-    link.outgoing(1.1, 10)
-    commit(track, 2)
-    assert [(a.start, a.tokens) for a in link.outgoing(1.2, 10).asks] == [(1000, [1, 2])]
-    reply(link, m.Draft(0, 1002, [], False))
-    commit(track, 3)
-    assert [(a.start, a.tokens) for a in link.outgoing(1.3, 10).asks] == [(1002, [3])]
+def asks(update):
+    return np.frombuffer(update.asks, m.ASK)
 
 
-def test_a_drafter_that_never_acknowledges_costs_bounded_messages(link):
-    track, sizes = opened(link, [0]), []
-    while not track.lost:
-        commit(track, *[1] * 8)
-        update = link.outgoing(1.0, 10)
-        sizes += [len(ask.tokens) for ask in update.asks]
+def committed(update):
+    return asks(update)["start"].tolist(), np.frombuffer(update.tokens, m.TOKEN).tolist()
+
+
+def test_asks_repeat_only_what_is_not_acknowledged(target):
+    row = opened(target, [0] * 1000)
+    commit(target, row, 1)
+    target.link.outgoing(1.1, 10)
+    commit(target, row, 2)
+    assert committed(target.link.outgoing(1.2, 10)) == ([1000], [1, 2])
+    reply(target, (0, 1002, [], False))
+    commit(target, row, 3)
+    assert committed(target.link.outgoing(1.3, 10)) == ([1002], [3])
+
+
+def test_a_drafter_that_never_acknowledges_costs_bounded_messages(target):
+    row, sizes = opened(target, [0]), []
+    while not target.reqs.lost[row]:
+        commit(target, row, *[1] * 8)
+        update = target.link.outgoing(1.0, 10)
+        sizes += asks(update)["tokens"].tolist()
         assert len(sizes) < 10_000
     assert max(sizes) <= MAX_UNACKNOWLEDGED
-    assert update.closes == [track.req]
+    assert update.closes == [0]
 
 
-def test_a_late_guess_is_used_only_if_the_text_took_its_path(link):
-    track = opened(link, [0])
-    commit(track, 1)
-    reply(link, m.Draft(0, 1, [m.Guess([1], [2], [0.5]), m.Guess([3], [0], [0.9])], True))
-    assert track.root.candidates == [(2, 0.5)]
-    assert not track.done
+def test_a_late_tree_is_used_only_where_the_text_took_its_path(target):
+    row = opened(target, [0])
+    commit(target, row, 1)
+    reply(target, (0, 1, [(0, 1, 0.5), (0, 3, 0.25), (1, 2, 0.5), (2, 0, 0.75)], True))
+    assert tree(target, row) == {(2,): 0.5}
+    assert not target.reqs.done[row]
 
 
-def test_candidates_are_real_distinct_tokens_with_possible_confidences(link):
-    track = opened(link, [0])
-    reply(link, m.Draft(0, 1, [m.Guess([], [1, 1, 2, VOCAB, 3], [1.0] * 4)], True))
-    assert [token for token, _ in track.root.candidates] == [1, 2]
-    assert sum(p for _, p in track.root.candidates) <= 1
+def test_a_tree_replaces_only_its_own_requests_and_an_acknowledgement_none(target):
+    first, second, third = (opened(target, [0]) for _ in range(3))
+    reply(target, *[(req, 1, [(0, 1, 0.5), (1, req, 0.5)], False) for req in range(3)])
+    target.reqs.merge()
+    reply(target, (0, 1, [(0, 2, 0.5)], False), (1, 1, [(0, 2, 0.5), (1, 2, 0.25)], False))
+    reply(target, (0, 1, [(0, 3, 0.5)], True), (1, 1, [], True), (9, 1, [(0, 1, 1.0)], True))
+    assert tree(target, first) == {(3,): 0.5}
+    assert tree(target, second) == {(2,): 0.5, (2, 2): 0.25}
+    assert tree(target, third) == {(1,): 0.5, (1, 2): 0.5}
+    assert target.reqs.done[[first, second, third]].tolist() == [True, True, False]
 
 
-def test_a_drafter_cannot_grow_a_tree_without_limit(link):
-    track, tokens = opened(link, [0]), itertools.count()
-    for _ in range(10):
-        guesses = [m.Guess([next(tokens)] * m.MAX_PATH, [1], [1.0]) for _ in range(m.MAX_GUESSES)]
-        reply(link, m.Draft(0, 1, guesses, False))
-    assert 0 < len(list(track.root.below())) <= MAX_NEW_NODES + m.MAX_PATH
+def test_a_new_request_does_not_inherit_the_tree_of_its_row(target):
+    row, other = opened(target, [0]), opened(target, [0])
+    reply(target, (0, 1, [(0, 1, 0.5)], True))
+    assert tree(target, row)
+    target.close(row)
+    assert opened(target, [0]) == row
+    reply(target, (0, 1, [(0, 1, 0.5)], True), (1, 1, [(0, 2, 0.5)], True))
+    assert (tree(target, row), tree(target, other)) == ({}, {(2,): 0.5})
+
+
+def test_siblings_are_real_distinct_tokens_with_possible_confidences(target):
+    row = opened(target, [0])
+    siblings = [(0, token, 1.0) for token in (1, 1, 2, VOCAB)]
+    reply(target, (0, 1, [*siblings, (1, 0, 0.5), (2, 3, 1.0), (4, 3, 1.0)], True))
+    assert tree(target, row) == {(1,): 0.5, (2,): 0.5, (1, 0): 0.5}
+
+
+def test_a_drafter_cannot_lose_a_request_that_it_has_not_been_sent(target):
+    sent, unsent = opened(target, [0]), target.open([1])
+    reply(target, lost=[0, 1])
+    assert target.reqs.lost[[sent, unsent]].tolist() == [True, False]
+    assert [opened.req for opened in target.link.outgoing(1.1, 10).opens] == list(target.link.rows)
 
 
 @pytest.mark.parametrize(("step_s", "patience_s"), [(0.001, SILENCE_S), (1e12, MAX_SILENCE_S)])
-def test_a_silent_drafter_is_given_up_and_greeted_afresh(link, step_s, patience_s):
-    reply(link, step_s=step_s)
-    track = opened(link, [0])
-    assert isinstance(link.outgoing(0.9 + patience_s, 10), m.Update)
+def test_a_silent_drafter_is_given_up_and_greeted_afresh(target, step_s, patience_s):
+    reply(target, step_s=step_s)
+    link, row = target.link, opened(target, [0])
+    assert isinstance(link.outgoing(0.9 + patience_s, 10), m.TreeUpdate)
     greeting = link.outgoing(1.1 + patience_s, 10)
     assert (type(greeting), greeting.session) == (m.Hello, 2)
-    assert (track.lost, link.up, link.reason) == (True, False, "silent")
+    assert (target.reqs.lost[row], link.up, link.reason) == (True, False, "silent")
 
 
-def test_an_echo_from_the_future_ends_the_session(link):
-    reply(link, echo=1e9)
-    assert (link.up, link.reason.partition(":")[0]) == (False, "nonsense")
+def test_an_echo_from_the_future_ends_the_session(target):
+    reply(target, echo=1e9)
+    assert (target.link.up, target.link.reason.partition(":")[0]) == (False, "nonsense")
 
 
-def test_an_idle_link_sends_only_heartbeats_and_renews_its_requests(link):
-    opened(link, [0])
-    reply(link)
-    assert link.outgoing(1 + HEARTBEAT_S / 2, 10) is None
-    assert link.outgoing(1 + HEARTBEAT_S, 10).asks == []
-    reply(link)
-    assert [ask.req for ask in link.outgoing(1.1 + RENEW_S, 10).asks] == [0]
+def test_an_idle_link_sends_only_heartbeats_and_renews_its_requests(target):
+    opened(target, [0])
+    reply(target)
+    assert target.link.outgoing(1 + HEARTBEAT_S / 2, 10) is None
+    assert target.link.outgoing(1 + HEARTBEAT_S, 10).asks == b""
+    reply(target)
+    assert asks(target.link.outgoing(1.1 + RENEW_S, 10))["req"].tolist() == [0]
 
 
-def test_credit_from_before_an_open_is_not_spent_twice(link):
-    link.open([0] * 100, [0] * 100, None, 0)
-    link.outgoing(2.0, 10)
-    reply(link, echo=1.0)
-    assert not link.accepts_more
-    reply(link, echo=2.0)
-    assert link.accepts_more
+def test_what_was_pending_for_a_shorter_text_is_not_renewed(target):
+    row = opened(target, [0])
+    target.ask(row, 3, outcomes=2, pending=[1, 2], parents=[0, 1])
+    assert asks(target.link.outgoing(1.0, 10))["pending"].tolist() == [2]
+    reply(target)
+    target.commit(row, 1)
+    assert asks(over_the_wire(target.link.outgoing(1.1 + RENEW_S, 10)))["pending"].tolist() == [0]
 
 
-def test_the_round_trip_leaves_out_the_time_at_the_drafter(link):
+def test_credit_from_before_an_open_is_not_spent_twice(target):
+    target.open([0] * 100)
+    target.link.outgoing(2.0, 10)
+    reply(target, echo=1.0)
+    assert not target.link.accepts_more
+    reply(target, echo=2.0)
+    assert target.link.accepts_more
+
+
+def test_the_round_trip_leaves_out_the_time_at_the_drafter(target):
     for start in range(2, 60):
-        link.outgoing(start, 10)
-        reply(link, echo=start, held_s=0.3, now=start + 0.32)
-    assert link.round_trip_s == pytest.approx(0.02, rel=0.05)
+        target.link.outgoing(start, 10)
+        reply(target, echo=start, held_s=0.3, now=start + 0.32)
+    assert target.link.round_trip_s == pytest.approx(0.02, rel=0.05)
 
 
-def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(link):
-    resting, busy = opened(link, [0]), opened(link, [1])
-    commit(busy, 5)
+def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(target):
+    link, _, busy = target.link, opened(target, [0]), opened(target, [1])
+    commit(target, busy, 5)
     update = link.outgoing(1.01, 100)
-    assert (sorted(a.req for a in update.asks), update.lease_s) == ([resting.req, busy.req], 100)
+    assert (asks(update)["req"].tolist(), update.lease_s) == ([0, 1], 100)
     assert link.outgoing(1.02, 100) is None
     link.outgoing(1.01 + HEARTBEAT_S, 10)
-    assert len(link.outgoing(1.02 + HEARTBEAT_S, 100).asks) == 2
+    assert len(asks(link.outgoing(1.02 + HEARTBEAT_S, 100))) == 2

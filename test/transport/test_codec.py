@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
+from msgspec.structs import replace
 
+from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.messages import (
     MAX_GUESSES,
     MAX_MESSAGE_BYTES,
+    MAX_MESSAGE_GUESSES,
     MAX_REQUESTS,
     MAX_TOKENS,
     Ask,
@@ -28,12 +32,13 @@ from sglang_spec.protocol.messages import (
     Sampling,
     ToDrafter,
     ToTarget,
+    Trees,
+    TreeUpdate,
     Update,
     Welcome,
 )
 from sglang_spec.transport import codec
 from sglang_spec.transport.codec import MalformedError
-from sglang_spec.transport.limits import MAX_MESSAGE_GUESSES
 from sglang_spec.transport.over_grpc import contract, protobuf
 
 ROOT = Path(__file__).parents[2]
@@ -62,10 +67,34 @@ def values(kind):
             return st.floats(kind.gt, kind.le, exclude_min=True)
         case inspect.StrType():
             return st.text("aé\0\N{SNOWMAN}", max_size=kind.max_length)
+        case inspect.BytesType():
+            return st.just(b"")  # see `messages`
     return {inspect.BoolType: st.booleans(), inspect.NoneType: st.none()}[type(kind)]
 
 
-messages = st.one_of(*(values(inspect.type_info(struct)) for struct in STRUCTS))
+def buffer(kind, items):
+    return np.array(items, kind).tobytes()
+
+
+@st.composite
+def messages(draw):
+    """Buffers must agree with each other, so they are made together."""
+    message = draw(st.one_of(*(values(inspect.type_info(struct)) for struct in STRUCTS)))
+    if not isinstance(message, TreeUpdate | Trees):
+        return message
+    counts, shares = st.integers(0, m.MAX_COUNT), st.floats(0, 1, width=32)
+    ids = sorted(draw(st.sets(st.integers(0, 2**63 - 1), max_size=3)))
+    sizes = [draw(st.integers(0, 3)) for _ in ids]
+    parents = buffer(m.PARENT, [draw(st.integers(0, i)) for size in sizes for i in range(size)])
+    tokens = buffer(m.TOKEN, [draw(counts) for _ in range(sum(sizes))])
+    requests = [(req, draw(counts), size) for req, size in zip(ids, sizes, strict=True)]
+    if isinstance(message, Trees):
+        message.trees = buffer(m.TREE, [(*request, draw(st.booleans())) for request in requests])
+        message.confidences = buffer(m.CONFIDENCE, [draw(shares) for _ in range(sum(sizes))])
+        return replace(message, parents=parents, tokens=tokens)
+    asks = [(*r, draw(shares), m.MAX_DEPTH, True, m.MAX_OUTCOMES, r[2]) for r in requests]
+    message.asks = buffer(m.ASK, asks)
+    return replace(message, tokens=tokens, pending=tokens, pending_parents=parents)
 
 
 def ends(encoding, message):
@@ -79,9 +108,37 @@ def drafts(*items):
     return Drafts(1, 0.0, 0.0, 0.0, 0.0, 1, 1, list(items))
 
 
+def records(kind, count, fields):
+    made = np.zeros(count, kind)
+    made["req"] = np.arange(count)
+    for name in fields.keys() & set(kind.names):
+        made[name] = fields[name]
+    return made
+
+
+def asks(count=1, **fields):
+    """Within bounds, but for what `fields` say about each ask, its `token`s and its `parent`s."""
+    made, token = records(m.ASK, count, fields), fields.get("token", 0)
+    message = TreeUpdate(1, 0.0, 1.0, asks=made.tobytes())
+    message.tokens = np.full(made["tokens"].sum(), token, m.TOKEN).tobytes()
+    message.pending = np.full(made["pending"].sum(), token, m.TOKEN).tobytes()
+    parents = np.resize(fields.get("parent", 0), made["pending"].sum())
+    return replace(message, pending_parents=buffer(m.PARENT, parents))
+
+
+def trees(count=1, **fields):
+    """Likewise, with `confidence`s too."""
+    made = records(m.TREE, count, {"nodes": 2} | fields)
+    kinds = {"parent": m.PARENT, "token": m.TOKEN, "confidence": m.CONFIDENCE}
+    columns = (
+        buffer(k, np.resize(fields.get(n, 0), made["nodes"].sum())) for n, k in kinds.items()
+    )
+    return Trees(1, 0.0, 0.0, 0.0, 0.0, 1, 1, "", [], made.tobytes(), *columns)
+
+
 @encodings
 @seeded
-@given(messages)
+@given(messages())
 def test_a_message_arrives_as_it_was_sent(encoding, message):
     encode, decode = ends(encoding, message)
     assert decode(encode(message)) == message
@@ -89,7 +146,7 @@ def test_a_message_arrives_as_it_was_sent(encoding, message):
 
 @encodings
 @settings(seeded, max_examples=300)
-@given(messages, st.integers(0, 300), st.integers(0, 4), st.binary(max_size=8))
+@given(messages(), st.integers(0, 300), st.integers(0, 4), st.binary(max_size=8))
 def test_damaged_bytes_are_refused_or_are_a_valid_message(encoding, message, at, lost, extra):
     encode, decode = ends(encoding, message)
     data = encode(message)
@@ -117,6 +174,46 @@ OUT_OF_BOUNDS = {
         *[Draft(1, 1, [Guess([], [], [])] * MAX_GUESSES, True)]
         * (MAX_MESSAGE_GUESSES // MAX_GUESSES + 1)
     ),
+    "NaN deadline": lambda: replace(asks(), due_s=math.nan),
+    "opens": lambda: replace(asks(), opens=[Open(1, 1, [])] * (MAX_REQUESTS + 1)),
+    "asks": lambda: asks(MAX_REQUESTS + 1),
+    "ask twice": lambda: asks(2, req=7),
+    "ask's id": lambda: asks(req=2**63),
+    "ask's start": lambda: asks(start=2**31),
+    "ask's depth": lambda: asks(depth=m.MAX_DEPTH + 1),
+    "ask's outcomes": lambda: asks(outcomes=m.MAX_OUTCOMES + 1),
+    "ask's floor": lambda: asks(floor=math.nan),
+    "ask's token": lambda: asks(tokens=1, token=2**31),
+    "pending tokens": lambda: asks(pending=m.MAX_PENDING + 1),
+    "pending token": lambda: asks(pending=1, token=2**31),
+    "pending cycle": lambda: asks(pending=2, parent=[2, 1]),
+    "tokens of asks and opens": lambda: replace(asks(tokens=MAX_TOKENS), opens=[Open(1, 1, [1])]),
+    "counts that wrap around": lambda: replace(
+        asks(), asks=records(m.ASK, 2, {"tokens": 2**31}).tobytes()
+    ),
+    "trees": lambda: trees(MAX_REQUESTS + 1),
+    "tree twice": lambda: trees(2, req=7),
+    "falling ids": lambda: trees(2, req=[2**63, 1]),
+    "tree's length": lambda: trees(length=2**31),
+    "nodes": lambda: trees(nodes=m.MAX_NODES + 1),
+    "all nodes": lambda: trees(m.MAX_MESSAGE_NODES // m.MAX_NODES + 1, nodes=m.MAX_NODES),
+    "own parent": lambda: trees(parent=[0, 2]),
+    "later parent": lambda: trees(parent=[2, 0]),
+    "parent in another tree": lambda: trees(2, parent=[0, 1, 2, 0]),
+    "node's token": lambda: trees(token=2**31),
+    "node's NaN": lambda: trees(confidence=[0.5, math.nan]),
+    "negative confidence": lambda: trees(confidence=-0.5),
+    "confidence over 1": lambda: trees(confidence=1.5),
+}
+AT_THE_BOUNDS = {
+    "guesses": lambda: drafts(
+        *[Draft(1, 1, [Guess([1, 2], [3, 4], [0.5, 0.25])] * 24, True)] * 640
+    ),
+    "asks": lambda: asks(MAX_REQUESTS, tokens=MAX_TOKENS // MAX_REQUESTS, pending=m.MAX_PENDING),
+    "trees": lambda: trees(MAX_REQUESTS, length=m.MAX_COUNT, token=m.MAX_COUNT, confidence=1),
+    "nodes": lambda: trees(
+        m.MAX_MESSAGE_NODES // m.MAX_NODES, nodes=m.MAX_NODES, parent=range(m.MAX_NODES)
+    ),
 }
 
 
@@ -130,8 +227,21 @@ def test_a_message_out_of_bounds_is_refused(encoding, case):
 
 
 @encodings
-def test_a_large_reply_within_bounds_is_read(encoding):
-    message = drafts(*[Draft(1, 1, [Guess([1, 2], [3, 4], [0.5, 0.25])] * 24, True)] * 640)
+@pytest.mark.parametrize("message", [asks(tokens=2, pending=2), trees()], ids=["asks", "trees"])
+def test_a_buffer_of_another_length_than_is_stated_is_refused(encoding, message):
+    encode, decode = ends(encoding, message)
+    assert decode(encode(message)) == message
+    for name in message.__struct_fields__[-4:]:
+        data = getattr(message, name)
+        for wrong in (b"", data[:-1], data[:-2], data + bytes(4), data * 2):
+            with pytest.raises(MalformedError):
+                decode(encode(replace(message, **{name: wrong})))
+
+
+@encodings
+@pytest.mark.parametrize("case", AT_THE_BOUNDS)
+def test_a_large_message_within_bounds_is_read(encoding, case):
+    message = AT_THE_BOUNDS[case]()
     encode, decode = ends(encoding, message)
     assert decode(encode(message)) == message
 
@@ -175,7 +285,7 @@ def test_the_contract_and_the_structs_agree():
             case inspect.IntType():
                 return "uint64" if kind.le >= 2**32 else "uint32"
         names = {inspect.FloatType: "double", inspect.StrType: "string", inspect.BoolType: "bool"}
-        return names[type(kind)]
+        return (names | {inspect.BytesType: "bytes"})[type(kind)]
 
     def declared(field):
         name = field.type_name.split(".")[-1] or Field.Type.Name(field.type)[5:].lower()

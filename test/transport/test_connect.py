@@ -3,14 +3,16 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import grpc
 import pytest
 import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from protocol.world import Drafter, Target, candidates_after
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.protocol.messages import MAX_TOKENS, Drafts, Hello, Open, Update
+from sglang_spec.protocol.messages import MAX_TOKENS, VERSIONS, Hello, Open, Trees, TreeUpdate
 from sglang_spec.transport.base import Disconnected, Fault, Found, Peer, Received
 from sglang_spec.transport.over_grpc import contract
 from support.relay import Relay
@@ -20,24 +22,51 @@ only_grpc = pytest.mark.parametrize("scheme", ["grpc"])
 
 
 def updates(end):
-    return [message for message in end.messages if isinstance(message, Update)]
+    return [message for message in end.messages if isinstance(message, TreeUpdate)]
 
 
 def test_messages_arrive_in_order_both_ways(net):
     drafter, target, to_target, to_drafter = net.pair()
-    asked = [Update(1, float(i), 5.0, closes=[i]) for i in range(100)]
-    answers = [Drafts(1, float(i), 0.0, 0.0, 0.0, 1, 1) for i in range(100)]
+    asked = [TreeUpdate(1, float(i), 5.0, closes=[i]) for i in range(100)]
+    answers = [Trees(1, float(i), 0.0, 0.0, 0.0, 1, 1) for i in range(100)]
     for update, answer in zip(asked, answers, strict=True):
         target.send(to_drafter, update)
         drafter.send(to_target, answer)
     net.until(lambda: asked[-1] in drafter.messages and answers[-1] in target.messages)
     assert updates(drafter) == asked
-    assert [message for message in target.messages if isinstance(message, Drafts)] == answers
+    assert [message for message in target.messages if isinstance(message, Trees)] == answers
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_request_gets_its_draft(net, version):
+    there, here, to_target, to_drafter = net.pair()
+    drafter, target, text = Drafter(), Target(10**6, versions=[version]), [1, 2, 3]
+    there.events.clear()
+    here.events.clear()
+
+    def converse():
+        if message := target.link.outgoing(time.monotonic(), 60.0):
+            here.send(to_drafter, message)
+        for message in there.messages:
+            drafter.sessions.receive(to_target, message, 0.0)
+        drafter.step(0.0)
+        for peer, message in drafter.settle(0.0):
+            there.send(peer, message)
+        for message in here.messages:
+            target.receive(message, time.monotonic())
+        there.events.clear()
+        here.events.clear()
+
+    net.until(lambda: target.link.accepts_more, converse)
+    row = target.open(text)
+    target.ask(row, 1, branch=True)
+    net.until(lambda: target.reqs.done[row], converse)
+    assert target.tree(row) == {(t,): p for t, p in candidates_after(text, len(text)).items()}
 
 
 def test_the_longest_prompt_arrives(net):
     drafter, target, _, to_drafter = net.pair()
-    update = Update(1, 0.0, 5.0, [Open(1, MAX_TOKENS, [150_000] * MAX_TOKENS)])
+    update = TreeUpdate(1, 0.0, 5.0, opens=[Open(1, MAX_TOKENS, [150_000] * MAX_TOKENS)])
     target.send(to_drafter, update)
     net.until(lambda: updates(drafter))
     assert updates(drafter) == [update]
@@ -48,7 +77,7 @@ def test_a_target_may_start_first_and_keeps_no_backlog(net):
     net.until(lambda: target.reasons)
     peer = Peer(str(target.address))
     assert target.events[:2] == [Found(peer), Fault(peer, "connection_refused")]
-    target.send(target.peers(Found)[0], Update(1, 0.0, 5.0))
+    target.send(target.peers(Found)[0], TreeUpdate(1, 0.0, 5.0))
     drafter = net.drafter(target.address)
     net.greet(drafter, target)
     assert not updates(drafter)
@@ -59,7 +88,7 @@ def test_a_restarted_drafter_is_reached_again_without_old_messages(net):
     drafter, target, _, to_drafter = net.pair()
     drafter.close()
     for _ in range(1000):
-        target.send(to_drafter, Update(1, 0.0, 5.0))
+        target.send(to_drafter, TreeUpdate(1, 0.0, 5.0))
     restarted = net.drafter(drafter.address)
     net.greet(restarted, target)
     assert target.peers(Disconnected) == [to_drafter]
@@ -72,7 +101,7 @@ def test_a_drafter_learns_which_target_left(net):
     to_second, _ = net.greet(drafter, second)
     first.close()
     net.until(lambda: drafter.peers(Disconnected))
-    drafter.send(to_first, Drafts(99, 0.0, 0.0, 0.0, 0.0, 1, 1))
+    drafter.send(to_first, Trees(99, 0.0, 0.0, 0.0, 0.0, 1, 1))
     assert net.greet(drafter, second)[0] == to_second
     assert drafter.peers(Disconnected) == [to_first]
     assert all(message.session != 99 for message in second.messages)
@@ -121,8 +150,8 @@ def test_wakers_wake_for_a_message_and_are_quiet_once_it_is_read(net):
     drafter, target, to_target, to_drafter = net.pair()
     net.until(lambda: not is_awake(drafter, 50) and not is_awake(target, 50))
     for sender, peer, receiver, message in (
-        (target, to_drafter, drafter, Update(7, 0.0, 5.0)),
-        (drafter, to_target, target, Drafts(7, 0.0, 0.0, 0.0, 0.0, 1, 1)),
+        (target, to_drafter, drafter, TreeUpdate(7, 0.0, 5.0)),
+        (drafter, to_target, target, Trees(7, 0.0, 0.0, 0.0, 0.0, 1, 1)),
     ):
         sender.send(peer, message)
         assert is_awake(receiver, 20_000)
@@ -149,8 +178,10 @@ def test_a_link_mends_after_a_fault(net, fault):
         before, to_drafter = net.greet(drafter, target)
         if fault == "partition":
             relay.partition()
-            target.send(to_drafter, Update(1, 0.0, 5.0))
-            assert Update(1, 0.0, 5.0) not in [e.message for e in drafter.transport.receive(0.05)]
+            target.send(to_drafter, TreeUpdate(1, 0.0, 5.0))
+            assert TreeUpdate(1, 0.0, 5.0) not in [
+                e.message for e in drafter.transport.receive(0.05)
+            ]
             relay.heal()
             assert net.greet(drafter, target)[0] == before
             return
@@ -177,12 +208,12 @@ def test_a_stream_that_swallows_messages_is_given_up(net, monkeypatch):
 @only_zmq
 def test_a_target_that_was_away_does_not_blame_the_drafter(net, monkeypatch):
     drafter, target, to_target, to_drafter = net.pair()
-    target.send(to_drafter, Update(1, 0.0, 5.0))
-    drafter.send(to_target, Drafts(1, 0.0, 0.0, 0.0, 0.0, 1, 1))
+    target.send(to_drafter, TreeUpdate(1, 0.0, 5.0))
+    drafter.send(to_target, Trees(1, 0.0, 0.0, 0.0, 0.0, 1, 1))
     assert target.transport.wakers()[1].poll(20_000)
     with monkeypatch.context() as patch:
         patch.setattr("sglang_spec.transport.over_zmq.dialer.UNANSWERED_S", 0.0)
-        target.send(to_drafter, Update(1, 1.0, 5.0))
+        target.send(to_drafter, TreeUpdate(1, 1.0, 5.0))
     assert net.greet(drafter, target)[0] == to_target
 
 
@@ -228,7 +259,7 @@ def test_open_links_let_the_process_exit_and_zmq_needs_no_grpc(net):
 import sys
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import parse_addresses
-from sglang_spec.protocol.messages import Update
+from sglang_spec.protocol.messages import TreeUpdate
 from sglang_spec.transport.connect import connect, listen
 
 addresses = parse_addresses("{net.address()}")
@@ -236,7 +267,7 @@ drafter, target = listen(addresses, Access()), connect(addresses, Access())
 peer = target.receive(20)[0].peer
 while not drafter.receive(0.01):
     target.receive()
-    target.send(peer, Update(1, 0.0, 5.0))
+    target.send(peer, TreeUpdate(1, 0.0, 5.0))
 print("grpc" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)

@@ -8,7 +8,7 @@ import zmq
 
 from sglang_spec.config.access import Token
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.protocol.messages import Hello, Update
+from sglang_spec.protocol.messages import Hello, TreeUpdate
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Disconnected, Received
 from sglang_spec.transport.over_zmq import curve
@@ -87,7 +87,7 @@ def test_the_connections_of_one_credential_share_one_rate(net, mount, monkeypatc
     peers = [net.greet(drafter, target)[1] for target in targets]
     for target, peer in zip(targets, peers, strict=True):
         for _ in range(100):
-            target.send(peer, Update(0, 0.0, 5.0))
+            target.send(peer, TreeUpdate(0, 0.0, 5.0))
 
     def heard(name):
         received = [e for e in drafter.events if isinstance(e, Received) and not e.message.session]

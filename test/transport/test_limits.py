@@ -4,14 +4,15 @@ import sys
 
 import pytest
 import zmq
+from msgspec.structs import replace
 
-from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES, Drafts, Open, Update
+from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES, Open, Trees, TreeUpdate
 from sglang_spec.transport import codec, limits
 from sglang_spec.transport.base import Disconnected, Fault, Received
 from sglang_spec.transport.limits import Allowance
 from support.relay import Relay
 
-HEARTBEAT = Update(999, 0.0, 5.0)
+HEARTBEAT = TreeUpdate(999, 0.0, 5.0)
 
 
 def test_nonsense_costs_only_its_sender_the_connection(net):
@@ -24,19 +25,20 @@ def test_nonsense_costs_only_its_sender_the_connection(net):
     assert net.greet(drafter, target)[0] == to_target
 
 
-def test_a_target_survives_a_reply_out_of_bounds(net):
+@pytest.mark.parametrize("fault", [{"echo": float("nan")}, {"trees": b"cut short"}], ids=str)
+def test_a_target_survives_a_reply_out_of_bounds(net, fault):
     drafter, target, to_target, _ = net.pair()
-    drafter.send(to_target, Drafts(1, float("nan"), 0.0, 0.0, 0.0, 1, 1))
+    drafter.send(to_target, replace(Trees(1, 0.0, 0.0, 0.0, 0.0, 1, 1), **fault))
     net.until(lambda: target.reasons)
     net.greet(drafter, target)
     assert target.reasons == {"malformed"}
-    assert not any(isinstance(message, Drafts) for message in target.messages)
+    assert not any(isinstance(message, Trees) for message in target.messages)
 
 
 def test_an_oversized_message_is_not_sent(net, caplog):
     drafter, target, to_target, to_drafter = net.pair()
     tokens = [2**30] * (MAX_MESSAGE_BYTES // 4)
-    target.send(to_drafter, Update(1, 0.0, 5.0, [Open(1, 1, tokens)]))
+    target.send(to_drafter, TreeUpdate(1, 0.0, 5.0, opens=[Open(1, 1, tokens)]))
     assert net.greet(drafter, target)[0] == to_target
     assert "Dropped a message" in caplog.text
 
@@ -44,7 +46,7 @@ def test_an_oversized_message_is_not_sent(net, caplog):
 def test_a_message_that_cannot_be_encoded_is_dropped_and_logged_once(net, caplog):
     drafter, target, to_target, to_drafter = net.pair()
     for token in (2**70, object()):
-        target.send(to_drafter, Update(1, 0.0, 5.0, [Open(1, 1, [token])]))
+        target.send(to_drafter, TreeUpdate(1, 0.0, 5.0, opens=[Open(1, 1, [token])]))
     assert net.greet(drafter, target)[0] == to_target
     assert not target.peers(Disconnected)
     assert caplog.text.count("cannot be encoded") == 1
@@ -114,7 +116,7 @@ def test_a_message_whose_frames_never_end_is_cut_off(net, toward):
 def test_a_peer_that_does_not_read_costs_a_bounded_queue(net, monkeypatch):
     monkeypatch.setattr(limits, "QUEUE_MESSAGES", 8)
     drafter, target, _, to_drafter = net.pair()
-    update = Update(999, 0.0, 5.0, [Open(1, 1, [2**30] * 20_000)])
+    update = TreeUpdate(999, 0.0, 5.0, opens=[Open(1, 1, [2**30] * 20_000)])
     for _ in range(500):
         target.send(to_drafter, update)
     net.greet(drafter, target)

@@ -136,7 +136,9 @@ class DraftReqs(Texts):
         trees, places = np.zeros(len(rows), m.TREE), np.full(self.capacity, -1)
         trees["req"], trees["done"] = self.id[rows], self.done[rows]
         trees["length"] = self.length[rows] + self.skipped[rows]
-        places[rows] = np.where(self.grown[rows], np.arange(len(rows)), -1)
+        # An ask that needed no step is met by nodes that an earlier one may have had no use for.
+        met = self.done[rows] & (self.steps[rows] == 0) & (self.depth[rows] > 0)
+        places[rows] = np.where(self.grown[rows] | met, np.arange(len(rows)), -1)
         self.unacknowledged[rows] = self.grown[rows] = False
         owners = places[self.forest.owner]
         nodes = (self.offered & (owners >= 0)).nonzero()[0]

@@ -145,6 +145,8 @@ class Link:
                 if self._adapter is None:
                     return
                 message = self._adapter.from_wire(message)
+            elif self._adapter:
+                return
             self._unanswered_since = None
             self._note_load(message, now if promptly else None)
             self._note_trees(message)
@@ -172,8 +174,9 @@ class Link:
 
     def _note_trees(self, message: m.Trees) -> None:
         reqs = self._reqs
+        unsent = self._opens[0].req if self._opens else math.inf
         for req in message.lost:
-            if req in self.rows:
+            if req in self.rows and req < unsent:
                 reqs.detach(self.rows.pop(req), lost=True)
         if not message.trees:
             return

@@ -20,6 +20,7 @@ MAX_TOKENS = 2**20  # per message
 MAX_PATH = 64  # draft tokens between the committed text and a guess
 MAX_CANDIDATES = 8  # per guess
 MAX_GUESSES = 256  # per request and message
+MAX_MESSAGE_GUESSES = 2**16  # over all of a message's drafts, since each is costly to decode
 MAX_COUNT = 2**31 - 1
 MAX_DEPTH = MAX_PATH // 2 - 1  # of a draft
 MAX_PENDING = MAX_PATH // 2  # tokens of a request that are under verification

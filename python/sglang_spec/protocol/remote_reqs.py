@@ -60,32 +60,39 @@ class RemoteReqs(Texts):
         """Call after handing over all that has arrived, so that a flood costs one pass."""
         if not self._arrived:
             return
-        old = self._forest
-        parts = [(old.owner, old.parent, old.token, old.confidence, self._brought_by)]
+        old = self._forest.select((self._brought_by == self._tree[self._forest.owner]).nonzero()[0])
+        parts, nodes = [(old.owner, old.parent, old.token, old.confidence)], len(old)
         for number, arrival in enumerate(self._arrived, self.messages - len(self._arrived) + 1):
-            parts.append(self._columns_of(*arrival, number, sum(len(p[0]) for p in parts)))
+            parts.append(self._columns_of(*arrival, number, nodes))
+            nodes += len(parts[-1][0])
         self._arrived = []
-        owner, parent, token, confidence, numbers = map(np.concatenate, zip(*parts, strict=True))
-        latest = ((owner >= 0) & (numbers == self._tree[owner])).nonzero()[0]
-        kept = Forest(owner, parent, token, confidence, owner).select(latest)
-        self._forest = Forest.at(
-            self._tree_length, kept.owner, kept.parent, kept.token, kept.confidence
-        )
-        self._brought_by = numbers[latest]
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        self._forest = self._possible(Forest.at(self._tree_length, *columns))
+        self._brought_by = self._tree[self._forest.owner]
 
     def _columns_of(
         self, rows: Array, counts: Array, message: m.Trees, number: int, start: int
-    ) -> tuple[Array, Array, Array, Array, Array]:
-        trees, places = ragged(counts)
-        parent = np.frombuffer(message.parents, m.PARENT)
-        token = np.frombuffer(message.tokens, m.TOKEN).astype(np.int64)
-        real = token < self._vocab_size
-        confidence = np.frombuffer(message.confidences, m.CONFIDENCE) * real
-        tops = np.arange(len(trees)) - places
-        # Siblings cannot all be right, so their confidences add up to 1 at most.
-        confidence = confidence / np.bincount(tops + parent, confidence).clip(1)[tops + parent]
-        parent = np.where(parent > 0, start + tops + parent - 1, -1)
-        return rows[trees], parent, token * real, confidence, np.full(len(trees), number)
+    ) -> tuple[Array, Array, Array, Array]:
+        """Only of the trees that no later message has replaced."""
+        trees, places = ragged(counts * ((rows >= 0) & (self._tree[rows] == number)))
+        nodes = (counts.cumsum() - counts)[trees] + places
+        parent = np.frombuffer(message.parents, m.PARENT)[nodes]
+        parent = np.where(parent > 0, start + np.arange(len(trees)) - places + parent - 1, -1)
+        token = np.frombuffer(message.tokens, m.TOKEN)[nodes]
+        return rows[trees], parent, token, np.frombuffer(message.confidences, m.CONFIDENCE)[nodes]
+
+    def _possible(self, forest: Forest) -> Forest:
+        """Leaves siblings real and distinct, with confidences that add up to 1 at most."""
+        family = np.where(forest.parent < 0, forest.owner, self.capacity + forest.parent)
+        keys, real = family << 32 | forest.token, forest.token < self._vocab_size
+        ordered = np.sort(keys)
+        if not real.all() or (ordered[1:] == ordered[:-1]).any():
+            first = np.zeros(len(forest), bool)
+            first[np.unique(keys, return_index=True)[1]] = True
+            kept = forest.along_paths(np.logical_and, real & first).nonzero()[0]
+            forest, family = forest.select(kept), family[kept]
+        forest.confidence[:] /= np.bincount(family, forest.confidence).clip(1)[family]
+        return forest
 
     def drafts(self, rows: Array) -> Forest:
         """What still lies ahead of these requests' texts. Its owners are places in `rows`."""

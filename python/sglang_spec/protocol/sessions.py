@@ -17,6 +17,7 @@ P = TypeVar("P", bound=Hashable)  # a connection
 MAX_SESSIONS = 1024
 MAX_LEASE_S = 600.0
 HANDSHAKE_LEASE_S = 60.0
+CLOCK_DRIFT_S = 1e-4  # the most, from one update to the next
 
 
 @dataclasses.dataclass
@@ -46,6 +47,7 @@ class Session:
     last_opened: int = -1
     echo: float = 0.0
     read_at: float = 0.0
+    clock_lead: float = math.inf  # of ours over the target's, with the quickest trip here
     owed_reply: bool = False
 
     def open_rows(self) -> Array:
@@ -73,9 +75,9 @@ class DraftSessions(Generic[P]):
             self._replies.append((peer, self._greet(peer, message, now, identity)))
         elif session is None or session.id != message.session:
             self._replies.append((peer, m.Refusal(message.session, "session", "it has ended")))
-        elif isinstance(message, m.TreeUpdate):
+        elif isinstance(message, m.TreeUpdate) and not session.adapter:
             self._update(session, message, now)
-        elif session.adapter:
+        elif isinstance(message, m.Update) and session.adapter:
             self._update(session, session.adapter.from_wire(message), now)
 
     def _greet(self, peer: P, hello: m.Hello, now: float, identity: str) -> m.ToTarget:
@@ -114,6 +116,7 @@ class DraftSessions(Generic[P]):
         session.expires_at, session.owed_reply = expires_at, True
         if update.sent_at >= session.echo:
             session.echo, session.read_at = update.sent_at, now
+        session.clock_lead = min(session.clock_lead + CLOCK_DRIFT_S, now - update.sent_at)
         closed = {session.rows[req] for req in update.closes if req in session.rows}
         self._release(list(closed))  # first, to make room
         self._open(session, update.opens, expires_at)
@@ -129,7 +132,8 @@ class DraftSessions(Generic[P]):
         self.drop(rows[(rows >= 0) & full & ~gap].tolist(), "context")
         rows[gap | full] = -1
         reqs.expires_at[rows[rows >= 0]] = expires_at
-        reqs.follow(rows, update, now)
+        # The update may have lain unread during a pass, and its deadline counts from its arrival.
+        reqs.follow(rows, update, update.sent_at + session.clock_lead)
 
     def _open(self, session: Session, opens: list[m.Open], expires_at: float) -> None:
         shortage = None  # found only once, since finding it looks at every session
@@ -199,7 +203,10 @@ class DraftSessions(Generic[P]):
 
     def _release(self, rows: list[int]) -> None:
         for row in rows:
-            del self.session_of.pop(row).rows[int(self.reqs.id[row])]
+            session, req = self.session_of.pop(row), int(self.reqs.id[row])
+            del session.rows[req]
+            if session.adapter:
+                session.adapter.forget(req)
         self.reqs.release(rows)
 
     def end(self, peer: P) -> None:

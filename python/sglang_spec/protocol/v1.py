@@ -40,6 +40,18 @@ class _Guesses:
             if len(path) > passed and path[:passed] == prefix:
                 self.add(path[passed:], confidences[node - 1])
 
+    def learn(self, guesses: list[m.Guess]) -> bool:
+        """Returns whether the tree has grown."""
+        size = len(self.tokens)
+        candidates = (
+            ((*guess.path, token), confidence)
+            for guess in guesses
+            for token, confidence in zip(guess.tokens, guess.confidences, strict=False)
+        )
+        for path, confidence in itertools.islice(candidates, m.MAX_NODES):
+            self.add(path, confidence)
+        return len(self.tokens) > size
+
     def add(self, path: Path, confidence: float) -> None:
         """A token on the way that nobody has guessed gets no confidence."""
         if len(self.tokens) + len(path) > m.MAX_NODES:
@@ -82,28 +94,27 @@ class DrafterAdapter:
     def from_wire(self, message: m.Drafts) -> m.Trees:
         for req in message.lost:
             self._requests.pop(req, None)
-        done = {}
-        for draft in message.drafts:
-            known = self._requests.get(draft.req)
+        records, trees = [], []
+        # A request has one draft in a message, and its tree goes on only if that adds to it.
+        # Otherwise a few bytes from the drafter could cost the target whole trees, again and again.
+        for req, draft in sorted({draft.req: draft for draft in message.drafts}.items()):
+            known = self._requests.get(req)
             if known is None or not 0 <= draft.length - known.length <= len(known.since):
                 continue
             if draft.length > known.length:
                 known.move_to(draft.length)
-            for guess in draft.guesses:
-                for token, confidence in zip(guess.tokens, guess.confidences, strict=False):
-                    known.add((*guess.path, token), confidence)
-            done[draft.req] = draft.done
-        trees = {req: self._requests[req] for req in sorted(done)}
-        records = [(req, t.length, len(t.tokens), done[req]) for req, t in trees.items()]
+            if grew := known.learn(draft.guesses):
+                trees.append(known)
+            records.append((req, known.length, len(known.tokens) * grew, draft.done))
         return m.Trees(
             *(message.session, message.echo, message.held_s, message.step_s, message.prefill_s),
             message.room,
             message.credit,
             lost=message.lost,
             trees=np.array(records, m.TREE).tobytes(),
-            parents=_joined([tree.parents for tree in trees.values()], m.PARENT),
-            tokens=_joined([tree.tokens for tree in trees.values()], m.TOKEN),
-            confidences=_joined([tree.confidences for tree in trees.values()], m.CONFIDENCE),
+            parents=_joined([tree.parents for tree in trees], m.PARENT),
+            tokens=_joined([tree.tokens for tree in trees], m.TOKEN),
+            confidences=_joined([tree.confidences for tree in trees], m.CONFIDENCE),
         )
 
 
@@ -113,9 +124,10 @@ class TargetAdapter:
     def __init__(self) -> None:
         self._sent: dict[int, tuple[int, set[Path]]] = {}  # a length, and the paths guessed from it
 
+    def forget(self, req: int) -> None:
+        self._sent.pop(req, None)
+
     def from_wire(self, update: m.Update) -> m.TreeUpdate:
-        for req in update.closes:
-            self._sent.pop(req, None)
         asks = [ask for _, ask in sorted({ask.req: ask for ask in update.asks}.items())]
         parents = [
             [min(parent, place) for place, parent in enumerate(a.pending_parents[: len(a.pending)])]
@@ -137,10 +149,8 @@ class TargetAdapter:
         )
 
     def to_wire(self, message: m.Trees) -> m.Drafts:
-        for req in message.lost:
-            self._sent.pop(req, None)
         records, drafts = np.frombuffer(message.trees, m.TREE), []
-        counts = records["nodes"].tolist()
+        counts, left = records["nodes"].tolist(), m.MAX_MESSAGE_GUESSES
         for (req, length, _, done), *columns in zip(
             records.tolist(),
             _pieces(message.parents, m.PARENT, counts),
@@ -148,11 +158,15 @@ class TargetAdapter:
             _pieces(message.confidences, m.CONFIDENCE, counts),
             strict=True,
         ):
-            drafts.append(m.Draft(req, length, self._new_guesses(req, length, columns), bool(done)))
+            guesses = self._new_guesses(req, length, columns, min(left, m.MAX_GUESSES))
+            drafts.append(m.Draft(req, length, guesses, bool(done)))
+            left -= len(guesses)
         load = message.step_s, message.prefill_s, message.room, message.credit
         return m.Drafts(message.session, message.echo, message.held_s, *load, drafts, message.lost)
 
-    def _new_guesses(self, req: int, length: int, columns: list[list[int]]) -> list[m.Guess]:
+    def _new_guesses(
+        self, req: int, length: int, columns: list[list[int]], most: int
+    ) -> list[m.Guess]:
         if self._sent.get(req, (-1,))[0] != length:
             self._sent[req] = length, set()
         sent = self._sent[req][1]
@@ -165,6 +179,6 @@ class TargetAdapter:
                 guess = guesses.setdefault(path, m.Guess(list(path), [], []))
                 guess.tokens.append(token)
                 guess.confidences.append(confidence)
-        new = dict(itertools.islice(guesses.items(), m.MAX_GUESSES))
+        new = dict(itertools.islice(guesses.items(), most))
         sent.update(new)
         return list(new.values())

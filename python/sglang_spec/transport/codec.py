@@ -8,6 +8,7 @@ import msgspec
 
 from sglang_spec.protocol import bounds, messages
 from sglang_spec.protocol.messages import (
+    MAX_MESSAGE_GUESSES,
     Draft,
     Drafts,
     ToDrafter,
@@ -16,7 +17,6 @@ from sglang_spec.protocol.messages import (
     TreeUpdate,
     Update,
 )
-from sglang_spec.transport.limits import MAX_MESSAGE_GUESSES
 
 In = TypeVar("In")
 Out = TypeVar("Out")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 
 MAX_CONNECTIONS = 256  # per listening address, and addresses per DNS name
-MAX_MESSAGE_GUESSES = 2**16  # over all of a message's drafts, since each is costly to decode
 
 MESSAGES_PER_S = 10_000  # per identity, or per connection where there is none
 MESSAGE_BURST = 30_000  # covers what piles up during a long forward pass

@@ -12,10 +12,9 @@ import msgspec
 from google.protobuf.message import DecodeError
 from msgspec.inspect import ListType, StructType, Type, UnionType, type_info
 
-from sglang_spec.protocol.messages import MAX_REQUESTS, ToDrafter, ToTarget
+from sglang_spec.protocol.messages import MAX_MESSAGE_GUESSES, MAX_REQUESTS, ToDrafter, ToTarget
 from sglang_spec.transport import codec
 from sglang_spec.transport.codec import Codec, MalformedError
-from sglang_spec.transport.limits import MAX_MESSAGE_GUESSES
 from sglang_spec.transport.over_grpc.contract import message_class
 
 
@@ -89,10 +88,8 @@ class _Envelope:
 
 def _check_counts(field: str, body: Any, size: int) -> None:
     """Two bytes make an empty item, so a message could ask for millions of Python objects."""
-    lists = {"update": ("opens", "asks"), "treeupdate": ("opens",), "drafts": ("drafts",)}.get(
-        field, ()
-    )
-    if any(len(getattr(body, name)) > MAX_REQUESTS for name in lists):
+    lists = {"update": ("opens", "asks"), "treeupdate": ("opens",), "drafts": ("drafts",)}
+    if any(len(getattr(body, name)) > MAX_REQUESTS for name in lists.get(field, ())):
         raise MalformedError("too many requests")
     if field == "drafts" and size > 2 * MAX_MESSAGE_GUESSES:
         codec.check_total_guesses(sum(len(draft.guesses) for draft in body.drafts))
