@@ -4,49 +4,54 @@ import collections
 import dataclasses
 import json
 import random
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
-from policy.simulated import KNEE, scenario
+from policy.simulated import GPU_DRAFTER, GPU_TARGET, KNEE, gpu_scenario, scenario
 
 from sglang_spec.cli.bench.metrics import Metrics, Timing
 from sglang_spec.cli.bench.results import Results, Run, ServerRun
 from sglang_spec.cli.load import Load
+from sglang_spec.cli.plan.beam import run_pass
 from sglang_spec.cli.plan.bound import Ideal
 from sglang_spec.cli.plan.drafter import SimulatedDrafter
-from sglang_spec.cli.plan.language import Language, Script
+from sglang_spec.cli.plan.language import CHOICES, VOCAB_SIZE, Language, Script
+from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.predict import predict
+from sglang_spec.cli.plan.report import PlanFile
 from sglang_spec.cli.plan.scenario import Workload, linear_profile, scaled
-from sglang_spec.cli.plan.server import Server
 from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.live import settings_of
-from sglang_spec.policy.cost import read_profile
-from sglang_spec.policy.lookup import Lookup
+from sglang_spec.policy.drafter.passes import DraftPass
+from sglang_spec.policy.target.lookup import Lookup
+from sglang_spec.policy.target.requests import Request, RequestTable
 
-PROJECTIONS = Path(__file__).parents[2] / "benchmark" / "projections"
+RELEASED = Path(__file__).with_name("data") / "plan-v1.json"
 KNOWN = ("--hit-rate", 0.75, "--draft-step-ms", 15)
 QUICK = ("--tokens", 200, "--max-drafters", 0, "--prompt-tokens", 40)
 
 
 class WatchedDrafter(SimulatedDrafter):
-    def _time(self, work):
-        seconds, kind = super()._time(work), "prefill" if work[0].is_prefill else "alone"
+    def _finish(self, work, seconds):
+        kind = "alone" if isinstance(work.task, DraftPass) else "prefill"
         self.counters.update({f"drafter_steps.{kind}": 1, f"drafter_seconds.{kind}": seconds})
-        self.counters["drafted_rows.large"] += sum(len(piece.tokens) for piece in work)
-        return seconds
+        self.counters["drafted_rows.large"] += int(work.task.counts.sum())
+        super()._finish(work, seconds)
 
 
 def recorded_runs(users):
-    lengths = ((60, 100),) * 4
+    lengths = ((60, 100),) * 2
     workload, slow_machine = Workload(users, lengths, endless=False), scaled(KNEE, 1.25)
     case = scenario(hit_rate=0.6, workload=workload, target=slow_machine, seed=9)
     target = Target(case)
     drafter = target.drafters["0"]
     drafter.__class__, drafter.counters = WatchedDrafter, collections.Counter()
     timings = [Timing("p", "all", *pair, 0, 1, 1, 99, None) for pair in lengths]
-    for kind, totals in (("baseline", Server(case).run()), ("variant", target.run())):
+    for kind, totals in (("baseline", PlainTarget(case).run()), ("variant", target.run())):
         speeds = (totals.tokens, totals.seconds, None, totals.tokens_per_s)
         metrics = Metrics(*speeds, *[None] * 5, totals.accept_length, None)
         run = Run(kind, kind, Load(users), 0, metrics, timings, [])
@@ -91,7 +96,7 @@ def test_it_predicts_each_variant_by_load_and_round_trip(plan):
 
 
 def test_from_a_recording_it_finds_what_was_not_told_and_shows_measured_beside_predicted(plan):
-    status, out, _ = plan("--results", "bench.json", "--tokens", 300, "--output", "plan.json")
+    status, out, _ = plan("--results", "bench.json", "--tokens", 100, "--output", "plan.json")
     found, cases = written()["assumptions"], written()["cases"]
     assert status == 0
     assert found["hit_rates"]["on"] == pytest.approx(0.6, abs=0.05)
@@ -105,12 +110,19 @@ def test_from_a_recording_it_finds_what_was_not_told_and_shows_measured_beside_p
 
 def test_the_made_up_text_has_the_hit_rate_and_the_lookup_share():
     script, hits, looked_up = Script(Language(0.7, 0.3), 200, 2000, random.Random(0)), 0, 0
-    lookup = Lookup(script.text[:200])
+    table = RequestTable(1, VOCAB_SIZE)
+    rows, one = (
+        np.array([table.admit(Request(np.array(script.text[:200]), 200, 2200))]),
+        np.ones(1, int),
+    )
+    lookup = Lookup(table)
     for position, token in list(enumerate(script.text))[200:]:
-        hit = script.candidates(position, [])[0][0] == token
+        hit = script.candidates(position - 1, script.text[position - 1])[0][0] == token
         hits += hit
-        looked_up += hit and token in dict(lookup.propose(1))
-        lookup.extend([token])
+        lookup.index(rows)
+        chains = lookup.propose(rows, one)
+        looked_up += bool(hit and chains and chains.tokens[0, 0] == token)
+        table.append(rows, one, np.array([token]))
     assert hits / 2000 == pytest.approx(0.7, abs=0.01)
     assert looked_up / hits == pytest.approx(0.3, abs=0.07)
 
@@ -124,7 +136,59 @@ def test_where_rows_are_free_the_bound_of_a_chain_is_a_geometric_series():
 
 def test_padding_makes_a_busy_target_pay_for_rows_that_it_does_not_use():
     case = scenario(4, tokens=100)
-    assert predict(dataclasses.replace(case, backend="padded")).bound < 1 < predict(case).bound
+    padded, exact = (predict(dataclasses.replace(case, backend=b)) for b in ("padded", "cpu"))
+    assert 1 <= padded.bound < exact.bound
+
+
+def test_a_padded_step_with_no_drafts_costs_what_a_plain_one_does():
+    busy = predict(scenario(8, target=linear_profile(0.1, 0.1), backend="padded"))
+    assert (busy.speedup, busy.bound) == pytest.approx((1, 1), abs=1e-3)
+
+
+def test_the_simulated_pass_finds_what_the_real_beam_does(monkeypatch):
+    import torch
+
+    from sglang_spec.verify import beam
+
+    def both(task, reqs, scripts):
+        def propose(*_):
+            places = (real.positions + torch.from_numpy(task.offsets)[:, None]).tolist()
+            found = [
+                scripts[salt].candidates(*node)
+                for salt, *nodes in zip(
+                    reqs.salt[task.rows], places, real.tokens.tolist(), strict=True
+                )
+                for node in zip(*nodes, strict=True)
+            ]
+            tokens, confidences = torch.tensor(found, dtype=torch.float32).unbind(2)
+            return tokens.long(), confidences
+
+        def rows(result):
+            useful = result.worth > 0
+            return sorted(
+                zip(
+                    useful.nonzero()[0],
+                    result.positions[useful],
+                    result.tokens[useful, 0],
+                    strict=True,
+                )
+            )
+
+        real = beam.Beam(task, "cpu", VOCAB_SIZE + 1)
+        monkeypatch.setattr(beam.candidates, "propose", propose)
+        while not real.is_finished:
+            real.advance(torch.zeros(0))
+        ours, theirs = run_pass(task, reqs, scripts), real.unpack(real.packed())
+        assert ours.worth.sum(1) == pytest.approx(theirs.worth.sum(1), rel=0.02)
+        agreed.append((task.steps, rows(ours) == rows(theirs)))
+        return ours
+
+    agreed = []
+    monkeypatch.setattr("sglang_spec.cli.plan.drafter.run_pass", both)
+    Target(gpu_scenario(3, tokens=10)).run()
+    assert CHOICES == beam.COUNT
+    # Of two nodes that are worth the same, each may take another.
+    assert sum(steps > 1 and same for steps, same in agreed) > 0.5 * len(agreed) > 5
 
 
 def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_too_busy():
@@ -136,14 +200,44 @@ def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_
     assert predict(scenario(4, target=linear_profile(0.1, 0.1)), 8).drafters_needed == 0
 
 
-def test_the_shipped_projections_are_current_and_labelled(command):
-    roofline = runpy.run_path(str(PROJECTIONS / "roofline.py"))
-    paths = [PROJECTIONS / f"{model.name.lower()}-h200.json" for model in roofline["MODELS"]]
-    profiles = [read_profile(path.read_bytes()) for path in paths]
-    assert profiles == list(map(roofline["project"], roofline["MODELS"]))
-    files = ("--profile", paths[0], "--draft-profile", paths[1])
-    status, out, _ = command("plan", *files, "--hit-rate", 0.7, "--concurrency", 1, *QUICK)
-    assert (status, "PROJECTION" in out) == (0, True)
+def test_it_reports_what_the_drafters_own_users_lose(plan):
+    projected = msgspec.structs.replace(
+        GPU_TARGET, key={"attention": "fa3", "projection": "made up"}
+    )
+    Path("cost.json").write_bytes(msgspec.json.encode(projected))
+    Path("draft.json").write_bytes(msgspec.json.encode(GPU_DRAFTER))
+    given = ("--draft-profile", "draft.json", "--hit-rate", 0.75, "--concurrency", 4, *QUICK)
+
+    def predicted(*load):
+        status, out, _ = plan(*given, *load, "--output", "plan.json")
+        assert (status, "PROJECTION: made up" in out, "padded verify" in out) == (0, True, True)
+        return written()["cases"][0]["predicted"], out
+
+    alone, out = predicted()
+    assert (alone["tenant_slowdown"], "slowed" in out) == (None, False)
+    tight, _ = predicted("--draft-users", 4, "--spectre-tenant-slowdown", 0.03)
+    loose, out = predicted("--draft-users", 4, "--spectre-tenant-slowdown", 0.3)
+    assert 0 < tight["tenant_slowdown"] <= 0.03 < loose["tenant_slowdown"] <= 0.3
+    assert tight["speedup"] < loose["speedup"] < alone["speedup"]
+    assert f"{loose['tenant_slowdown']:.1%}" in out
+
+
+def test_a_plan_has_every_field_of_the_released_format_and_needs_no_other(plan):
+    def fields(document):
+        case = document["cases"][0]
+        parts = (document, document["assumptions"], case, case["predicted"])
+        return {
+            (n, key, type(value)) for n, part in enumerate(parts) for key, value in part.items()
+        }
+
+    plan(*KNOWN, *QUICK, "--concurrency", 1, "--output", "plan.json")
+    assert fields(json.loads(RELEASED.read_text())) <= fields(written())
+    assert msgspec.json.decode(RELEASED.read_bytes(), type=PlanFile).version == written()["version"]
+
+
+def test_it_needs_no_torch():
+    script = "import sys, sglang_spec.cli.plan.command; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -157,6 +251,8 @@ def test_the_shipped_projections_are_current_and_labelled(command):
         ((*KNOWN, "--results", "cost.json"), "not written by `sglang-spec bench`"),
         ((*KNOWN, "--variant", "long:num_steps=9"), "num_steps: expected"),
         ((*KNOWN, "--variant", "off:state=paused"), "not simulated"),
+        ((*KNOWN, "--draft-users", -1), "from 0 to 1024"),
+        ((*KNOWN, "--spectre-tenant-slowdown", "nan"), "from 0 to 100"),
         ((*KNOWN, "--output", "cost.json"), "is an input"),
         ((*KNOWN, "--output", "missing/plan.json"), "a folder that exists"),
     ],

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from sglang_spec.cpu import native, ops, tuning
 from sglang_spec.cpu.tape import NotRecordable, Tape
-from sglang_spec.verify.layout import Rows
+from sglang_spec.protocol.arrays import ancestry
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
@@ -128,7 +128,7 @@ def test_norm_activation_and_rotation_are_right(dtype):
 
 
 def random_tree(random, size):
-    return Rows([0] * size, [-1] + [int(random.integers(row)) for row in range(1, size)])
+    return [0] + [int(random.integers(row)) for row in range(1, size)]
 
 
 @every_dtype
@@ -136,24 +136,33 @@ def random_tree(random, size):
     ("heads", "kv_heads", "size", "window", "cap"),
     [(4, 4, 64, -1, 0.0), (6, 2, 20, -1, 0.0), (2, 1, 128, 9, 5.0)],
 )
-def test_a_tree_node_attends_exactly_as_a_decoded_token(dtype, heads, kv_heads, size, window, cap):
+@pytest.mark.parametrize("earlier", [0, 6], ids=["verify", "draft"])
+def test_a_tree_node_attends_exactly_as_a_decoded_token(
+    dtype, heads, kv_heads, size, window, cap, earlier
+):
+    """On a drafter, the tree's `earlier` nodes are cached already."""
     random = np.random.default_rng(1)
-    prefixes, counts = [0, 70, 31, 5, 9], [3, 12, 1, 60, 150]
-    forked = Rows([0] * 150, [*range(-1, 89), 4, *range(90, 149)])  # hides whole panels of keys
-    masks = [*(random_tree(random, count).mask() for count in counts[:3]), None, forked.mask()]
-    table = torch.randperm(800, dtype=torch.int32).view(5, 160)
-    pool = tuple(torch.randn(2, 800, kv_heads, size).to(dtype))
+    prefixes, counts = [5, 0, 70, 31, 9], [60, 3, 12, 1, 150]
+    width = earlier + max(counts)
+    forked = [0, *range(89), 4, *range(90, width - 1)]  # hides whole panels of keys
+    trees = ancestry(np.array([*(random_tree(random, width) for _ in range(3)), forked]))
+    masks = [np.tri(counts[0], dtype=bool), *trees[:, earlier:]]  # the first request has none
+    table = torch.randperm(850, dtype=torch.int32).view(5, 170)
+    pool = tuple(torch.randn(2, 850, kv_heads, size).to(dtype))
     q = torch.randn(sum(counts), heads * size).to(dtype)
     new = tuple(torch.randn(2, sum(counts), kv_heads, size).to(dtype))
     settings = {"scale": size**-0.5, "window": window, "cap": cap}
 
-    step = ops.AttentionStep(table, range(5), prefixes, counts, masks)
+    cached = [prefixes[0], *(prefix + earlier for prefix in prefixes[1:])]
+    step = ops.AttentionStep(table, range(5), cached, counts, torch.tensor(trees[:, earlier:]))
     together = iter(enumerate(ops.attend(q, new, pool, step, **settings)))
-    for slots, prefix, count, mask in zip(table, prefixes, counts, masks, strict=True):
-        for own, sees in enumerate(np.tri(count, dtype=bool) if mask is None else mask):
+    for slots, prefix, start, count, mask in zip(
+        table, prefixes, cached, counts, masks, strict=True
+    ):
+        for own, sees in enumerate(mask[:count]):
             row, result = next(together)
-            assert torch.equal(pool[1][slots[prefix + own]], new[1][row])
-            seen = torch.cat([slots[:prefix], slots[prefix : prefix + count][sees]])
+            assert torch.equal(pool[1][slots[start + own]], new[1][row])
+            seen = torch.cat([slots[:prefix], slots[prefix + sees.nonzero()[0]]])
             alone = ops.AttentionStep(seen[None], [0], [len(seen) - 1], [1])
             assert torch.equal(
                 ops.attend(q[row : row + 1], None, pool, alone, **settings)[0], result

@@ -2,6 +2,7 @@ import json
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from dspark import heads
@@ -17,24 +18,22 @@ DATA = Path(__file__).with_name("data")
 
 
 def drafts(folder, sample, anchors, sampling=None):
-    """As a server would make them: from scattered slots, for texts of several lengths at once."""
+    """First choices, as a server makes them: from scattered slots, for several texts at once."""
     drafting = Drafting(*checkpoint.load(folder), "cpu")
     drafting.reserve(64)
     slots = torch.randperm(64, generator=torch.Generator().manual_seed(0))[: len(sample.features)]
     for part in torch.arange(len(slots)).split(7):
         drafting.read(slots[part], part, sample.features[part])
     texts = [Text(0, n, int(sample.tokens[n]), sampling) for n in anchors]
-    return drafting.draft(slots[None], texts, heads.BLOCK, 0.0)
-
-
-def chain(node):
-    return [token := node.candidates[0][0], *chain(node.child(token))] if node.candidates else []
+    forest = drafting.draft(slots[None], texts, heads.BLOCK, 0.0)
+    first = forest.along_paths(np.logical_and, forest.is_first())
+    return [forest.token[first & (forest.owner == n)].tolist() for n in range(len(texts))]
 
 
 def test_a_served_head_drafts_what_training_would_score(saved, scrambled, files):
     sample, anchors, checked = Sample.load(files[0]), [6, 13, 22], 0
-    for anchor, root in zip(anchors, drafts(saved, sample, anchors), strict=True):
-        tokens = torch.tensor(chain(root))
+    for anchor, chain in zip(anchors, drafts(saved, sample, anchors), strict=True):
+        tokens = torch.tensor(chain)
         sample.tokens[anchor + 1 : anchor + 1 + len(tokens)] = tokens
         logits = scrambled.predict([sample], torch.tensor([[anchor]])).logits[0, 0, : len(tokens)]
         chosen = logits.gather(1, scrambled.head.numbers[tokens][:, None])[:, 0]
@@ -45,16 +44,16 @@ def test_a_served_head_drafts_what_training_would_score(saved, scrambled, files)
 
 def test_a_sampled_draft_follows_its_seed(saved, files):
     sample = Sample.load(files[0])
-    first = [chain(drafts(saved, sample, [9], Sampling(s, 50.0, 0, 1, 0))[0]) for s in (1, 1, 2)]
+    first = [drafts(saved, sample, [9], Sampling(s, 50.0, 0, 1, 0)) for s in (1, 1, 2)]
     assert first[0] == first[1] != first[2]
 
 
 def test_without_our_notes_a_head_drafts_the_same_from_the_whole_vocabulary(saved, files):
     sample = Sample.load(files[0])
-    (short,) = drafts(saved, sample, [9])
+    short = drafts(saved, sample, [9])
     (saved / config.NOTES_FILE).unlink()
     assert len(checkpoint.load(saved)[0].vocabulary) == heads.VOCABULARY
-    assert chain(drafts(saved, sample, [9])[0]) == chain(short)
+    assert drafts(saved, sample, [9]) == short
 
 
 def test_a_head_in_the_published_format_computes_what_its_makers_code_did():

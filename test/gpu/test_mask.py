@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
-from srt.shapes import KINDS, dense_masks, flat_mask, random_layout
+from srt.shapes import KINDS, WIDTH, dense_masks, random_layout
+
+from sglang_spec.verify.masks import flat_mask
 
 HEADS, KV_HEADS, SIZE, SLOTS = 8, 2, 128, 1024
 
@@ -18,9 +20,8 @@ def wrapper(device):
     return flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2")
 
 
-@pytest.mark.parametrize("padded", [False, True], ids=["ragged", "padded"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_flashinfer_agrees_with_dense_attention(wrapper, device, kind, padded):
+def test_flashinfer_agrees_with_dense_attention(wrapper, device, kind):
     from srt.references import attend
 
     def integers(values):
@@ -28,22 +29,23 @@ def test_flashinfer_agrees_with_dense_attention(wrapper, device, kind, padded):
 
     for seed in range(8):
         torch.manual_seed(seed)
-        layout = random_layout(kind, random.Random(seed))
-        layout = layout.padded(max(layout.counts)) if padded else layout
-        lengths = [sum(pair) for pair in zip(layout.contexts, layout.counts, strict=True)]
+        rng = random.Random(seed)
+        layout = random_layout(kind, rng, rng.choices(range(1, WIDTH + 1), k=rng.randint(1, 5)))
+        counts = [layout.width] * len(layout.counts)
+        lengths = (layout.contexts + layout.width).tolist()
         slots = integers(torch.randperm(SLOTS)[: sum(lengths)].tolist())
-        q = torch.randn(sum(layout.counts), HEADS, SIZE, device=device).half()
+        q = torch.randn(sum(counts), HEADS, SIZE, device=device).half()
         keys, values = torch.randn(2, SLOTS, KV_HEADS, SIZE, device=device).half()
         wrapper.begin_forward(
-            integers(itertools.accumulate(layout.counts, initial=0)),
+            integers(itertools.accumulate(counts, initial=0)),
             integers(itertools.accumulate(lengths, initial=0)),
             slots,
             integers([1] * len(lengths)),
             *(HEADS, KV_HEADS, SIZE, 1),
-            custom_mask=torch.from_numpy(flat_mask(layout)).to(device),
+            custom_mask=flat_mask(layout.contexts, torch.from_numpy(layout.seen).to(device)),
         )
         actual = wrapper.forward(q, (keys, values), causal=True, sm_scale=SIZE**-0.5)
-        parts = zip(q.split(layout.counts), slots.split(lengths), dense_masks(layout), strict=True)
+        parts = zip(q.split(counts), slots.split(lengths), dense_masks(layout), strict=True)
         expected = [
             attend(rows, keys[own], values[own], torch.from_numpy(mask).to(device), SIZE**-0.5)
             for rows, own, mask in parts

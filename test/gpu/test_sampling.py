@@ -14,7 +14,7 @@ def case():
 
 
 def test_a_gpu_draws_the_tokens_that_a_cpu_draws(device):
-    """A drafter adds the target's noise on its host, so the two must agree."""
+    """A drafter adds the target's noise on its own device, so all devices must agree."""
     inputs = case()
     there = sampling.draw(*(tensor.to(device) for tensor in inputs))
     assert there.tolist() == sampling.draw(*inputs).tolist()

@@ -29,8 +29,7 @@ def drafter(device, tmp_path_factory):
     from support import tiny_models
 
     folder, link = tmp_path_factory.mktemp("drafter"), f"zmq://{HOST}:{free_port()}"
-    flags = [*POOL, "--attention-backend", "flashinfer"]
-    with drafter_of(tiny_models.qwen3(folder), link, folder, *flags) as server:
+    with drafter_of(tiny_models.qwen3(folder), link, folder, *POOL) as server:
         server.wait_ready()
         yield server
 

@@ -9,6 +9,13 @@ from sglang_spec.policy.cost import CostModel, read_profile
 TILES = profile([1, 4, 5, 8, 9, 16], [0.1, 0.1, 0.2, 0.2, 0.4, 0.75])
 
 
+def observe(cost, contexts, drafts, seconds):
+    """Gives the error of the prediction."""
+    predicted_s = cost.time(contexts, drafts)
+    cost.observe(cost.rows(drafts), predicted_s, seconds)
+    return abs(predicted_s / seconds - 1) if seconds else None
+
+
 def test_the_model_follows_plateaus_and_steps_and_goes_on_in_a_line():
     times = CostModel(TILES).times([0], 19)
     assert times[:9] == pytest.approx([0.1] * 4 + [0.2] * 4 + [0.4])
@@ -27,7 +34,7 @@ def test_more_rows_are_never_cheaper():
 
 def test_a_machine_that_has_slowed_is_followed_at_every_size():
     cost, truth = CostModel(KNEE), CostModel(KNEE)
-    errors = [cost.observe([0], [3], 2 * truth.time([0], [3])) for _ in range(60)]
+    errors = [observe(cost, [0], [3], 2 * truth.time([0], [3])) for _ in range(60)]
     assert errors[0] == pytest.approx(0.5)
     assert errors[-1] < 0.02
     assert cost.time([0], [30]) == pytest.approx(2 * truth.time([0], [30]), rel=0.1)
@@ -36,15 +43,31 @@ def test_a_machine_that_has_slowed_is_followed_at_every_size():
 def test_a_wrong_shape_is_corrected():
     cost, truth = CostModel(profile([1, 4, 8], [0.1, 0.1, 0.1])), {0: 0.1, 3: 0.1, 7: 0.2}
     for _ in range(300):
-        errors = [cost.observe([0], [drafts], seconds) for drafts, seconds in truth.items()]
+        errors = [observe(cost, [0], [drafts], seconds) for drafts, seconds in truth.items()]
     assert max(errors) < 0.1
 
 
 @pytest.mark.parametrize("seconds", [0.0, 1000.0])
 def test_one_freak_step_changes_little(seconds):
     cost = CostModel(KNEE)
-    cost.observe([0], [0], seconds)
+    observe(cost, [0], [0], seconds)
     assert cost.time([0], [0]) == pytest.approx(KNEE.seconds[0], rel=0.1)
+
+
+def test_a_padded_step_costs_the_least_width_that_holds_its_drafts():
+    cost = CostModel(profile([1, 8, 32, 64], [0.01, 0.01, 0.04, 0.08], 0, 0, 1e-6), (1, 4, 8))
+    for drafts, width in (([0] * 4, 1), ([1, 0, 0, 0], 4), ([3] * 4, 4), ([4, 0, 2, 0], 8)):
+        assert cost.rows(drafts) == 4 * width
+        expected_s = max(0.01, 0.005 * width) + width * 400e-6
+        assert cost.time([100] * 4, drafts) == pytest.approx(expected_s)
+    assert cost.time([0], [63]) == pytest.approx(0.08)  # a prefill is not padded
+
+
+def test_live_steps_correct_the_price_of_their_padded_size():
+    cost = CostModel(KNEE, (1, 8))
+    for _ in range(100):
+        observe(cost, [100] * 4, [1, 0, 0, 0], 2.0)
+    assert cost.time([100] * 4, [7] * 4) == pytest.approx(2.0, rel=0.01)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,7 +1,8 @@
 """Long-lived real servers, which all tests of this folder share: a launch takes most of a minute.
 
 `target` and `drafter` are launched as the README has it. `tight_target` and `tight_drafter` have
-pages, short prefill chunks and little KV, and talk gRPC with a token.
+pages, short prefill chunks and little KV, and talk gRPC with a token. They also take a GPU's
+choices, such as the overlap scheduler. Set SGLANG_SPEC_CPU_AS_GPU=1 to have the first two do so.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import pytest
 
 from sglang_spec.cli import models
 from sglang_spec.cli.servers import free_port
+from sglang_spec.verify.device import AS_GPU_VARIABLE
 from support import surface
 from support.served import CORES, MEDIUM, SMALL, Served, eventually, role
 
@@ -41,13 +43,16 @@ def links():
 def launch(folder):
     with contextlib.ExitStack() as stack:
 
-        def start(name, model, flags, core):
+        def start(name, model, flags, core, as_gpu=None):
             models.download(model)
             if "target" in flags:
                 flags = [*flags, "--spectre-cost-profile", str(folder / f"{name}-cost.json")]
             cores = CORES if core is None else [CORES[core]]
             # The model is here now, so the launch need not ask the Hub about each file.
-            options = {"log": folder / f"{name}.log", "env": {"HF_HUB_OFFLINE": "1"}}
+            env = {"HF_HUB_OFFLINE": "1"}
+            if as_gpu is not None:
+                env[AS_GPU_VARIABLE] = str(int(as_gpu))
+            options = {"log": folder / f"{name}.log", "env": env}
             return stack.enter_context(Served(model, flags, cores=cores, **options))
 
         yield start
@@ -74,7 +79,8 @@ def trio(launch, links, model_flags):
     return ready(
         launch("target", MEDIUM, [*role("target", addresses), *parse, *extras], 0),
         launch("drafter", SMALL, role("draft", links.drafter), -1),
-        launch("plain", MEDIUM, extras, None),
+        # With the overlap scheduler, SGLang's own penalties leave out the latest token.
+        launch("plain", MEDIUM, extras, None, as_gpu=False),
     )
 
 
@@ -116,7 +122,8 @@ def tight_pair(launch, links, token_file, foreign_calibration, model_flags):
     target += ["--spectre-parse-calibration", str(foreign_calibration)]
     drafter = [*role("draft", links.tight), *both, "--spectre-draft-kv-share", "0.5"]
     return ready(
-        launch("tight-target", MEDIUM, target, 0), launch("tight-drafter", SMALL, drafter, -1)
+        launch("tight-target", MEDIUM, target, 0, as_gpu=True),
+        launch("tight-drafter", SMALL, drafter, -1, as_gpu=True),
     )
 
 

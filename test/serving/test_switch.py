@@ -40,6 +40,7 @@ def test_pausing_either_role_stops_the_drafts_and_resuming_brings_them_back(targ
                 eventually(lambda s=server: s.metric("sglang_spec_state", state="paused") == 1)
                 paused_text, counters = ask()
             assert counters["rounds.plain"] == 31
+            assert counters["fallbacks.drafter_busy"] == 0
             text, counters = ask()
             assert counters["draft_tokens.accepted"] > 0
             assert text == paused_text

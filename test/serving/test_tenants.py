@@ -31,8 +31,8 @@ def drafting(target, drafter):
             thread.join()
 
 
-def own_answers(drafter, tokens, users):
-    params = [{}, {"temperature": 0.9, "sampling_seed": 1}, {"repetition_penalty": 1.2}] * 3
+def own_answers(drafter, tokens, users, penalty=1.2):
+    params = [{}, {"temperature": 0.9, "sampling_seed": 1}, {"repetition_penalty": penalty}] * 3
 
     def ask(i):
         fields = {"return_logprob": True}
@@ -71,9 +71,10 @@ def test_drafting_stays_out_of_the_metrics_that_bill_and_scale(target, drafter):
 
 
 def test_draft_kv_yields_to_them_even_when_they_must_retract(tight_target, tight_drafter, drafter):
-    expected = own_answers(drafter, 56, users=9)
+    # Only one of the two has the overlap scheduler, under which SGLang's penalties lag a token.
+    expected = own_answers(drafter, 56, users=9, penalty=1)
     with tight_drafter.settings(tenant_slowdown=1), drafting(tight_target, tight_drafter):
-        assert own_answers(tight_drafter, 56, users=9) == expected
+        assert own_answers(tight_drafter, 56, users=9, penalty=1) == expected
     assert "Retract requests" in tight_drafter.log.read_text()
     tight_drafter.assert_nothing_leaked()
 

@@ -1,44 +1,88 @@
-"""PARSE's pass and DSpark's checkpoints, against SGLang's own GPU code in the rig's process."""
+"""In the rig's process: PARSE's pass and the DSpark head, against SGLang's own code."""
 
+import contextlib
+import json
 import os
+import types
 from pathlib import Path
 from unittest import mock
 
 import torch
 from safetensors.torch import load_file
-from srt import rig
-from srt.rounds import _next_batch, _run, _submit
+from srt import rig, rounds
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.policy.prefixes import Piece
+from sglang_spec.policy.parse.prefixes import Piece
 from sglang_spec.verify.judging import Suffix
 
 
 def judge_on_both():
-    """The scores of two pieces, on the CPU backend and on FlashInfer's. One is a graph's width."""
-    from sglang_spec.srt.parse.judge import Judge
+    """The scores of pieces, on the CPU backend and on FlashInfer's. Two have a graph's width."""
+    from sglang_spec.srt.target.parse.judge import Judge
 
-    scheduler, worker = rig.scheduler, rig.scheduler.draft_worker
-    for number in range(2):
-        _submit(scheduler, number, {"temperature": 0})
-    _run(scheduler, _next_batch(scheduler))
-    batch, text = _next_batch(scheduler), list(range(200, 230))
+    worker, text, found = rig.scheduler.draft_worker, list(range(200, 231)), []
     pieces = [
         Piece(0, text[:20], text[1:21], [4, 11, 19]),
         Piece(20, text[20:25], text[21:26], [4]),
+        Piece(25, text[25:29], text[26:30], []),
     ]
 
-    def scores(step):
-        judge = Judge(rig.runner, step, worker.tap, Suffix([5, 6, 7], (8, 9), ()))
+    def scores(verify, batch):
+        judge = Judge(rig.runner, verify, worker.hidden_states, Suffix([5, 6, 7], (8, 9), ()))
         return [x for piece in pieces for part in judge.run(batch, 1, piece) for x in part]
 
-    ours = scores(worker.step)
-    with rig.on_gpu("flashinfer", graphs=True) as step:
-        theirs = scores(step)
-    while batch:
-        _run(scheduler, batch)
-        batch = _next_batch(scheduler)
-    return ours, theirs
+    def judge_once(batch):
+        if not found:
+            found.append(scores(worker.runner, batch))
+            with rig.target("flashinfer", graphs=True) as verify:
+                found.append(scores(verify, batch))
+        return {}
+
+    with mock.patch.object(worker.coordinator, "judge", judge_once):
+        rounds.serve([rounds.submit(range(100, 105 + n), 3, temperature=0) for n in range(2)])
+    return found
+
+
+def head_context_after(writes):
+    """What the head keeps for each slot, after it was handed these (slots, seeds of features)."""
+    head, size = rig.scheduler.draft_worker.head, rig.runner.model_config.hidden_size
+    head._catch_up()
+    head.reserve()
+    for slots, seeds in writes:
+        features = [torch.randn(size, generator=torch.Generator().manual_seed(s)) for s in seeds]
+        output = types.SimpleNamespace(hidden_states=torch.stack(features))
+        head.write(torch.tensor(slots), torch.tensor(seeds), output, torch.arange(len(slots)))
+    head._catch_up()
+    return head._drafting._context[1:9].float().numpy()
+
+
+def memory_with_head(budget):
+    """The bytes of the KV pool that SGLang would make of that budget, and those of the head."""
+    runner, drafting = rig.runner, rig.scheduler.draft_worker.head._drafting
+    from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+
+    sizer = create_memory_pool_configurator(runner.kv_cache_configurator)
+    tokens = sizer.calculate_pool_sizes(budget, runner.page_size).max_total_num_tokens
+    pool = runner.token_to_kv_pool
+    owners = (*pool.k_buffer, *pool.v_buffer), (drafting._context, drafting._last_turn)
+    return [tokens * sum(buffer[0].nbytes for buffer in buffers) for buffers in owners]
+
+
+def profile_is_taken(released, folder, backend=None, **options):
+    """Whether a target would use that file, had it been written here, for this model."""
+    from sglang_spec.srt import profile
+    from sglang_spec.srt.ranks import Ranks
+
+    own = contextlib.nullcontext(rig.scheduler.draft_worker.runner)
+    with rig.target(backend, **options) if backend else own as verify:
+        stored, key = json.loads(Path(released).read_text()), profile._key(verify)
+        stored["key"] |= {name: key[name] for name in ("model", "hardware", "attention")}
+        (path := Path(folder, "cost.json")).write_text(json.dumps(stored))
+        with (
+            mock.patch.object(profile, "__version__", "9.0"),
+            mock.patch.object(profile._Profiler, "measure", return_value=None),
+        ):
+            return profile.load_or_measure(verify, Ranks(), str(path)) is not None
 
 
 def load_in_sglang(folder):

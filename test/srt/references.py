@@ -37,12 +37,15 @@ class _Wrapper:
         self.made = bind(self.real.__init__, self, *args, **kwargs)
         self.is_cuda_graph_enabled = self.made.use_cuda_graph
         self._custom_mask_buf = getattr(self.made, "custom_mask_buf", None)
+        self._paged_kv_indices_buf = getattr(self.made, "paged_kv_indices_buffer", None)
         assert self.made.kv_layout == "NHD"
 
     def begin_forward(self, *args, **kwargs):
         args = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]
         self.plan = bind(self.real.begin_forward, self, *args, **kwargs)
         assert self.plan.page_size == 1
+        if self.is_cuda_graph_enabled:
+            self._check_buffers()
 
     def _run(self, q, cache, rows, kv_indptr, indices, last_page_lens, mask, scale):
         assert {t.dtype for t in (rows, kv_indptr, indices, last_page_lens)} == {torch.int32}
@@ -57,18 +60,24 @@ class _Wrapper:
                 allowed = mask[used : (used := used + allowed.numel())].view(allowed.shape)
             keys, values = (part[indices[start:end]] for part in cache)
             outputs.append(attend(q[first:last], keys, values, allowed, scale))
+        assert mask is None or used == len(mask)
         return torch.cat(outputs)
 
 
 class PagedPrefill(_Wrapper):
     real = flashinfer.BatchPrefillWithPagedKVCacheWrapper
 
+    def _check_buffers(self):
+        """A graph has one batch size, the rows of its first plan, and a mask always or never."""
+        plan, rows = self.plan, int(self.plan.qo_indptr[-1])
+        assert len(plan.qo_indptr) == len(self.made.qo_indptr_buf)
+        assert rows <= vars(self).setdefault("most_rows", rows)
+        assert len(plan.paged_kv_indices) <= len(self.made.paged_kv_indices_buf)
+        assert (plan.custom_mask is None) == (self._custom_mask_buf is None)
+
     def forward(self, *args, **kwargs):
         call, plan = bind(self.real.forward, self, *args, **kwargs), self.plan
         assert call.causal
-        if self.is_cuda_graph_enabled:  # a graph has one batch size, and a mask always or never
-            assert len(plan.qo_indptr) == len(self.made.qo_indptr_buf)
-            assert (plan.custom_mask is None) == (self._custom_mask_buf is None)
         paging = plan.paged_kv_indptr, plan.paged_kv_indices, plan.paged_kv_last_page_len
         cache = call.paged_kv_cache
         return self._run(call.q, cache, plan.qo_indptr, *paging, plan.custom_mask, call.sm_scale)
@@ -76,6 +85,9 @@ class PagedPrefill(_Wrapper):
 
 class Decode(_Wrapper):
     real = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+
+    def _check_buffers(self):
+        assert len(self.plan.last_page_len) == len(self.made.paged_kv_last_page_len_buffer)
 
     def forward(self, *args, **kwargs):
         call, plan = bind(self.real.forward, self, *args, **kwargs), self.plan
@@ -91,17 +103,18 @@ class RaggedPrefill(_Wrapper):
 
 
 def flash_attention(real):
-    """`real` is SGLang's own entry to the kernel."""
+    """`real` is SGLang's own entry to the kernel, which has tiles for `max_seqlen_q` rows each."""
 
     def flash_attn_with_kvcache(*args, **kwargs):
         call = bind(real, *args, **kwargs)
         assert call.causal
         assert call.window_size == (-1, -1)
-        output = torch.zeros_like(call.q)
+        output = torch.full_like(call.q, torch.nan)
         spans = itertools.pairwise(call.cu_seqlens_q.tolist())
         for (first, last), pages, length in zip(
             spans, call.page_table, call.cache_seqlens.tolist(), strict=True
         ):
+            assert last - first <= call.max_seqlen_q
             cache = (call.k_cache, call.v_cache)
             keys, values = (part[pages[:length]].flatten(0, 1)[:length] for part in cache)
             allowed = causal(last - first, length)

@@ -5,40 +5,39 @@ their CUDA kernels are `references`, and a graph's replay calls again what its c
 """
 
 import contextlib
+import copy
 import functools
 import os
-import random
-import types
 from unittest import mock
 
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TRITON_INTERPRET"] = os.environ["SGLANG_SPEC_CPU_AS_GPU"] = "1"
 
 # Before SGLang, whose CPU platform would hide FlashInfer.
 from srt import references  # isort: skip
 
 import torch
+from sglang.srt import runtime_context
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks
-from srt.shapes import WIDTH, random_layout
+from srt.shapes import WIDTH
 
 GRAPH_SIZES = [1, 2, 4]
-SLOTS = 1024
+SLOTS, REQUESTS = 2048, 16
 scheduler = runner = None
+replays = []  # the rows of each graph that has run
 
 
-def start(model, profile, link):
+def start(model, head, profile, link):
     global scheduler, runner
     load_plugins()
-    from sglang.srt import runtime_context
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
-    flags = f"""--dtype float32 --max-total-tokens {SLOTS} --max-running-requests 8
+    flags = f"""--dtype float32 --max-total-tokens {SLOTS} --max-running-requests {REQUESTS}
         --context-length 256 --speculative-algorithm SPECTRE --spectre-role target
         --speculative-num-draft-tokens {WIDTH} --spectre-drafters {link} --log-level warning"""
-    args = prepare_server_args(
-        ["--model-path", model, "--spectre-cost-profile", profile, *flags.split()]
-    )
-    runtime_context.publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+    paths = ["--model-path", model, "--spectre-dspark-path", head]
+    args = prepare_server_args([*paths, "--spectre-cost-profile", profile, *flags.split()])
+    ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
+    runtime_context.publish(args, role="scheduler", ranks=ranks)
     from sglang.srt.managers.scheduler import Scheduler
 
     torch.set_grad_enabled(False)
@@ -54,160 +53,128 @@ class _CudaIsCpu(torch.overrides.TorchFunctionMode):
 
 
 class _Graphs:
-    """Like a real graph, it keeps the tensors and the metadata that it was captured with."""
+    """Like a real graph, it keeps the tensors and the numbers that it was captured with."""
 
-    def __init__(self, _graph_runner):
-        self._captured = {}
+    def __init__(self, graph_runner):
+        self._backend, self._captured = graph_runner.attn_backend, {}
 
     def capture_one(self, key, forward, **_options):
-        self._captured[key] = forward, runner.attn_backend.forward_metadata
+        self._captured[key] = forward, copy.copy(self._backend.forward_metadata)
 
     def replay(self, key, _batch):
-        forward, runner.attn_backend.forward_metadata = self._captured[key]
-        return forward()
+        forward, self._backend.forward_metadata = self._captured[key]
+        output = forward()
+        replays.append(len(output.next_token_logits))
+        return output
 
     replay_session = contextlib.nullcontext
 
 
-def _make_backend(name, patch):
-    if name == "flashinfer":
-        from sglang.srt.layers.attention import flashinfer_backend as module
+def _install_backends(patch):
+    from sglang.srt.layers.attention import flashattention_backend, flashinfer_backend
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
-        patch(module, "BatchPrefillWithPagedKVCacheWrapper", references.PagedPrefill)
-        patch(module, "BatchPrefillWithRaggedKVCacheWrapper", references.RaggedPrefill)
-        patch(module, "BatchDecodeWithPagedKVCacheWrapper", references.Decode)
-        backend = module.FlashInferAttnBackend(runner)
+    kernel = references.flash_attention(flashattention_backend.flash_attn_with_kvcache)
+    patch(flashattention_backend, "flash_attn_with_kvcache", kernel)
+    patch(flashinfer_backend, "BatchPrefillWithPagedKVCacheWrapper", references.PagedPrefill)
+    patch(flashinfer_backend, "BatchPrefillWithRaggedKVCacheWrapper", references.RaggedPrefill)
+    patch(flashinfer_backend, "BatchDecodeWithPagedKVCacheWrapper", references.Decode)
+    patch(flashinfer_backend, "fast_decode_plan", references.Decode.begin_forward)
+
+    def flashinfer(runner):
+        backend = flashinfer_backend.FlashInferAttnBackend(runner)
         backend.use_paged = True
         return backend
-    from sglang.srt.layers.attention import flashattention_backend as module
 
-    kernel = references.flash_attention(module.flash_attn_with_kvcache)
-    patch(module, "flash_attn_with_kvcache", kernel)
-    backend = module.FlashAttentionBackend(runner)
-    backend.flash_attn_with_kvcache, backend._get_scheduler_metadata = kernel, None
-    return backend
+    def fa3(runner):
+        backend = flashattention_backend.FlashAttentionBackend(runner)
+        backend.flash_attn_with_kvcache, backend._get_scheduler_metadata = kernel, None
+        return backend
+
+    return mock.patch.dict(ATTENTION_BACKENDS, flashinfer=flashinfer, fa3=fa3)
 
 
-def _capture(patch):
+def _capture(patch, sizes):
+    """As SGLang does at launch."""
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
     from sglang.srt.model_executor.runner import decode_cuda_graph_runner as module
 
     class GraphRunner(module.DecodeCudaGraphRunner):
         def capture(self):
+            self.buffers.seq_lens.fill_(self.seq_len_fill_value)
+            self.buffers.seq_lens_cpu.fill_(self.seq_len_fill_value)
+            self.buffers.reset_index_buffers()
             for size in reversed(self.capture_bs):
                 self.capture_one_shape(size, runner.model.forward)
 
-    def logits_buffer(vocabulary, rows):
-        return torch.zeros(rows, vocabulary)
-
+    decode = runtime_context.get_exec().graph.cuda_graph_config.decode
+    patch(decode, "bs", sizes)
+    patch(decode, "max_bs", max(sizes))
+    patch(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
     patch(module, "resolve_decode_backend", _Graphs)
-    patch(module, "get_batch_sizes_to_capture", lambda *_, **__: (GRAPH_SIZES, []))
     patch(torch.cpu, "is_current_stream_capturing", lambda: False)
-    patch(runner, "graph_shared_output", types.SimpleNamespace(get_logits_buffer=logits_buffer))
+    rows = runner.max_shared_logits_buffer_rows()
+    patch(runner, "graph_shared_output", GraphSharedOutput(device="cpu", max_rows=rows))
     patch(runner, "decode_cuda_graph_runner", GraphRunner(runner))
 
 
-@contextlib.contextmanager
-def on_gpu(name, *, graphs=False, ragged=False):
-    """Yields the `Step` that such a server would have."""
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+def _patch(stack, owner, attribute, value):
+    stack.enter_context(mock.patch.object(owner, attribute, value, create=True))
 
-    from sglang_spec.srt.target.step import Step
+
+@contextlib.contextmanager
+def _on_gpu(name, graphs):
+    from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 
     with contextlib.ExitStack() as stack:
-
-        def patch(owner, attribute, value):
-            stack.enter_context(mock.patch.object(owner, attribute, value, create=True))
-
-        mode = {"SGLANG_RAGGED_VERIFY_MODE": "compact" if ragged else "static"}
-        stack.enter_context(mock.patch.dict(os.environ, mode))
+        patch = functools.partial(_patch, stack)
         stack.enter_context(_CudaIsCpu())
+        stack.enter_context(_install_backends(patch))
         patch(runner, "prefill_attention_backend_str", name)
-        with mock.patch.object(runner, "device", "cuda"):
-            step = Step(runner)
-        patch(runner, "attn_backend", _make_backend(name, patch))
+        patch(runner, "decode_attention_backend_str", name)
+        backends = attention_backend_setup.build_attention_backends(model_runner=runner)
+        patch(runner, "attn_backend", backends.attn_backend)
         if graphs:
-            patch(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
-            _capture(patch)
-        yield step
+            _capture(patch, GRAPH_SIZES if graphs is True else graphs)
+        yield
 
 
-def _scatter_kv(seed):
+@contextlib.contextmanager
+def target(name, *, graphs=False, ragged=False):
+    """Yields the `VerifyRunner` of a target with that backend. `graphs` may list their sizes."""
+    from sglang_spec.srt.target.runner import VerifyRunner
+
+    mode = {"SGLANG_RAGGED_VERIFY_MODE": "compact" if ragged else "static"}
+    with mock.patch.dict(os.environ, mode), _on_gpu(name, graphs):
+        verify = VerifyRunner(runner)
+        verify.capture()
+        yield verify
+
+
+@contextlib.contextmanager
+def drafter(name, *, graphs=False, trees=True):
+    """Yields the `DraftRunner` of a server whose users have that backend, and half the table."""
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    from sglang_spec.srt.drafter import runner as module
+
+    settings = "algorithm", "num_draft_tokens", "num_steps", "eagle_topk"
+    with (
+        runtime_context.get_spec().override(**{f"speculative_{s}": None for s in settings}),
+        mock.patch.object(runner, "spec_algorithm", SpeculativeAlgorithm.NONE),
+        mock.patch.object(runner.req_to_token_pool, "size", REQUESTS // 2),
+        mock.patch.object(module, "_has_tree_backend", return_value=trees),
+        mock.patch.object(module, "MOST_ROWS", 128),
+        _on_gpu(name, graphs),
+    ):
+        yield module.DraftRunner(runner, coarse=False)
+
+
+def scatter_kv(seed):
     """Gives each request slots from all over a pool that is full of noise."""
     noise = torch.Generator().manual_seed(seed)
     for buffer in (*runner.token_to_kv_pool.k_buffer, *runner.token_to_kv_pool.v_buffer):
         buffer.normal_(generator=noise)
-    slots = torch.randperm(SLOTS, generator=noise).view(8, -1) + 1
-    runner.req_to_token_pool.req_to_token[1:9, : slots.shape[1]] = slots
-
-
-def _verify(step, layout, seed):
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-    from sglang_spec.srt.batches import bare_batch, to_forward
-
-    _scatter_kv(seed)
-    rows = random.Random(seed).sample(range(1, 9), len(layout.counts))
-    batch = bare_batch(runner, ForwardMode.DECODE, rows, layout.contexts)
-    step.load(batch, layout)
-    forwarded = len(batch.input_ids)
-    result = runner.forward(to_forward(batch, runner))
-    step.unpad(batch, layout, result.logits_output)
-    assert batch.spec_info.positions.tolist() == layout.positions()
-    return result.logits_output.next_token_logits.clone(), result.can_run_graph, forwarded
-
-
-def compare_verify(name, kind, sizes, **options):
-    """For each batch size: the largest error of a logit, whether a graph ran, and the rows sent."""
-    layouts = [random_layout(kind, random.Random(seed), size) for seed, size in enumerate(sizes)]
-    ours = [_verify(scheduler.draft_worker.step, x, seed)[0] for seed, x in enumerate(layouts)]
-    with on_gpu(name, **options) as step:
-        theirs = [_verify(step, layout, seed) for seed, layout in enumerate(layouts)]
-    return [
-        {"error": float((a - b).abs().max()), "graph": graph, "rows": rows, "real_rows": len(a)}
-        for a, (b, graph, rows) in zip(ours, theirs, strict=True)
-    ]
-
-
-def _draft(counts, joined):
-    """Logits of draft work that branches from one cached text, alone or with two users' rows."""
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-    from sglang_spec.srt.batches import bare_batch, to_forward
-    from sglang_spec.srt.drafter.engine import Engine
-
-    _scatter_kv(0)
-    table = runner.req_to_token_pool
-    rows = table.alloc_rows(2)
-    taken = set(table.req_to_token[rows, :20].flatten().tolist())
-    slots = iter(random.Random(0).sample(sorted(set(range(1, SLOTS)) - taken), 100))
-    take = lambda count: [next(slots) for _ in range(count)]  # noqa: E731
-    replica = types.SimpleNamespace(slots=take(30))
-    work = functools.partial(types.SimpleNamespace, replica=replica)
-    jobs = [(work(path_slots=take(i), tokens=take(n)), take(n)) for i, n in enumerate(counts)]
-    engine = Engine(runner, coarse=False)
-    engine._propose = lambda _jobs, logits: logits.clone()
-    try:
-        if not joined:
-            return engine.run(jobs)
-        inputs = {"input_ids": torch.tensor([7, 8]), "out_cache_loc": table.req_to_token[rows, 19]}
-        users = to_forward(bare_batch(runner, ForwardMode.DECODE, rows, [20, 20], **inputs), runner)
-        output, drafts = engine.join(jobs, users, runner.forward)
-        return torch.cat([output.logits_output.next_token_logits, drafts])
-    finally:
-        table.free_rows(rows)
-
-
-def compare_drafts(name, counts, joined):
-    ours = _draft(counts, joined)
-    with on_gpu(name):
-        return float((ours - _draft(counts, joined)).abs().max())
-
-
-def refusal(name, window=None, **options):
-    from sglang_spec.config.declare import ConfigError
-
-    try:
-        with mock.patch.object(runner, "sliding_window_size", window), on_gpu(name, **options):
-            return None
-    except ConfigError as error:
-        return str(error)
+    slots = torch.randperm(SLOTS, generator=noise).view(REQUESTS, -1) + 1
+    runner.req_to_token_pool.req_to_token[1 : REQUESTS + 1, : slots.shape[1]] = slots

@@ -1,16 +1,19 @@
-"""The code that a GPU would run, against our CPU backend. `rig.py` says what is real in it."""
+"""The code that a GPU would run, against dense attention. `rig.py` says what is real in it."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
-from srt.shapes import WIDTH
 
 from sglang_spec.cli.servers import HOST, free_port
 from support import tiny_models
 
 TOLERANCE = 2e-4  # of fp32 logits, whose spread is 4
-SIZES = [1, 2, 3, 4, 3, 6]  # graphs hold 1, 2 and 4 requests
+# Each request's rows. The full width is 8, and graphs hold 1, 2 and 4 requests.
+BATCHES = [[1, 1, 1], [2, 1], [3, 1, 4], [8, 2, 5, 1], [6, 1, 1, 2, 3]]
+RELEASED_PROFILE = Path(__file__).parent / "data" / "cost-v1.json"
 
 
 @pytest.fixture(scope="module")
@@ -27,79 +30,142 @@ def rig(tmp_path_factory):
                 return process.submit(eval, source, scope).result()
 
             link = f"zmq://{HOST}:{free_port()}"
-            call("rig:start", tiny_models.qwen3(folder), str(folder / "cost.json"), link)
+            model = tiny_models.qwen3(folder)
+            head = tiny_models.head_for(model, folder / "head")
+            call("rig:start", model, head, str(folder / "cost.json"), link)
             yield call
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
-@pytest.mark.parametrize(
-    ("backend", "kind"), [("flashinfer", "chains"), ("flashinfer", "trees"), ("fa3", "chains")]
-)
-def test_a_padded_step_gives_the_cpu_backends_logits(rig, backend, kind, graphs):
-    steps = rig("rig:compare_verify", backend, kind, SIZES, graphs=graphs)
+def checked(steps):
+    """Each step's rows and those of its graph, once its logits and hidden states are right."""
     assert all(step["error"] < TOLERANCE for step in steps), steps
-    assert [step["graph"] for step in steps] == [graphs and size <= 4 for size in SIZES]
-    assert [step["rows"] for step in steps] == [size * WIDTH for size in SIZES]
+    return [step["rows"] for step in steps], [step["graph"] for step in steps]
+
+
+@pytest.mark.parametrize(("backend", "kind"), [("flashinfer", "trees"), ("fa3", "chains")])
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, graphs):
+    steps = rig("verifies:compare", backend, kind, BATCHES, graphs=graphs)
+    rows, in_graphs = checked(steps)
+    assert rows == [3 * 1, 2 * 2, 3 * 4, 4 * 8, 5 * 8]
+    assert in_graphs == ([4 * 1, 2 * 2, 4 * 4, 4 * 8, None] if graphs else [None] * 5)
+    assert [step["mode"] for step in steps] == ["DECODE", *["TARGET_VERIFY"] * 4]
 
 
 def test_the_comparison_notices_a_tree_whose_mask_is_ignored(rig):
-    (step,) = rig("rig:compare_verify", "fa3", "trees", [4])
+    (step,) = rig("verifies:compare", "fa3", "trees", [[8, 7]])
     assert step["error"] > 50 * TOLERANCE
 
 
-def test_prefix_judging_is_an_eager_step_with_the_same_layout(rig):
-    steps = rig("rig:compare_verify", "flashinfer", "judging", [2, 3, 4], graphs=True)
-    assert all(step["error"] < TOLERANCE and not step["graph"] for step in steps), steps
-
-
 def test_ragged_chains_take_the_smallest_graph_that_holds_them(rig):
-    *steps, beyond = rig("rig:compare_verify", "fa3", "chains", SIZES, graphs=True, ragged=True)
-    assert all(step["error"] < TOLERANCE for step in (*steps, beyond)), steps
-    for step in steps:
-        assert step["graph"]
-        assert step["rows"] == min(rows for rows in (8, 16, 32) if rows >= step["real_rows"])
-    assert any(step["rows"] < size * WIDTH for step, size in zip(steps, SIZES, strict=False))
-    assert (beyond["graph"], beyond["rows"]) == (False, SIZES[-1] * WIDTH)
+    # In the last two, SGLang would give more rows than a width to a real and to a spare request.
+    batches = [*BATCHES, [8, 2, 3, 4], [8, 8, 1]]
+    steps = rig("verifies:compare", "fa3", "chains", batches, graphs=True, ragged=True)
+    rows, in_graphs = checked(steps)
+    assert rows == [3, 8, 8, 16, 13, 32, 32]
+    assert in_graphs == [4, 8, 8, 16, None, 32, 32]
 
 
-@pytest.mark.parametrize("backend", ["flashinfer", "fa3"])
-@pytest.mark.parametrize(
-    ("counts", "joined"),
-    [([1, 1, 1], False), ([4, 1, 2], False), ([3, 1, 2], True)],
-    ids=["decode", "extend", "with-users"],
-)
-def test_a_draft_step_gives_the_cpu_backends_logits(rig, backend, counts, joined):
-    assert rig("rig:compare_drafts", backend, counts, joined) < TOLERANCE
+def test_a_large_batch_gets_narrower_drafts_that_still_have_graphs(rig):
+    steps, logits_rows, warm_up_rows = rig("verifies:crowded", "fa3", most_rows=32)
+    assert steps == {4: (8, 32), 5: (4, 32), 9: (2, 32), 16: (2, 32)}
+    assert logits_rows == warm_up_rows == 32
 
 
 @pytest.mark.parametrize(
-    "params", [{"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}], ids=["greedy", "sampled"]
+    ("backend", "options"),
+    [
+        ("fa3", {"joined": False, "graphs": True}),
+        ("fa3", {"joined": True, "graphs": True}),
+        ("flashinfer", {"joined": True, "graphs": False}),
+    ],
+    ids=["alone", "with-users", "eager"],
 )
-def test_a_round_reads_the_device_once_and_moves_the_accepted_kv(rig, params):
-    report = rig("rounds:one_round", params)
-    assert report["reads"] == ["tolist"]
-    assert report["tokens"] == [[0, 1, 2, 3]] * 3
-    assert report["growth"] == [3] * 3
-    assert report["moves"] == report["right_moves"]
-    assert report["contiguous"]
+def test_a_drafters_trees_are_those_of_the_dense_model(rig, backend, options):
+    found = rig("drafts:compare", backend, [(2, 2), (1, 3), (2, 4)], **options)
+    assert len(found["drafts"]) > 15
+    assert max(found["drafts"]) < TOLERANCE
+    assert len(found["graphs"]) == 5 * options["graphs"]
+    if options["joined"]:
+        assert found["users"] == pytest.approx([0] * 5, abs=TOLERANCE)
+
+
+def test_a_drafter_without_masks_drafts_chains_in_its_users_own_graphs(rig):
+    options = {"joined": True, "graphs": [8], "trees": False}
+    found = rig("drafts:compare", "fa3", [(2, 1), (2, 1)], **options)
+    assert len(found["drafts"]) > 6
+    assert max(found["drafts"] + found["users"]) < TOLERANCE
+    assert found["graphs"] == [8] * 4
+
+
+GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
+PENALISED = {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "min_new_tokens": 5}
+
+
+@pytest.mark.parametrize(
+    ("backend", "params", "options"),
+    [
+        ("flashinfer", GREEDY, {}),
+        ("flashinfer", SAMPLED, {}),
+        ("flashinfer", GREEDY | PENALISED | {"logit_bias": {"5": 2.0}}, {}),
+        ("fa3", GREEDY, {"ragged": True, "graphs": True}),
+    ],
+    ids=["greedy", "sampled", "penalised-and-biased", "ragged"],
+)
+def test_a_round_reads_the_device_once_and_moves_the_accepted_kv(rig, backend, params, options):
+    report = rig("rounds:watch", backend, params, **options)
+    assert report["tokens"] == [list(range(1, 11))] * 3
+    assert report["waits"][:3] == [["result", "launch"]] * 3
+    assert report["moves"][:2] == report["right_moves"][:2]
+
+
+def test_a_round_without_drafts_is_launched_before_the_last_is_read(rig):
+    report = rig("rounds:watch", "fa3", GREEDY, speculates=False)
+    assert report["tokens"] == [list(range(1, 11))] * 3
+    assert report["waits"][:8] == [["launch", "result"]] * 8
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_draft_pass_reads_the_device_once(rig, sampled):
+    assert rig("rounds:waits_of_a_pass", sampled=sampled) == ["cpu"]
 
 
 @pytest.mark.parametrize(
     ("backend", "options", "advice"),
     [
-        ("torch_native", {}, "use --attention-backend flashinfer or fa3"),
         ("flashinfer", {"window": 64}, "use --attention-backend fa3 or triton"),
         ("flashinfer", {"ragged": True}, "Unset SGLANG_RAGGED_VERIFY_MODE"),
     ],
 )
 def test_a_backend_that_cannot_express_a_step_names_one_that_can(rig, backend, options, advice):
-    assert advice in rig("rig:refusal", backend, **options)
+    assert advice in rig("verifies:refusal", backend, **options)
+
+
+def test_a_released_cost_profile_is_taken_only_for_steps_that_are_padded_alike(rig, tmp_path):
+    assert rig("extras:profile_is_taken", RELEASED_PROFILE, tmp_path)
+    for ragged in (False, True):
+        assert not rig("extras:profile_is_taken", RELEASED_PROFILE, tmp_path, "fa3", ragged=ragged)
 
 
 def test_parse_scores_alike_on_flashinfer(rig):
     ours, theirs = rig("extras:judge_on_both")
-    assert len(set(ours)) == 20 + 3 + 5 + 1
+    assert len(set(ours)) == 20 + 3 + 5 + 1 + 4
     assert theirs == pytest.approx(ours, abs=TOLERANCE)
+
+
+def test_the_heads_own_kv_is_part_of_the_pools_budget(rig):
+    pool, head = rig("extras:memory_with_head", budget := 2**26)
+    assert head > 0.1 * budget
+    assert 0.99 * budget < pool + head <= budget
+
+
+def test_a_head_keeps_only_the_last_token_of_a_slot_that_is_used_twice_in_one_batch(rig):
+    """The head reads many steps at once, and a request may have ended between two of them."""
+    ended, new = ([1, 2, 3, 4] * 7, list(range(28))), ([3, 5, 2], [40, 41, 42])
+    expected = rig("extras:head_context_after", [([1, 4, 3, 5, 2], [24, 27, 40, 41, 42])])
+    assert all(slot.any() for slot in expected[:5])
+    kept = rig("extras:head_context_after", [ended, new])
+    np.testing.assert_allclose(kept, expected, rtol=0.02, atol=0.02)  # it is kept in bf16
 
 
 def test_our_head_loads_whole_in_sglangs_dspark_and_only_beside_its_own_target(rig, tmp_path):

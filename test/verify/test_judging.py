@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.parse import Judging
-from sglang_spec.policy.prefixes import Piece
-from sglang_spec.verify.judging import Suffix, rows_of
+from sglang_spec.policy.parse.prefixes import Piece
+from sglang_spec.verify.judging import Suffix, layout_of
 from support.served import SMALL
 
 
@@ -22,10 +22,10 @@ def with_template(tokenizer, template):
 
 
 def test_a_suffix_sees_only_its_own_prefix_and_goes_on_from_its_position():
-    rows, read = rows_of(Piece(0, [10, 11, 12, 13], [11, 12, 13], [1, 3]), [7, 8])
-    seen = [[t for t, sees in zip(rows.tokens, rows.mask()[r], strict=True) if sees] for r in read]
+    layout, read = layout_of(Piece(0, [10, 11, 12, 13], [11, 12, 13], [1, 3]), [7, 8], 9)
+    seen = [layout.tokens[0, layout.seen[0, row]].tolist() for row in read]
     assert seen[3:] == [[10, 11, 7, 8], [10, 11, 12, 13, 7, 8]]
-    assert [rows.depths()[row] for row in read] == [0, 1, 2, 3, 5]
+    assert layout.depths[0, read].tolist() == [0, 1, 2, 3, 5]
 
 
 def test_the_suffix_follows_the_chat_template(tokenizer):

@@ -4,7 +4,6 @@ import pytest
 import torch
 from scipy import stats
 
-from sglang_spec.protocol.messages import Sampling
 from sglang_spec.verify import candidates, sampling
 
 DRAWS = 4000
@@ -70,6 +69,17 @@ def test_a_drafter_with_the_targets_logits_names_the_targets_draw_first():
     logits, positions = 4 * torch.randn(50, 32768), torch.arange(50)
     probs = restricted((logits / 0.8).softmax(1), top_k=20)
     drawn = sampling.draw(probs, torch.full([50], 9), positions)
-    guesses = candidates.propose(logits, [Sampling(9, 0.8, 20, 1, 0)] * 50, positions.tolist())
+    settings = (torch.full([50], value) for value in (0.8, 20.0, 1.0, 0.0))
+    draws = candidates.Draws(torch.full([50], 9), positions, *settings)
+    tokens, _ = candidates.propose(logits, draws)
     assert (drawn != logits.argmax(1)).sum() > 10
-    assert sum(g[0][0] == token for g, token in zip(guesses, drawn, strict=True)) >= 48
+    assert (tokens[:, 0] == drawn).sum() >= 48
+
+
+@pytest.mark.parametrize("size", [5, 1000, 49152, 49153])
+def test_a_greedy_rows_candidates_are_its_best_tokens_whatever_the_vocabulary(size):
+    logits = torch.randn(7, size, generator=torch.Generator().manual_seed(0))
+    tokens, confidences = candidates.propose(logits)
+    assert torch.equal(tokens, logits.topk(candidates.COUNT).indices)
+    assert torch.equal(confidences, confidences.sort(descending=True).values)
+    assert (confidences.sum(1) <= 1).all()

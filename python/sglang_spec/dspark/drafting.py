@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sglang_spec.cpu import ops
-from sglang_spec.dspark.config import Notes
+from sglang_spec.dspark.config import HeadConfig, Notes
 from sglang_spec.dspark.evaluation import evidence, uncalibrated
 from sglang_spec.dspark.model import Head
 from sglang_spec.protocol.arrays import Array, best_of_each
@@ -29,6 +29,12 @@ class Text(NamedTuple):
     cached: int  # tokens that have their context; the anchor follows them
     anchor: int
     sampling: Sampling | None
+
+
+def bytes_per_slot(config: HeadConfig) -> int:
+    """What `Drafting.reserve` takes for each."""
+    values = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim
+    return values * torch.bfloat16.itemsize + torch.int64.itemsize
 
 
 class _PackedLinear(nn.Module):

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from sglang_spec.protocol.arrays import Array
 
 FORMAT_VERSION = 1
+MAX_ROWS = 2**24
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -33,7 +34,7 @@ class Profile(msgspec.Struct, frozen=True):
             raise ValueError(f"it has format {self.version}; this release reads {FORMAT_VERSION}")
         if len(self.rows) < 2 or len(self.rows) != len(self.seconds) or self.rows[0] != 1:
             raise ValueError("it needs a time for each of two or more row counts, starting at 1")
-        if self.rows != sorted(set(self.rows)) or self.rows[-1] > 2**24:
+        if self.rows != sorted(set(self.rows)) or self.rows[-1] > MAX_ROWS:
             raise ValueError("its row counts must rise, to 2**24 at most")
         slopes = (self.per_request_s, self.per_key_s, self.per_pair_s)
         if min(self.seconds) <= 0 or not all(0 <= x < 3600 for x in (*self.seconds, *slopes)):
@@ -55,9 +56,11 @@ class CostModel:
     _SCALE_RATE, _SHAPE_RATE = 0.15, 0.02
     _MAX_ERROR = 0.25  # so that one stall does not count for much
 
-    def __init__(self, profile: Profile, widths: Sequence[int] = ()) -> None:
+    def __init__(
+        self, profile: Profile, widths: Sequence[int] = (), most_rows: int = MAX_ROWS
+    ) -> None:
         """With `widths`, a step pads every request to the least of them that holds its rows."""
-        self.profile, self.widths = profile, tuple(widths)
+        self.profile, self.widths, self._most_rows = profile, tuple(widths), most_rows
         self._rows = np.array(profile.rows, np.float64)
         self._seconds = np.array(profile.seconds)
         self._scale = 1.0
@@ -87,6 +90,11 @@ class CostModel:
         p = self.profile
         fixed = p.per_request_s * len(contexts) + (p.per_key_s + p.per_pair_s) * contexts.sum()
         return np.asarray(self._scale * (curve + fixed))
+
+    def most_drafts(self, requests: int) -> int:
+        """That each of so many requests has room for in one step."""
+        rows = max(1, self._most_rows // requests)
+        return max((width for width in self.widths if width <= rows), default=rows) - 1
 
     def _padded(self, drafts: ArrayLike) -> Array:
         drafts = np.asarray(drafts)

@@ -11,14 +11,18 @@ from sglang_spec.config.options import (
     MAX_NUM_STEPS,
     Options,
 )
+from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
 from sglang_spec.verify.device import is_asynchronous
 
 # A CPU pays in full for each row beyond these. On a GPU they are free while requests are few.
 DRAFT_TOKENS = {True: 12, False: 16}
-# SGLang sizes graphs and logits for this many requests times the width. Its default is thousands.
-GPU_RUNNING_REQUESTS = 64
+# Ranks that exchange tokens cannot narrow their steps, so they would size graphs and logits for
+# SGLang's default of thousands of requests, times the full width.
+IN_STEP_RUNNING_REQUESTS = 64
 # A drafter cannot draft during a chunk of its own users' prefill.
 DRAFTER_PREFILL_CHUNK = {True: 128, False: 2048}
+# The others read the table a page at a time, and so need positions in page order.
+_TOKEN_BACKENDS = {ATTENTION_BACKEND, "flashinfer", "triton", "torch_native"}
 
 _NO_OWN_LOOP = "it replaces the scheduler loop that drafts are exchanged in"
 _NO_DRAFT_MODEL = "the draft model runs in another server; name that with --spectre-drafters"
@@ -69,14 +73,19 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     groups = max(groups, args.attn_dp_size, args.dwdp_size)
     # With DP attention, a group that slept would hold up one that has work.
     args.sleep_on_idle = groups == 1
+    if not on_cpu and args.attention_backend is None and _needs_flashinfer(options):
+        args.attention_backend = "flashinfer"
     if options.role == "target":
+        in_step = groups > 1 or args.moe_a2a_backend != "none" or args.moe_dense_tp_size
+        if in_step and options.parse != "off":
+            raise ConfigError("PARSE cannot go with DP attention or an all-to-all MoE backend.")
         if args.disaggregation_mode == "prefill":
             raise ConfigError(
                 "A prefill server has no drafts to verify. Give the speculative flags to the "
                 "decode server, and this one only --spectre-invariant-sampling."
             )
-        if args.max_running_requests is None and not on_cpu:
-            args.max_running_requests = GPU_RUNNING_REQUESTS * groups
+        if in_step and args.max_running_requests is None and not on_cpu:
+            args.max_running_requests = IN_STEP_RUNNING_REQUESTS * groups
         if options.record_path:
             args.disable_cuda_graph = True  # a graph does not return the last hidden states
         steps, width = _size_drafts(args, on_cpu and not is_asynchronous("cpu"))
@@ -86,6 +95,30 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     if args.chunked_prefill_size is None:
         args.chunked_prefill_size = DRAFTER_PREFILL_CHUNK[on_cpu]
     return options
+
+
+def _needs_flashinfer(options: Options) -> bool:
+    """Hopper's and Blackwell's default backends take no masks, and Blackwell's has large pages."""
+    from sglang.srt.runtime_context import get_platform
+
+    return bool(get_platform().is_sm100) if options.role == "draft" else options.parse != "off"
+
+
+def check_backends(options: Options) -> None:
+    """Call once SGLang has resolved its options, and before it reads a weight."""
+    from sglang.srt.runtime_context import attention_backends, get_schedule, get_spec
+
+    from sglang_spec.srt.target.backends import require_verifier
+
+    prefill, decode = attention_backends()
+    if options.role == "draft":
+        if get_schedule().page_size > 1 and not {prefill, decode} <= _TOKEN_BACKENDS:
+            raise ConfigError("A drafter needs --page-size 1, or --attention-backend flashinfer.")
+        return
+    verifier = decode if get_spec().speculative_attention_mode == "decode" else prefill
+    require_verifier(verifier)
+    if options.parse != "off" and verifier not in (ATTENTION_BACKEND, "flashinfer"):
+        raise ConfigError("PARSE needs masks of any size: use --attention-backend flashinfer.")
 
 
 def _size_drafts(args: argparse.Namespace, on_cpu: bool) -> tuple[int, int]:

@@ -6,15 +6,27 @@ other width gets a pair of its own, as with SGLang's adaptive speculation.
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
+from sglang.srt.model_executor.model_runner_components.attention_backend_setup import (
+    build_attention_backends,
+)
 from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.utils.common import ceil_align, require_mlp_sync
+
+from sglang_spec.config.options import MAX_DRAFT_TOKENS
+from sglang_spec.policy.cost import MAX_ROWS
+from sglang_spec.verify.device import is_asynchronous
 
 logger = logging.getLogger(__name__)
+
+Original = Callable[..., Any]
+# Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
+VERIFY_ROWS = 1024
+_BACKEND_NAMES = ("prefill_attention_backend_str", "decode_attention_backend_str")
 
 
 @contextlib.contextmanager
@@ -27,6 +39,34 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
+
+
+def most_verify_rows(runner: Any) -> int:
+    """A larger batch gets narrower drafts, unless all ranks must keep to one width."""
+    if require_mlp_sync() or not is_asynchronous(runner.device):
+        return MAX_ROWS
+    plain = get_exec().graph.cuda_graph_config.decode.max_bs or 0
+    # So aligned, the logits of the full width's graphs have room for those of every other.
+    return int(ceil_align(max(VERIFY_ROWS, plain), MAX_DRAFT_TOKENS))
+
+
+def _most_requests(runner: Any, width: int) -> int:
+    return -(most_verify_rows(runner) // -width)
+
+
+def limit_graph_sizes(
+    original: Original, model_runner: Any, captured_req_width: int = 1, **kwargs: Any
+) -> Any:
+    decode = get_exec().graph.cuda_graph_config.decode
+    most = _most_requests(model_runner, captured_req_width)
+    with swapped(decode, bs=sorted({min(size, most) for size in decode.bs})):
+        return original(model_runner, captured_req_width, **kwargs)
+
+
+def limit_warm_up(original: Original, eager: Any) -> Any:
+    most = _most_requests(eager.model_runner, eager.model_runner.decode_num_tokens_per_req())
+    with swapped(eager, _eager_max_bs=min(eager._eager_max_bs, most)):
+        return original(eager)
 
 
 class StepGraphs:
@@ -44,10 +84,11 @@ class StepGraphs:
             "speculative_eagle_topk": algorithm and 1,
         }
         own = {"spec_algorithm": SpeculativeAlgorithm.from_string(algorithm)}
+        if backend:
+            own |= dict.fromkeys(_BACKEND_NAMES, backend)
         with get_spec().override(**settings), swapped(runner, **own):
-            attention = (
-                ATTENTION_BACKENDS[backend](runner) if backend else runner._get_attention_backend()
-            )
+            attention = build_attention_backends(model_runner=runner).attn_backend
+            runner.kv_index_translator.bind_and_verify_backends([attention])
             own["attn_backend"] = attention
             with swapped(runner, attn_backend=attention):
                 logger.info("sglang-spec: preparing steps of %d rows a request", width)

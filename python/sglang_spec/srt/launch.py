@@ -8,7 +8,7 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options, add_flags, read_options
 from sglang_spec.dspark import config as head
 from sglang_spec.srt import register, version
-from sglang_spec.srt.compatibility import adapt_server_args
+from sglang_spec.srt.compatibility import adapt_server_args, check_backends
 from sglang_spec.srt.cpu import footprint, platform
 from sglang_spec.srt.options import attach, options_of
 from sglang_spec.srt.patches import Scope
@@ -65,6 +65,7 @@ def _check_model(server_args: Any, options: Options) -> None:
 
     try:
         require_rollback(model := model_config_of(server_args))
+        check_backends(options)
         if options.dspark_path:
             head.check_target(
                 head.locate(options.dspark_path), model.model_path, model.hf_text_config

@@ -13,9 +13,9 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_spec import __version__
-from sglang_spec.policy.cost import FORMAT_VERSION, Profile, read_profile
+from sglang_spec.policy.cost import FORMAT_VERSION, MAX_ROWS, Profile, read_profile
 from sglang_spec.srt import version
-from sglang_spec.srt.cpu.platform import describe_hardware
+from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND, describe_hardware
 from sglang_spec.srt.cpu.pool import CpuKvPool
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.ranks import Ranks
@@ -38,14 +38,16 @@ class StepRunner(Protocol):
     def trial(self, layout: Layout, rows: torch.Tensor) -> torch.Tensor: ...
 
 
-def load_or_measure(steps: StepRunner, ranks: Ranks, file: str | None) -> Profile:
+def load_or_measure(
+    steps: StepRunner, ranks: Ranks, file: str | None, most_rows: int = MAX_ROWS
+) -> Profile:
     key = _key(steps)
     path = Path(file) if file else _default_path(key)
     profile = ranks.share(_load(path, key) if ranks.is_leader else None)
     if profile is None:
         logger.info("sglang-spec: measuring the cost of a step")
         with torch.no_grad():
-            profile = _Profiler(steps, ranks).measure(key)
+            profile = _Profiler(steps, ranks, most_rows).measure(key)
         if ranks.is_leader:
             _store(path, profile)
     return profile
@@ -64,8 +66,11 @@ def _key(steps: StepRunner) -> dict[str, str]:
         "width": steps.width,
         "software": f"sglang {version.installed()}, sglang-spec {__version__}",
     }
-    if steps.widths:
-        key["widths"] = steps.widths
+    # A key that says nothing of this is of steps that are unpadded, or all have the full width.
+    if len(steps.widths) > 1:
+        key["padding"] = f"each request to one of {steps.widths} rows"
+    elif not steps.widths and runner.prefill_attention_backend_str != ATTENTION_BACKEND:
+        key["padding"] = "the whole step to a graph's rows"
     if runner.spec_algorithm.is_none():
         key["role"] = f"draft, from {options_of(runner.server_args).draft_weights} weights"
     return {name: str(value) for name, value in key.items()}
@@ -77,6 +82,11 @@ def _default_path(key: dict[str, str]) -> Path:
     return cache / "sglang-spec" / f"cost-{digest}.json"
 
 
+def _set_up(key: dict[str, str]) -> dict[str, str]:
+    """A file that the operator has named outlasts our own releases."""
+    return key | {"software": key.get("software", "").partition(",")[0]}
+
+
 def _load(path: Path, key: dict[str, str]) -> Profile | None:
     if not os.path.exists(path):
         return None
@@ -85,7 +95,7 @@ def _load(path: Path, key: dict[str, str]) -> Profile | None:
     except (OSError, ValueError) as error:
         logger.warning("sglang-spec: cannot use the cost profile %s: %s", path, error)
         return None
-    if profile.key != key:
+    if _set_up(profile.key) != _set_up(key):
         logger.info("sglang-spec: %s was measured on another set-up", path)
         return None
     logger.info("sglang-spec: step costs are from %s", path)
@@ -108,10 +118,11 @@ def _store(path: Path, profile: Profile) -> None:
 class _Profiler:
     """Runs before any request, so it may use any row of the table and any slot of the pool."""
 
-    def __init__(self, steps: StepRunner, ranks: Ranks) -> None:
+    def __init__(self, steps: StepRunner, ranks: Ranks, most_rows: int) -> None:
         self._runner, self._step, self._ranks = steps.model_runner, steps, ranks
         table = self._runner.req_to_token_pool.req_to_token
         self._most_requests = min(self._runner.req_to_token_pool.size, 512)
+        self._most_rows = min(most_rows, steps.width * self._most_requests)
         self._slots = self._runner.max_total_num_tokens
         limit = min(table.shape[1], self._runner.model_config.context_len, self._slots)
         self._long = max(1, min(LONG_CONTEXT, limit - self._step.width - 1))
@@ -127,7 +138,7 @@ class _Profiler:
         many = min(64 if self._time(self._spread(1)) < QUICK_S else 8, self._most_requests)
         # A backend that pads has no use for other sizes than it pads to.
         sizes = sorted({1, *widths, *range(width, 9 * width, width)}) if widths else SMALL_ROWS
-        rows = [n for n in sizes if n <= width * self._most_requests]
+        rows = [n for n in sizes if n <= self._most_rows]
         probes = [((1,) * many, 1), ((1,), self._long), ((min(8, width),), self._long)]
         shapes = [
             *map(self._spread, rows),
@@ -146,7 +157,7 @@ class _Profiler:
             if seconds[i] / rows[i] > 1.1 * seconds[i - 1] / rows[i - 1]:
                 seconds[i] = min(seconds[i], self._time(self._spread(rows[i])))
         # Once the step is bound by compute, the curve goes on as a straight line.
-        while 2 * rows[-1] <= width * self._most_requests and seconds[-1] < 4 * seconds[0]:
+        while 2 * rows[-1] <= self._most_rows and seconds[-1] < 4 * seconds[0]:
             rows.append(2 * rows[-1])
             seconds.append(min(self._time(self._spread(rows[-1])) for _ in range(2)))
         spread, one_row, few_rows = (times[probe] for probe in probes)

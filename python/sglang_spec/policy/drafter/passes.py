@@ -23,7 +23,7 @@ class BeamShape(NamedTuple):
     steps: int
     width: int  # rows of each request in a step
     catch_up: int  # the most unread tokens of a request that the first step takes
-    rows: int  # the most nodes in the first step, over all requests
+    rows: int  # the most in the first step; all of a request's unread tokens count as one
     trees: bool  # otherwise there is no mask, and a node must follow all that have KV
 
 
@@ -63,6 +63,14 @@ class PassResult(NamedTuple):
     confidences: Array
 
 
+def continues_chain(reqs: DraftReqs) -> Array:
+    """The nodes that follow all of their request's that have KV. Only they need no mask."""
+    forest = reqs.forest
+    chains = np.bincount(forest.owner[reqs.node_slots != NO_SLOT], minlength=reqs.capacity)
+    continues: Array = forest.position == (reqs.length + chains)[forest.owner]
+    return continues
+
+
 def prepare(
     reqs: DraftReqs, rows: Array, worth: Array, shape: BeamShape, take: TakeSlots
 ) -> DraftPass:
@@ -71,15 +79,13 @@ def prepare(
     places[rows] = np.arange(count)
     owners = places[reqs.forest.owner]
     wanted = (worth > 0) & (owners >= 0)
-    if not shape.trees:
-        chains = np.bincount(reqs.forest.owner[reqs.node_slots != NO_SLOT], minlength=reqs.capacity)
-        wanted &= reqs.forest.position == (reqs.length + chains)[reqs.forest.owner]
     nodes = wanted.nonzero()[0]
     order, rank = best_of_each(owners[nodes], worth[nodes])
     nodes = nodes[order]
     in_first = rank < shape.width
-    if in_first.sum() > shape.rows:  # each request's best, and then the best of all
-        in_first[(-(worth[nodes] * in_first + (rank == 0))).argsort()[shape.rows :]] = False
+    most = shape.rows - np.count_nonzero(reqs.length[rows] > reqs.cached[rows])
+    if in_first.sum() > most:  # each request's best, and then the best of all
+        in_first[(-(worth[nodes] * in_first + (rank == 0))).argsort()[most:]] = False
     spare = ~in_first & (rank < shape.width * shape.steps) & (shape.steps > 1 and shape.trees)
 
     chains, chain_worth = _add_unread(reqs, rows, shape.catch_up)

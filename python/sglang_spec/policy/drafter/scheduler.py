@@ -63,6 +63,7 @@ class DraftScheduler:
         self._prefill_is_next = True
         self._first_step_s = cost.time([0], [0])
         self._step_s, self._stepped_at = 0.0, -math.inf
+        self._overhead_s = 0.0  # of a pass, however many steps it has
         # What the tenants have lost for one request in one shared step, and for the whole step.
         self._request_step_s = self._shared_step_s = 0.0
         self._shared: tuple[int, int, float] | None = None  # the last such pass, and `taken_s` then
@@ -75,6 +76,8 @@ class DraftScheduler:
             return
         reqs.commit()
         self._worth, reqs.offered = assess(reqs)
+        if not self._device.trees:
+            self._worth *= passes.continues_chain(reqs)
         wanting = reqs.length > reqs.cached
         wanting[reqs.forest.owner[self._worth > 0]] = True
         self._set_done(~wanting)
@@ -97,6 +100,7 @@ class DraftScheduler:
         # What is not measured any more must not keep a target from asking again.
         current = now - self._stepped_at < MEMORY_S
         step_s = self._step_s if current else self._first_step_s
+        step_s += current * self._overhead_s / min(USUAL_STEPS, self._device.most_steps)
         chunk = self._chunk(CHUNK_STEPS * self._first_step_s)
         prefill_s = self._cost.time([0], [chunk - 1]) / chunk
         if budget.busy and not budget.allowance:
@@ -124,8 +128,8 @@ class DraftScheduler:
             return None
         if not budget.busy:
             # The target will soon have more to say, and should not find a step under way.
-            late = (reqs.outcomes > 0) & (reqs.steps > 0) & (reqs.due_at < now + self._step_s / 2)
-            self._set_done(late)
+            ends_at = now + self._overhead_s + self._step_s / 2
+            self._set_done((reqs.outcomes > 0) & (reqs.steps > 0) & (reqs.due_at < ends_at))
         rows = (~reqs.done).nonzero()[0]
         if not (len(rows) and free):
             if len(rows):
@@ -188,7 +192,8 @@ class DraftScheduler:
         rows = rows[: min(most, afforded, free)]
         count, contexts = len(rows), reqs.cached[rows]
         others = np.zeros(0, np.int64) if tenants is None else tenants
-        times = self._cost.times(np.concatenate((contexts, others)), count * (MAX_WIDTH - 1))
+        everyone = np.concatenate((contexts, others))
+        times = self._cost.times(everyone, count * (MAX_WIDTH - 1))
         times += np.arange(len(times)) * self._cost.pair_s * contexts.mean()
         cost_s = max(self._shared_step_s, self.budget.allowance * times[0]) if shared else times[0]
         total = count + int(times.searchsorted(times[0] + ROW_SHARE * cost_s, "right")) - 1
@@ -198,14 +203,18 @@ class DraftScheduler:
         step_s = float(times[total - count])
         steps = min(self._steps(rows, step_s, shared, now), free // total)
         width = min(MAX_WIDTH, total - count + 1) if steps == 1 else total // count
-        catch_up = max(1, min(CATCH_UP, free // count - (steps - 1) * width)) if device.trees else 1
-        if self._cost.widths:
-            width = max(size for size in self._cost.widths if size <= max(1, total // count))
+        catch_up = min(CATCH_UP, 1 + (free - steps * total) // count) if device.trees else 1
+        if widths := self._cost.widths:  # all are padded alike, the tenants too, to fit a graph
+            requests = count + len(others)
+            width = max(size for size in widths if size <= 1 + (total - count) // requests)
+            widest = max(size for size in widths if size <= max(1, device.most_rows // requests))
+            catch_up = min(catch_up, widest)
         shape = BeamShape(steps, width, catch_up, total, device.trees)
         task = passes.prepare(reqs, rows, self._worth, shape, take)
         if shared:
             self._note_shared(count, steps)
-            step_s -= self._cost.time(others, np.zeros_like(others))
+            first_s = self._cost.time(everyone, np.concatenate((task.counts - 1, 0 * others)))
+            step_s = max(step_s, first_s) - self._cost.time(others, np.zeros_like(others))
         elif steps == 1:
             total, step_s = (
                 self._cost.rows(task.counts - 1),
@@ -250,8 +259,14 @@ class DraftScheduler:
             most = int(budget.longest_s / step_s)
         # A target that is waiting sets the time. Once that has passed, it takes what comes.
         left_s = float((reqs.due_at[rows if ahead.all() else rows[~ahead]] - now).mean())
-        steps = USUAL_STEPS if left_s == math.inf else left_s / step_s + (0 if ahead.all() else 0.5)
-        return max(1, min(most, int(steps) if steps >= 0.5 else 2))
+        steps = min(most, (left_s - self._overhead_s) / step_s + (0.25 if ahead.all() else 0.5))
+        if left_s == math.inf:
+            steps = USUAL_STEPS
+        return max(1, min(most, int(steps) if left_s > 0 else 2))
+
+    def note_overhead(self, seconds: float) -> None:
+        """The host's time before the launch of a pass of its own, and after its end."""
+        self._overhead_s = blend(self._overhead_s, min(seconds, 2 * self._overhead_s or 1), 0.1)
 
     def finish(self, work: Work, result: PassResult | None, seconds: float, now: float) -> None:
         """`seconds` is the time from the work's launch to its end."""
@@ -261,6 +276,7 @@ class DraftScheduler:
             self._cost.observe(work.rows, work.predicted_s, seconds / steps)
         elif not work.shared:
             self.budget.note_steps_alone(steps)
+            self._shared = None  # or this work would count as the last shared pass's cost
         # A target that was away must not bank its share and then shut the others out.
         accounts = reqs.account[task.rows]
         served[accounts] = np.maximum(served[accounts], served.max() - 1024)

@@ -22,11 +22,12 @@ class Budget:
     """For one batch. It is made while the device works, so that choosing is quick."""
 
     def __init__(self, cost: CostModel, contexts: Array, rate: float, size: int) -> None:
-        """`size` is the most draft tokens of a request."""
+        """`size` is the most draft tokens of a request, where the batch leaves room for them."""
+        self.size = size = min(size, cost.most_drafts(len(contexts)))
         times = cost.times(contexts, size * len(contexts))
         self._row_costs = rate * (times - times[0])  # by the number of draft tokens
         self._pair_costs = rate * cost.pair_s * contexts[:, None]
-        self._sizes = np.array(cost.widths, np.int64) - 1  # that a step can be padded to
+        self._sizes = np.array([w - 1 for w in cost.widths if w <= size + 1], np.int64)  # padded
         if cost.widths:
             costs = self._row_costs[self._sizes * len(contexts)]
             costs = costs + self._sizes * self._pair_costs.sum()
@@ -36,7 +37,7 @@ class Budget:
             drafts = np.arange(len(times))
             costs = self._row_costs + drafts * self._pair_costs.min()
         # The survival below which no draft token could pay, however many were verified together.
-        self.price = float((costs[drafts > 0] / drafts[drafts > 0]).min())
+        self.price = float((costs[drafts > 0] / drafts[drafts > 0]).min()) if size else 1.0
 
     def choose(self, survivals: Array, share: float | None = None) -> Choice:
         """survivals: [requests, size], falling, and 0 where there is no token.

@@ -149,7 +149,7 @@ class Controller:
         options, rows, lengths = round_.options, round_.rows, self.requests.length[round_.rows]
         shape = Shape(
             lengths,
-            sizes=np.minimum(options.num_draft_tokens - 1, round_.kv_limits - lengths),
+            sizes=np.minimum(round_.budget.size, round_.kv_limits - lengths),
             depths=np.minimum(options.num_steps, self.requests.room(rows)),
             floor=round_.asking_price / 2,
             branch=round_.share is None and options.tree == "on",

@@ -104,6 +104,8 @@ class Pool:
         for peer, drafter in self.drafters.items():
             link = drafter.link
             there_s = due_s and max(1e-6, due_s - link.round_trip_s)
+            if next_step_s and link.round_trip_s > due_s / 2:
+                there_s = 0.0  # its trees will be late in any case, and only deep ones outlast that
             if (message := link.outgoing(now, self._lease_s, there_s)) is not None:
                 yield peer, message
 

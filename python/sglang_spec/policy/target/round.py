@@ -45,7 +45,7 @@ class Round:
     @property
     def wants_drafts(self) -> bool:
         pays = self.share is not None or self.price + self.toll <= MAX_PRICE
-        return pays and self.options.state != "paused"
+        return pays and self.budget.size > 0 and self.options.state != "paused"
 
 
 class Plan(NamedTuple):

@@ -12,7 +12,6 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sglang_spec.config.declare import ConfigError
 from sglang_spec.cpu.native import library
 from sglang_spec.policy.drafter.passes import DraftPass
 from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, Prefill
@@ -28,8 +27,6 @@ from sglang_spec.verify.beam import Beam
 from sglang_spec.verify.device import is_asynchronous, upload
 from sglang_spec.verify.layout import Layout
 
-# The others read the table a page at a time, and so need positions in page order.
-_TOKEN_BACKENDS = {platform.ATTENTION_BACKEND, "flashinfer", "triton", "torch_native"}
 # Whatever the users' backend, trees run on FlashInfer, the one that masks cached tokens too.
 _TREE_BACKEND, _TREE_WIDTHS = "flashinfer", (1, 2, 4, 8, MAX_WIDTH)
 MOST_ROWS = 512  # of a step. Each has a vocabulary of logits.
@@ -42,8 +39,6 @@ class DraftRunner:
         self.model_runner, self._table = runner, runner.req_to_token_pool.req_to_token
         self._first_row = runner.req_to_token_pool.size + 1  # see `hooks.add_draft_rows`
         backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
-        if runner.page_size > 1 and not backends <= _TOKEN_BACKENDS:
-            raise ConfigError("A drafter needs --page-size 1, or --attention-backend flashinfer.")
         self._graphs = StepGraphs(runner)
         self.width, self.widths = MAX_WIDTH, _TREE_WIDTHS * _has_tree_backend(runner)
         self._graphs.add_masked(self.widths, _TREE_BACKEND, MOST_ROWS)

@@ -193,10 +193,10 @@ class DraftService:
             yield
 
     def _run_alone(self, work: Work, started_at: float) -> None:
-        task, result = work.task, None
+        task, result, launched_at = work.task, None, started_at
         with self._forward_stream(), self._runner.precision():
             if isinstance(task, DraftPass):
-                beam = self._runner.start(self._reqs, task)
+                beam, launched_at = self._runner.start(self._reqs, task), self._now()
                 while not beam.is_finished:
                     self._runner.step(beam)
                 result = beam.unpack(beam.packed().cpu())
@@ -204,7 +204,9 @@ class DraftService:
                 self._runner.prefill(self._reqs, task)
         now, kind = self._now(), "alone" if result else "prefill"
         self._stats.count("drafter_seconds", kind, by=now - started_at)
-        self._finish(work, result, kind, now - started_at, now)
+        self._finish(work, result, kind, now - launched_at, now)
+        if result:
+            self._drafts.note_overhead(launched_at - started_at + self._now() - now)
 
     def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
         """A step of the server's own users, which the pass under way joins."""

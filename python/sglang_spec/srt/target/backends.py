@@ -20,6 +20,7 @@ class Abilities:
     trees: bool
     needs_mask: bool  # one that spans the cached tokens too, even for a chain
     ragged: bool  # requests may differ in their number of rows
+    fixed_width: bool = True  # it is made for one width of step, so others need their own
 
 
 def verify_backend(runner: Any) -> str:
@@ -28,18 +29,22 @@ def verify_backend(runner: Any) -> str:
     return str(runner.prefill_attention_backend_str)
 
 
-def abilities_of(runner: Any) -> Abilities:
-    name = verify_backend(runner)
-    # Ranks that exchange tokens in each layer count them as requests times one width.
-    in_step = require_mlp_sync()
-    if name == ATTENTION_BACKEND:
-        return Abilities(trees=True, needs_mask=False, ragged=not in_step)
-    if name not in (*_MASKED, *_CAUSAL):
+def require_verifier(name: str) -> None:
+    if name not in (ATTENTION_BACKEND, *_MASKED, *_CAUSAL):
         raise ConfigError(
             f"The attention backend {name} cannot verify drafts. On a GPU use "
             "--attention-backend flashinfer or fa3. On a CPU leave that flag out; "
             "latent-attention models cannot be targets there."
         )
+
+
+def abilities_of(runner: Any) -> Abilities:
+    name = verify_backend(runner)
+    # Ranks that exchange tokens in each layer count them as requests times one width.
+    in_step = require_mlp_sync()
+    if name == ATTENTION_BACKEND:
+        return Abilities(trees=True, needs_mask=False, ragged=not in_step, fixed_width=False)
+    require_verifier(name)
     if name == "flashinfer" and runner.sliding_window_size:
         raise ConfigError(
             "With sliding-window layers, SGLang's FlashInfer backend verifies against the first "

@@ -46,7 +46,7 @@ class DraftCoordinator:
         self._worker.coordinator = self
         self._ranks, self._secret, self._stats = Ranks(), secrets.token_bytes(16), Stats()
         runner, config, tokenizer = self._worker.runner, scheduler.model_config, scheduler.tokenizer
-        profile = load_or_measure(runner, Ranks(whole=True), options.cost_profile)
+        profile = load_or_measure(runner, Ranks(whole=True), options.cost_profile, runner.most_rows)
         # PARSE has a copy of each request, and one that has ended may still be in flight.
         requests = RequestTable(4 * scheduler.req_to_token_pool.size + 4, config.vocab_size)
         hello = Hello(0, list(VERSIONS), config.model_path[-200:], fingerprint_of(tokenizer))
@@ -54,7 +54,7 @@ class DraftCoordinator:
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = DrafterNetwork(options, pool, self._telemetry, leader=self._ranks.is_leader)
         dispatcher = Dispatcher(pool, set(tokenizer.all_special_ids), self._stats)
-        cost = CostModel(profile, runner.widths)
+        cost = CostModel(profile, runner.widths, runner.most_rows)
         self._controller = Controller(options, cost, dispatcher, self._network)
         self.options = options
         self._parse: ParseRunner | None = None

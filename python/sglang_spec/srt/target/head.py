@@ -1,20 +1,29 @@
 """Serves a DSpark head beside the target's model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.drafting import Drafting, Text, bytes_per_slot
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.forest import Forest
+from sglang_spec.srt.options import options_of
 
 _PROBES = 64
 _MOST_UNREAD = 64  # tokens
 _TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
+
+
+def add_head_kv(original: Callable[..., int], sizer: Any, pool: Any, *args: Any) -> int:
+    """The bytes of a token in the KV pool. The head keeps its own for each."""
+    path = options_of(pool.server_args).dspark_path
+    own = bytes_per_slot(config.read(config.locate(path))[0]) if path else 0
+    return original(sizer, pool, *args) + own
 
 
 class HeadServer:

@@ -58,7 +58,8 @@ class StepInFlight:
     @classmethod
     def without_rows(cls, reqs: list[Any], judged: dict[int, list[int]]) -> "StepInFlight":
         none = torch.zeros(len(reqs), dtype=torch.int64)
-        result = GenerationBatchResult(LogitsProcessorOutput(None), next_token_ids=none)
+        output = LogitsProcessorOutput(None, next_token_logprobs=torch.zeros(len(reqs), 0))
+        result = GenerationBatchResult(output, next_token_ids=none)
         result.accept_lens = result.cap_lens = none
         result.speculative_output_stride = result.speculative_num_draft_tokens = 1
         result.grammar_advanced = True

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
+from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_grid
 from sglang.srt.utils.common import require_mlp_sync
 
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.batches import bare_batch, to_forward
-from sglang_spec.srt.graphs import StepGraphs
+from sglang_spec.srt.graphs import StepGraphs, most_verify_rows
 from sglang_spec.srt.inputs import VerifyInput, no_rows
 from sglang_spec.srt.target.backends import abilities_of
 from sglang_spec.verify.accept import Accepted
@@ -44,10 +44,11 @@ class VerifyRunner:
         narrower = [2**n for n in range((self.width - 1).bit_length()) if self.may_differ]
         # That requests are padded to. There are none if each may have any number of rows.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
+        self.most_rows = most_verify_rows(runner)  # of a step that has drafts
 
     def capture(self) -> None:
         """Call once SGLang has its own graphs, which are for the full width."""
-        if self.model_runner.device != "cpu" and self.may_differ:
+        if self._abilities.fixed_width and self.may_differ:
             for width in self.widths[:-1] or (1,):
                 self._graphs.add(width, ALGORITHM if width > 1 else None)
 
@@ -70,16 +71,14 @@ class VerifyRunner:
         """
         if layout.width == 1 and self.may_differ:
             return self._load_decode(batch, layout, roots)
-        graphs = self.model_runner.decode_cuda_graph_runner
-        sizes = getattr(graphs, "capture_num_tokens", None)  # of graphs that take ragged chains
-        compact = bool(sizes) and not eager and len(layout.counts) <= graphs.max_bs
-        width, shaped = self.width, layout
-        if eager or compact or (self.model_runner.device == "cpu" and not self.widths):
-            counts, present = layout.counts, layout.real
-        else:
-            width = next((w for w in self.widths if w >= layout.width), self.width)
-            shaped, counts = layout.padded(width), np.full(len(layout.counts), width)
-            present = np.ones(shaped.tokens.shape, bool)
+        width, counts, total = self.width, layout.counts, 0
+        if self.widths and not eager:
+            width = next(w for w in self.widths if w >= layout.width)
+            counts = np.full(len(counts), width)
+        elif self._abilities.fixed_width and not eager:
+            counts, total = self._fit_ragged_graph(counts)
+        shaped = layout if counts is layout.counts else layout.padded(width)
+        present = np.arange(shaped.width) < counts[:, None]
         owners, own = present.nonzero()
         columns, contexts = layout.contexts[owners] + own, layout.contexts
         parts = shaped.tokens[present], contexts[owners] + shaped.depths[present], owners, columns
@@ -88,7 +87,7 @@ class VerifyRunner:
         if len(homeless := (columns >= allocated[owners]).nonzero()[0]):
             # Spare rows write their KV to slot 0, which no request has.
             (spare,) = upload((homeless,), batch.device)
-            table[table_rows[spare], places[spare]] = 0
+            table[table_rows[spare], places[spare]] = table.new_zeros(())  # a number would wait
         if roots is not None:
             tokens[::width] = roots
         slots = table[table_rows, places].long()
@@ -96,8 +95,8 @@ class VerifyRunner:
         info = VerifyInput(
             tokens, positions, contexts, counts, seen, masked=self._abilities.needs_mask
         )
-        if compact:
-            slots = self._fill_graph(info, slots, sizes)
+        if total:
+            slots = self._as_ragged(info, slots, total)
         batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
         batch.input_ids, batch.out_cache_loc = info.draft_token, slots
         _set_lengths(batch, contexts, lengths)
@@ -116,12 +115,28 @@ class VerifyRunner:
         _set_lengths(batch, contexts + 1, lengths)
         return Loaded(layout, rows[:, None], owners, positions, 1)
 
-    def _fill_graph(self, info: VerifyInput, slots: torch.Tensor, sizes: Any) -> torch.Tensor:
-        info.ragged_verify_layout = RaggedVerifyLayout.from_verify_lens(
-            verify_lens_cpu=info.counts.tolist(), device=slots.device, grid=sizes
+    def _fit_ragged_graph(self, counts: Array) -> tuple[Array, int]:
+        """Each request's rows, and those of the whole step: of a graph, if one holds the batch.
+
+        SGLang gives a graph's spare rows to its spare requests, or else all to the last request.
+        But the kernel computes only `width` rows of each, so here the real ones take the excess.
+        """
+        graphs = self.model_runner.decode_cuda_graph_runner
+        if graphs is None or len(counts) > graphs.max_bs:
+            return counts, int(counts.sum())
+        total = round_up_grid(int(counts.sum()), graphs.capture_num_tokens)
+        absent = min(total, graphs.max_bs) - len(counts)
+        excess = max(0, total - counts.sum() - absent * self.width)
+        taken = np.minimum((self.width - counts).cumsum(), excess)
+        return counts + np.diff(taken, prepend=0), total
+
+    def _as_ragged(self, info: VerifyInput, slots: torch.Tensor, total: int) -> torch.Tensor:
+        (counts,) = upload((info.counts,), slots.device, np.int32)
+        info.ragged_verify_layout = RaggedVerifyLayout.from_verify_lens_device(
+            verify_lens=counts, graph_num_tokens=total
         )
         info.draft_token_num = info.num_tokens_per_req = self.width
-        spare = (0, info.ragged_verify_layout.graph_num_tokens - len(slots))
+        spare = (0, total - len(slots))
         slots, info.draft_token, info.positions = (
             torch.nn.functional.pad(part, spare)
             for part in (slots, info.draft_token, info.positions)

@@ -1,7 +1,7 @@
 import random
 from types import SimpleNamespace
 
-from sglang_spec.policy.compression import excerpt, excerpt_size
+from sglang_spec.policy.target.compression import excerpt, excerpt_size
 
 START = -1  # of a turn
 

@@ -1,10 +1,11 @@
 """Which source a request's draft comes from, with a DSpark head beside a remote drafter."""
 
+import numpy as np
 from policy.simulated import profile, scenario, speedup
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.head import Timing
-from sglang_spec.protocol.guesses import Node
+from sglang_spec.policy.target.head import Timing
+from sglang_spec.protocol.forest import Forest
 
 OPTIONS = {"dspark_path": "a head", "lookup": "off"}
 
@@ -15,21 +16,20 @@ class WithHead(Target):
     def __init__(self, case, reach, head_s=0.002, each_s=0.0):
         super().__init__(case)
         self.runs, self._reach, self._seconds = 0, reach, (head_s, each_s)
-        settle = self.controller.settle
-        self.controller.settle = lambda round_, now: settle(round_, now, self._draft)
+        choose = self.controller.choose
+        self.controller.choose = lambda round_: choose(round_, self._draft)
 
-    def _draft(self, requests, _depth, _floor):
+    def _draft(self, places, _depth, _floor):
         self.runs += 1
-        seconds = self._seconds[0] + self._seconds[1] * len(requests)
-        self.now += seconds
-        return list(map(self._chain, requests.values())), seconds
-
-    def _chain(self, request):
-        root = node = Node()
-        for token in self.scripts[request.salt].text[len(request.text) :][: self._reach]:
-            node.candidates = [(token, 0.95)]
-            node = node.child(token)
-        return root
+        fixed_s, each_s = self._seconds
+        self.network.sleep_until(self.network.now() + fixed_s + each_s * len(places))
+        nodes = []
+        for place in places:
+            script = self.running[place]
+            for depth, token in enumerate(script.text[script.length :][: self._reach]):
+                parent = len(nodes) - 1 if depth else -1
+                nodes.append((place, parent, token, 0.95, script.length + depth))
+        return Forest(*map(np.array, zip(*nodes, strict=True)))
 
     def accepted(self, source):
         return self.stats.counters["source_tokens", source, "accepted"]

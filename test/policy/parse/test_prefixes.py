@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sglang_spec.config.parse import Terms
-from sglang_spec.policy.prefixes import Boundary, Trial, boundaries
+from sglang_spec.policy.parse.prefixes import Boundary, Trial, boundaries
 
 SUFFIX = 5
 

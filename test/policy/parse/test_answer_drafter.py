@@ -1,33 +1,42 @@
 """Getting a whole draft, against a simulated drafter and clock."""
 
 import math
+import random
 
+import numpy as np
 from policy.simulated import PLAIN_S, scenario
 
+from sglang_spec.cli.plan.language import Script
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.author import PATIENCE_STEPS, Author
-from sglang_spec.policy.dispatch import Dispatcher
+from sglang_spec.policy.parse.answer_drafter import PATIENCE_STEPS, AnswerDrafter
+from sglang_spec.policy.target.requests import Request
 
-LENGTH = 100
+PROMPT, LENGTH = 40, 100
+
+
+def ending(draft, _checked):
+    return LENGTH if len(draft) >= LENGTH else None
+
+
+def drafters(target):
+    return target.controller.pool.drafters
 
 
 def write(target, longest=1000, meanwhile=lambda author: None, model=None):
-    """The author when it is done, and the time that it took."""
-    request = target.running[0] if target.running else target._arrivals()[0]
-    target.running = [request]
-    dispatcher = Dispatcher(target.pool, (), target.stats)
-    author, began = Author(request, dispatcher, longest, model), target.now
-    first = target.scripts[request.salt].text[request.prompt_length]
-    author.prepare(target.now)
+    """The `AnswerDrafter` when it is done, and the time that it took."""
+    network, began = target.network, target.network.now()
+    target.scripts.append(script := Script(target.scenario.language, PROMPT, 200, random.Random(0)))
+    request = Request(np.array(script.text[:PROMPT]), PROMPT, len(script.text))
+    author = AnswerDrafter(request, target.controller.dispatcher, longest, model)
+    author.prepare(began)
     while not (author.is_complete or author.failure):
-        target._send()
-        target._await(target.now + PLAIN_S)
+        network.send()
+        network.receive(PLAIN_S)
         meanwhile(author)
-        author.poll(
-            first, lambda draft, _: LENGTH if len(draft) >= LENGTH else None, PLAIN_S, target.now
-        )
-    assert not any(drafter.link.tracks for drafter in target.pool.drafters.values())
-    return author, target.now - began
+        author.poll(script.text[PROMPT], ending, PLAIN_S, network.now())
+    assert not any(drafter.link.rows for drafter in drafters(target).values())
+    assert len(target.controller.requests) == 0
+    return author, network.now() - began
 
 
 def test_a_whole_draft_comes_at_the_drafters_own_pace():
@@ -42,13 +51,14 @@ def test_an_overlong_draft_is_given_up():
 
 def test_a_drafter_that_is_lost_midway_is_not_waited_for():
     target = Target(scenario(draft_step_s=0.01))
-    author, seconds = write(target, meanwhile=lambda a: a.draft and target.pool.reset("0", "gone"))
+    pool = target.controller.pool
+    author, seconds = write(target, meanwhile=lambda a: a.draft and pool.reset("0", "gone"))
     assert (author.failure, seconds < PLAIN_S) == ("drafter_lost", True)
 
 
 def test_with_no_drafter_that_has_room_nothing_is_waited_for():
     target = Target(scenario())
-    target.pool.drafters["0"].link.room = 0
+    drafters(target)["0"].link.room = 0
     target.drafters["0"]._next_turn = lambda: math.inf
     author, seconds = write(target)
     assert (author.failure, seconds <= 1.01 * PLAIN_S) == ("no_drafter", True)
@@ -57,7 +67,7 @@ def test_with_no_drafter_that_has_room_nothing_is_waited_for():
 def test_only_the_calibrated_model_writes_the_draft():
     target = Target(scenario(draft_step_s=0.01, drafters=2))
     for name, model in (("0", "org/other"), ("1", "/models/Small")):
-        target.pool.drafters[name].link.model = model
+        drafters(target)[name].link.model = model
     assert write(target, model="org/small")[0].is_complete
     assert [drafter.busy_s > 0 for drafter in target.drafters.values()] == [False, True]
     author, seconds = write(target, model="org/third")
@@ -74,6 +84,6 @@ def test_a_drafter_slower_than_the_target_is_given_up_and_then_left_alone():
 def test_missed_deadlines_of_single_rounds_do_not_bar_a_drafter_from_whole_drafts():
     target = Target(scenario(draft_step_s=0.01))
     for _ in range(8):
-        target.pool.drafters["0"].breaker.note_wait(in_time=False)
+        drafters(target)["0"].breaker.note_wait(in_time=False)
     author, _ = write(target)
     assert (len(author.draft), author.failure) == (LENGTH, None)

@@ -4,7 +4,7 @@ import pytest
 from policy.simulated import play, scenario
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.overlap import LONGEST_GAP, STALE_AFTER, Overlap
+from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
 
 
 def overlapped_share(overlap, slowdown, rounds, noise=0.05):
@@ -16,7 +16,7 @@ def overlapped_share(overlap, slowdown, rounds, noise=0.05):
 
 
 def test_it_follows_the_interference_there_and_back():
-    overlap = Overlap()
+    overlap = Interference()
     for slowdown, rounds_to_notice, share in ((0.6, 16, 0), (0, 400, 1), (0.6, 200, 0)):
         overlapped_share(overlap, slowdown, rounds_to_notice)
         assert overlapped_share(overlap, slowdown, 500) == pytest.approx(share, abs=0.03)
@@ -24,7 +24,7 @@ def test_it_follows_the_interference_there_and_back():
 
 def test_more_interference_is_borne_from_a_drafter_that_would_take_long_in_its_turn():
     for drafting_s, slowdown, share in ((0.1, 0.25, 0), (1, 0.25, 1), (9, 0.6, 0)):
-        overlap = Overlap()
+        overlap = Interference()
         overlap.note_drafting(drafting_s, 1)
         overlapped_share(overlap, slowdown, 100, noise=0.01)
         assert overlapped_share(overlap, slowdown, 500, noise=0.01) == pytest.approx(
@@ -33,7 +33,7 @@ def test_more_interference_is_borne_from_a_drafter_that_would_take_long_in_its_t
 
 
 def test_a_core_that_becomes_shared_is_noticed_soon_after_the_next_trial():
-    overlap = Overlap()
+    overlap = Interference()
     overlap.note_drafting(1, 1)
     overlapped_share(overlap, 0, 500)
     overlapped_share(overlap, 1, LONGEST_GAP + 16)
@@ -41,11 +41,11 @@ def test_a_core_that_becomes_shared_is_noticed_soon_after_the_next_trial():
 
 
 def test_noise_alone_does_not_stop_the_overlap():
-    assert overlapped_share(Overlap(), 0.03, 20_000, noise=0.08) > 0.96
+    assert overlapped_share(Interference(), 0.03, 20_000, noise=0.08) > 0.96
 
 
 def test_a_trial_that_tells_nothing_is_put_off():
-    overlap = Overlap()
+    overlap = Interference()
     while overlap.in_next_round:
         overlap.note_step(True, 1, 1)
     overlap.note_step(None, 1, 1)
@@ -53,7 +53,7 @@ def test_a_trial_that_tells_nothing_is_put_off():
 
 
 def test_a_verdict_that_cannot_be_tested_lapses():
-    overlap = Overlap()
+    overlap = Interference()
     overlapped_share(overlap, 0.6, 50)
     assert not overlap.pays
     for _ in range(STALE_AFTER + 1):
@@ -64,13 +64,13 @@ def test_a_verdict_that_cannot_be_tested_lapses():
 class Crowded(Target):
     """A verify takes 60% longer while the drafter works. Simulated."""
 
-    def decode(self, requests):
+    def decode(self):
         def time(*shape):
-            busy = any(r.track and r.track.wish.outcomes for r in requests)
+            busy = self.controller.latest.overlaps and self.controller.latest.wants_drafts
             return type(self.true_cost).time(self.true_cost, *shape) * (1.6 if busy else 1)
 
         self.true_cost.time = time
-        super().decode(requests)
+        super().decode()
 
 
 def test_auto_takes_turns_with_a_drafter_that_slows_the_verify():

@@ -1,14 +1,17 @@
 import itertools
 
+import numpy as np
 from policy.simulated import play, scenario
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.pool import Breaker
+from sglang_spec.policy.target.calibration import DRAFTERS, Calibration
+from sglang_spec.policy.target.pool import Breaker
+from sglang_spec.policy.target.requests import Request
 from sglang_spec.protocol.messages import MAX_COUNT
 
 
 def pool_of(count):
-    pool = Target(scenario(drafters=count)).pool
+    pool = Target(scenario(50, drafters=count)).controller.pool
     for drafter in pool.drafters.values():
         drafter.link.credit = MAX_COUNT
     return pool
@@ -16,13 +19,22 @@ def pool_of(count):
 
 def place(pool, texts):
     for text in texts:
-        if drafter := pool.pick(text):
-            drafter.link.open(text, text, None, 0)
+        row = pool.requests.admit(Request(np.array(text), len(text), MAX_COUNT))
+        if drafter := pool.pick(row):
+            drafter.link.open(row, text, None, 0)
     return loads(pool)
 
 
 def loads(pool):
-    return [len(drafter.link.tracks) for drafter in pool.drafters.values()]
+    return [len(drafter.link.rows) for drafter in pool.drafters.values()]
+
+
+def score(pool, drafter, hits):
+    """Its first choices are right so many times in ten."""
+    confidences = np.full(10, 0.5)
+    cells = Calibration.cells(DRAFTERS + drafter.link.number, 0, 0, confidences)
+    for _ in range(30):
+        pool.calibration.observe(confidences, cells, confidences > 0, np.arange(10) < hits)
 
 
 def unrelated(count):
@@ -42,9 +54,7 @@ def test_no_drafter_is_given_more_than_its_room():
 def test_the_drafter_that_is_right_more_often_gets_more():
     pool = pool_of(2)
     for drafter, hits in zip(pool.drafters.values(), (4, 8), strict=True):
-        for i in range(200):
-            cell = drafter.calibration.cell(0.5, 0, None)
-            drafter.calibration.observe(0.5, cell, True, i % 10 < hits)
+        score(pool, drafter, hits)
     poor, good = place(pool, unrelated(20))
     assert good > 2 * poor
 
@@ -59,14 +69,15 @@ def test_requests_with_one_prefix_keep_together_until_that_is_too_uneven():
 
 def test_requests_stay_on_their_drafter_and_move_when_it_goes():
     target = Target(scenario(2, drafters=2))
+    pool = target.controller.pool
     play(target, 3)
-    tracks = [request.track for request in target.running]
+    held = [dict(drafter.link.rows) for drafter in pool.drafters.values()]
     play(target, 5)
-    assert [request.track for request in target.running] == tracks
-    assert loads(target.pool) == [1, 1]
-    target.pool.remove("0")
+    assert [drafter.link.rows for drafter in pool.drafters.values()] == held
+    assert loads(pool) == [1, 1]
+    pool.remove("0")
     play(target, 10)
-    assert loads(target.pool) == [2]
+    assert loads(pool) == [2]
 
 
 def pause_after_a_miss(breaker):
@@ -90,9 +101,8 @@ def test_the_breaker_pauses_for_longer_with_each_miss_up_to_a_limit_and_forgives
 
 def test_a_drafter_that_reconnects_is_judged_afresh():
     pool = pool_of(1)
-    calibration = pool.drafters["0"].calibration
-    for _ in range(200):
-        calibration.observe(0.5, calibration.cell(0.5, 0, None), True, False)
-    assert calibration.hit_rate < 0.01
+    drafter = pool.drafters["0"]
+    score(pool, drafter, hits=0)
+    assert pool.hit_rate(drafter) < 0.01
     pool.reset("0", "disconnected")
-    assert pool.drafters["0"].calibration.hit_rate == 1
+    assert pool.hit_rate(drafter) == 1

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from sglang_spec.policy.mode import Outlook, Switch
+from sglang_spec.policy.target.wait import Switch
 
 
-def waits(switch, gain, wait_s=0.1):
-    return switch.should_wait(Outlook(gain, wait_s), rate=10, full_yield=4, first=True)
+def waits(switch, gain):
+    return switch.should_wait(gain, cost=1.0, full_yield=4)
 
 
 def test_noise_around_the_threshold_does_not_flap_the_switch():
@@ -20,14 +20,14 @@ def test_noise_around_the_threshold_does_not_flap_the_switch():
 def test_the_threshold_is_the_rollback_share_at_which_both_modes_are_equally_fast(batch, length):
     verify_s, wait_s, switch = 0.02, 0.006, Switch()
     ordinary = batch * length / (verify_s + wait_s)
-    switch.should_wait(Outlook(0, wait_s), ordinary, batch * (length - 1), first=True)
+    switch.should_wait(0, ordinary * wait_s, batch * (length - 1))
     share = switch.threshold
     assert batch * ((1 - share) * length + share) / verify_s == pytest.approx(ordinary)
 
 
 def test_probes_of_the_round_trip_happen_but_take_little_time():
-    switch, outlook, probes = Switch(), Outlook(1.0, 0.05), 0
+    switch, wait_s, probes = Switch(), 0.05, 0
     for _ in range(10_000):
-        probes += (due := switch.is_probe_due(outlook))
+        probes += (due := switch.is_probe_due(wait_s))
         switch.note_round(0.02, waited=due)
-    assert 0 < probes * outlook.wait_s < 0.02 * 10_000 * 0.02
+    assert 0 < probes * wait_s < 0.02 * 10_000 * 0.02

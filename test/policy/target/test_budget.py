@@ -1,0 +1,64 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+from policy.simulated import KNEE, profile
+
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.target.budget import Budget
+
+SIZE = 3
+every_backend = pytest.mark.parametrize("widths", [(), (1, 2, 4), (4,)], ids=str)
+
+
+def random_batch(seed, widths):
+    """Survivals with ties among them, and a cost curve with steps and plateaus."""
+    rng = random.Random(seed)
+    survivals = np.zeros((rng.randint(1, 4), SIZE))
+    for own in survivals:
+        tenths = sorted(rng.choices(range(1, 11), k=rng.randint(0, SIZE)), reverse=True)
+        own[: len(tenths)] = np.array(tenths) / 10
+    seconds = list(itertools.accumulate([0.1, *rng.choices([0, 0, 0.01, 0.08], k=15)]))
+    measured = profile(list(range(1, 17)), seconds, 0.001, 1e-6, rng.choice([0, 2e-5]))
+    contexts = np.array([rng.randint(1, 2000) for _ in survivals])
+    return survivals, CostModel(measured, widths), contexts, rng.uniform(1, 40)
+
+
+def profit(survivals, cost, contexts, rate, counts):
+    tokens = sum(own[:count].sum() for own, count in zip(survivals, counts, strict=True))
+    return tokens - rate * (cost.time(contexts, counts) - cost.time(contexts, [0] * len(counts)))
+
+
+@every_backend
+def test_the_choice_is_the_best_of_all_that_are_possible(widths):
+    for seed in range(150):
+        survivals, *terms = batch = random_batch(seed, widths)
+        every = itertools.product(*(range(np.count_nonzero(own) + 1) for own in survivals))
+        choice = Budget(*terms, SIZE).choose(survivals)
+        assert profit(*batch, choice.counts) == pytest.approx(choice.profit, abs=1e-9)
+        assert choice.profit == pytest.approx(max(profit(*batch, c) for c in every), abs=1e-9)
+
+
+@every_backend
+def test_no_batch_of_tokens_below_the_price_pays(widths):
+    for seed in range(100):
+        survivals, cost, *terms = random_batch(seed, widths)
+        budget = Budget(cost, *terms, SIZE)
+        cheap, dear = (np.full_like(survivals, budget.price + margin) for margin in (-0.01, 0.01))
+        assert not budget.choose(cheap.clip(0)).counts.any()
+        assert cost.pair_s or budget.choose(dear).counts.any()
+
+
+@pytest.mark.parametrize(("share", "counts"), [(0.25, [1, 0]), (0.5, [1, 1]), (1.0, [2, 2])])
+def test_a_share_takes_the_likeliest_tokens_at_any_cost(share, counts):
+    budget = Budget(CostModel(KNEE), np.array([10, 10]), 1e6, SIZE)
+    assert budget.choose(np.array([[0.9, 0.1], [0.5, 0.4]]), share).counts.tolist() == counts
+
+
+def test_padded_rows_that_are_paid_for_are_filled():
+    measured = profile([1, 8, 32, 64], [0.01, 0.01, 0.04, 0.08], 0.002, 1e-6, 1e-6)
+    survivals, contexts = np.array([[0.9, 0.1, 0.05]] * 4), np.full(4, 100)
+    for widths, count in (((), 1), ((8,), 3)):
+        budget = Budget(CostModel(measured, widths), contexts, 400, 7)
+        assert budget.choose(survivals).counts.tolist() == [count] * 4

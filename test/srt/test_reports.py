@@ -1,0 +1,126 @@
+"""What a target says about its drafters, and about its own errors."""
+
+import types
+
+import pytest
+
+from sglang_spec.config.metrics import MAX_PEER_LABELS
+from sglang_spec.config.options import Options
+from sglang_spec.policy.stats import Stats
+from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.protocol import messages as m
+from sglang_spec.srt import guard, telemetry
+from sglang_spec.srt.target import network, requests
+from sglang_spec.transport.base import Found, Gone, Peer, Received
+
+OPTIONS = Options(role="target")
+
+
+class Wire:
+    """In place of the transport."""
+
+    def __init__(self):
+        self.events, self.sent, self.wakers = [], [], list
+
+    def receive(self, _timeout_s):
+        events, self.events = self.events, []
+        return events
+
+    def send(self, _peer, message):
+        self.sent.append(message)
+
+
+class Target:
+    def __init__(self, wire):
+        self.wire, self.stats = wire, Stats()
+        pool = Pool(RequestTable(4, 100), m.Hello(0, list(m.VERSIONS), "large", [1]), seed=0)
+        reporter = telemetry.Telemetry(self.stats, OPTIONS, leader=True)
+        self.network = network.DrafterNetwork(OPTIONS, pool, reporter, leader=True)
+
+    def hears(self, *events):
+        self.wire.events += events
+        self.network.receive()
+        self.network.send()
+        self.network.summarize()
+
+    def meets(self, name, *, room, limit=""):
+        self.hears(Found(Peer(name)))
+        session = self.wire.sent[-1].session
+        self.hears(Received(Peer(name), m.Welcome(session, 2, "small", 100)))
+        self.hears(Received(Peer(name), m.Trees(session, 0, 0, 0.001, 0, room, 100, limit)))
+
+    def drafters(self):
+        controller = types.SimpleNamespace(options=OPTIONS, latest=None)
+        return self.network.status(controller)["drafters"]
+
+
+@pytest.fixture
+def target(monkeypatch):
+    wire, no_metrics = Wire(), types.SimpleNamespace(enable_metrics=False)
+    monkeypatch.setattr(network, "connect", lambda *_: wire)
+    monkeypatch.setattr(telemetry, "get_observability", lambda: no_metrics)
+    return Target(wire)
+
+
+def test_a_drafter_that_never_answered_has_no_hit_rate(target):
+    target.hears(Found(Peer("silent")))
+    assert target.stats.gauges["hit_rate", "silent"] == 0
+    assert target.drafters()[0]["state"] == "down"
+
+
+@pytest.mark.parametrize(
+    ("room", "limit", "state", "setting"),
+    [
+        (0, "paused", "paused", "`state`"),
+        (0, "cap", "refusing", "--spectre-max-batch-size"),
+        (8, "users", "up", "--spectre-tenant-slowdown"),
+        (8, "kv", "up", "--spectre-draft-kv-share"),
+    ],
+)
+def test_a_drafters_limit_is_named_with_the_setting_that_changes_it(
+    target, room, limit, state, setting
+):
+    target.meets("pod", room=room, limit=limit)
+    (drafter,) = target.drafters()
+    assert (drafter["state"], drafter["limit"]["cause"]) == (state, limit)
+    assert setting in drafter["limit"]["advice"]
+    assert target.stats.gauges["drafter_paused", "pod"] == (state == "paused")
+
+
+def test_drafters_that_have_gone_leave_their_labels_to_new_ones(target):
+    for number in range(2 * MAX_PEER_LABELS):
+        target.meets(f"pod-{number}", room=8)
+        target.hears(Gone(Peer(f"pod-{number}")))
+    target.meets("latest", room=8)
+    assert {key[1] for key in target.stats.gauges if key[0] == "drafter_up"} == {"latest"}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_p", "exclusion"),
+    [
+        ([5, 7], 0.9, None),
+        ([5, -1, 7], 0.9, "undescribable"),
+        ([5, 7], float("nan"), "undescribable"),
+    ],
+)
+def test_a_request_that_no_message_could_hold_decodes_plainly(tokens, top_p, exclusion):
+    params = {"top_k": 2**40, "temperature": 0.7, "top_p": top_p, "min_p": 0.0, "sampling_seed": 1}
+    absent = "lora_id multimodal_inputs input_embeds custom_logit_processor grammar extra_key"
+    req = types.SimpleNamespace(
+        origin_input_ids=tokens,
+        output_ids=[],
+        sampling_params=types.SimpleNamespace(**params, max_new_tokens=8, custom_params=None),
+        return_routed_experts=False,
+        **dict.fromkeys(absent.split()),
+    )
+    assert requests.describe(req, b"secret").exclusion == exclusion
+
+
+def test_an_error_of_ours_costs_only_the_drafts_and_cannot_flood_the_log(caplog):
+    stats, forgotten = Stats(), []
+    for _ in range(100):
+        with guard.survived(stats, lambda: forgotten.append(True)):
+            raise IndexError
+    assert stats.counters["errors",] == len(forgotten) == 100
+    assert len(caplog.records) == guard.LOGGED_ERRORS
