@@ -56,7 +56,9 @@ class Drafts:
         reqs, trees = self.reqs, self.runner.device.trees
         worth = reqs.forest.along_paths(np.multiply, reqs.forest.confidence)
         worth = worth * (reqs.node_slots == NO_SLOT) * (trees | passes.continues_chain(reqs))
-        shape = passes.BeamShape(steps, width, 12 if trees else 1, 3 * width, trees)
+        shape = passes.BeamShape(
+            steps, width, 12 if trees else 1, 3 * width, trees, self.runner.widths
+        )
         return passes.prepare(reqs, self.rows, worth, shape, self.take)
 
     def commit_some(self):

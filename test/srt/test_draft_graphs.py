@@ -25,7 +25,8 @@ def test_every_step_of_a_pass_fits_a_graph_once_all_its_requests_are_padded(requ
             target.ask()
         if work := drafter.plan(tenants):
             if isinstance(task := work.task, DraftPass):
-                width = min(w for w in WIDTHS if w >= max(task.width, task.tokens.shape[1]))
+                assert set(task.widths) <= set(WIDTHS)
+                width = max(task.widths)
                 sizes.append((work.shared, width * (len(task.rows) + users * work.shared)))
             drafter.run(work)
     assert any(shared == bool(users) for shared, _ in sizes)

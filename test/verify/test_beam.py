@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from policy.drafter import toy
 from policy.drafter.toy import ToyDrafter, ToyTarget, logits_after, paths_of, random_text
 
@@ -31,8 +30,8 @@ def guesses_after(text, sampling=None):
     """Tokens with their confidences, the likeliest first."""
     draws = None
     if s := sampling:
-        settings = torch.tensor([[s.temperature], [s.top_k], [s.top_p], [s.min_p]])
-        draws = candidates.Draws(torch.tensor([s.seed]), torch.tensor([len(text)]), *settings)
+        settings = np.array([[s.temperature, s.top_k, s.top_p, s.min_p]])
+        [draws] = candidates.Draws.of(np.array([s.seed]), np.array([len(text)]), settings, "cpu")
     tokens, confidences = candidates.propose(logits_after(text), draws)
     return list(zip(tokens[0].tolist(), confidences[0].tolist(), strict=True))
 
@@ -40,11 +39,15 @@ def guesses_after(text, sampling=None):
 def search(text, frontier, steps, width, branch):
     """The paths that a beam computes. `frontier` has the worth of those that it may begin with."""
     computed = set()
+    chances = passes.USUAL_CHANCES[: None if branch else 1]
     for _ in range(steps):
-        for path in sorted(frontier, key=frontier.get, reverse=True)[:width]:
-            computed.add(path)
-            worth, guesses = frontier.pop(path), guesses_after([*text, *path])
-            frontier |= {(*path, token): worth * p for token, p in guesses[: None if branch else 1]}
+        best = sorted(frontier, key=frontier.get, reverse=True)[:width]
+        computed.update(best)
+        frontier = {
+            (*path, token): frontier[path] * chance
+            for path in best
+            for (token, _), chance in zip(guesses_after([*text, *path]), chances, strict=False)
+        }
     return computed
 
 
@@ -178,7 +181,7 @@ def first_pass(text):
 
 def test_a_token_that_only_the_target_has_does_not_reach_the_model():
     drafter, work = first_pass([3, toy.VOCABULARY + 5, 4])
-    assert Beam(work.task, "cpu", toy.VOCABULARY).tokens.tolist() == [[3, 0, 4]]
+    assert Beam(work.task, "cpu", toy.VOCABULARY).next_step().tokens.tolist() == [3, 0, 4]
     drafter.run(work)
     assert drafter.reqs.cached.max() == 3
 

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -26,8 +27,10 @@ def test_draws_follow_the_distribution(varying):
 
 
 def test_the_noise_is_part_of_the_wire_protocol_and_never_changes():
-    noise = sampling.noise(torch.tensor([1]), torch.tensor([2]), torch.tensor([0, 3]))
-    assert noise[0].tolist() == pytest.approx([reference_noise(1, 2, token) for token in (0, 3)])
+    stream, tokens = sampling.streams(torch.tensor([1]), torch.tensor([2])), torch.arange(50)
+    noise = sampling.noise(stream, tokens)
+    assert noise[0].tolist() == pytest.approx([reference_noise(1, 2, t) for t in range(50)])
+    assert torch.allclose(sampling.rough_noise(stream, tokens).double(), noise, atol=1e-6)
 
 
 def reference_noise(seed, position, token):
@@ -69,8 +72,8 @@ def test_a_drafter_with_the_targets_logits_names_the_targets_draw_first():
     logits, positions = 4 * torch.randn(50, 32768), torch.arange(50)
     probs = restricted((logits / 0.8).softmax(1), top_k=20)
     drawn = sampling.draw(probs, torch.full([50], 9), positions)
-    settings = (torch.full([50], value) for value in (0.8, 20.0, 1.0, 0.0))
-    draws = candidates.Draws(torch.full([50], 9), positions, *settings)
+    settings = np.tile((0.8, 20.0, 1.0, 0.0), (50, 1))
+    [draws] = candidates.Draws.of(np.full(50, 9), positions.numpy(), settings, "cpu")
     tokens, _ = candidates.propose(logits, draws)
     assert (drawn != logits.argmax(1)).sum() > 10
     assert (tokens[:, 0] == drawn).sum() >= 48
@@ -80,6 +83,6 @@ def test_a_drafter_with_the_targets_logits_names_the_targets_draw_first():
 def test_a_greedy_rows_candidates_are_its_best_tokens_whatever_the_vocabulary(size):
     logits = torch.randn(7, size, generator=torch.Generator().manual_seed(0))
     tokens, confidences = candidates.propose(logits)
-    assert torch.equal(tokens, logits.topk(candidates.COUNT).indices)
+    assert torch.equal(tokens, logits.topk(candidates.CANDIDATES).indices)
     assert torch.equal(confidences, confidences.sort(descending=True).values)
     assert (confidences.sum(1) <= 1).all()

@@ -12,6 +12,7 @@ from sglang_spec.cpu import ops
 from sglang_spec.dspark.config import HeadConfig, Notes
 from sglang_spec.dspark.evaluation import evidence, uncalibrated
 from sglang_spec.dspark.model import Head
+from sglang_spec.policy.drafter.passes import CANDIDATES
 from sglang_spec.protocol.arrays import Array, best_of_each
 from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.messages import Sampling
@@ -105,8 +106,8 @@ class Drafting:
         for level in range(hidden.shape[1]):
             draws = _draws([texts[owner] for owner in owners], level, self._device)
             tokens, confidences = self._guess(hidden, logits, level, owners, tokens, draws)
-            owners, nodes = owners.repeat(candidates.COUNT), nodes.repeat(candidates.COUNT)
-            survivals, first = survivals.repeat(candidates.COUNT) * confidences, len(forest)
+            owners, nodes = owners.repeat(CANDIDATES), nodes.repeat(CANDIDATES)
+            survivals, first = survivals.repeat(CANDIDATES) * confidences, len(forest)
             positions = lengths[owners] + level
             forest = forest.extended(Forest(owners, nodes, tokens, confidences, positions))
             order, rank = best_of_each(owners, survivals)
@@ -159,6 +160,6 @@ def _draws(texts: Sequence[Text], level: int, device: torch.device) -> Draws | N
     if not any(text.sampling for text in texts):
         return None
     settings = [msgspec.structs.astuple(t.sampling) if t.sampling else (0,) * 5 for t in texts]
-    seeds, *others = zip(*settings, strict=True)
-    positions = [text.cached + level + 1 for text in texts]
-    return Draws(*upload((seeds, positions), device), *upload(others, device, np.float32))
+    seeds, others = np.array([s[0] for s in settings]), np.array([s[1:] for s in settings], float)
+    positions = np.array([text.cached + level + 1 for text in texts])
+    return Draws.of(seeds, positions, others, device)[0]

@@ -96,6 +96,11 @@ class DraftReqs(Texts):
             keys[owners, places] = _path_keys(forest, forest.position)
         return keys
 
+    def is_verifying(self) -> Array:
+        """The requests that have drafts in their target's step."""
+        verifying: Array = self._pending[:, 0] != 0
+        return verifying
+
     def is_pending(self) -> Array:
         """The nodes that their target is verifying."""
         forest, width = self.forest, int(self._pending.any(0).sum())

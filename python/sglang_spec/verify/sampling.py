@@ -23,20 +23,35 @@ def _shift(x: torch.Tensor, bits: int) -> torch.Tensor:
     return (x >> bits).bitwise_and_((1 << (64 - bits)) - 1)
 
 
-def _mix(x: torch.Tensor) -> torch.Tensor:
+def _mix_high_bits(x: torch.Tensor) -> torch.Tensor:
+    """The highest 31 are those of `_mix`."""
     x = _shift(x, 30).bitwise_xor_(x).mul_(_FIRST)
-    x = _shift(x, 27).bitwise_xor_(x).mul_(_SECOND)
+    return _shift(x, 27).bitwise_xor_(x).mul_(_SECOND)
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    x = _mix_high_bits(x)
     return _shift(x, 31).bitwise_xor_(x)
 
 
-def noise(seeds: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Exponential noise [rows, n], in fp64, for the int64 `tokens` [rows, n] or [n].
+def streams(seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]: what each row's noise starts from.
 
     seeds, positions: [rows]. A position is the index, in the whole text, of the token to draw.
     """
-    streams = _mix(_mix(seeds) + positions.long() * _GAMMA)
-    bits = _shift(_mix(streams[:, None] + (tokens + 1) * _GAMMA), 12)
+    return (_mix(_mix(seeds) + positions.long() * _GAMMA) + _GAMMA)[:, None]
+
+
+def noise(stream: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Exponential noise [rows, n], in fp64, for the int64 `tokens` [rows, n] or [n]."""
+    bits = _shift(_mix(stream.add(tokens, alpha=_GAMMA)), 12)
     return bits.double().add_(0.5).mul_(2.0**-52).log_().neg_()
+
+
+def rough_noise(stream: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """`noise` in fp32 and in fewer operators, for a drafter."""
+    share = _mix_high_bits(stream.add(tokens, alpha=_GAMMA)).mul(2.0**-64).remainder_(1)
+    return share.log_().neg_()
 
 
 def kept(ranked: torch.Tensor, top_ks: torch.Tensor, top_ps: torch.Tensor) -> torch.Tensor:
@@ -67,5 +82,5 @@ def draw(weights: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor) ->
     tokens = torch.arange(weights.shape[1], device=weights.device)
     # On a CPU a row's noise fits the cache; on a GPU this bounds the memory.
     step = _NOISE_AT_ONCE // len(tokens) + 1 if is_asynchronous(weights.device) else 1
-    parts = zip(weights.split(step), seeds.split(step), positions.split(step), strict=True)
-    return torch.cat([(w / noise(s, p, tokens)).argmax(1) for w, s, p in parts])
+    parts = zip(weights.split(step), streams(seeds, positions).split(step), strict=True)
+    return torch.cat([(part / noise(stream, tokens)).argmax(1) for part, stream in parts])

@@ -75,22 +75,22 @@ class ToyModel:
         self.write(task.slots, task.tokens, np.concatenate([np.arange(*span) for span in spans]))
 
     def step(self, reqs, beam):
-        """The logits of the beam's next step, and the places of their rows if some are spare."""
-        plan, seen = beam.plan, beam.seen.numpy()
-        real = np.arange(seen.shape[1]) < beam.counts[:, None]
-        window, positions = plan.slots[:, : seen.shape[2]], beam.positions.numpy()
+        """The logits of the beam's next step."""
+        plan, step = beam.plan, beam.next_step()
+        seen, positions, slots = step.seen.numpy(), step.positions.numpy(), step.slots.numpy()
+        real = np.arange(seen.shape[1]) < step.counts[:, None]
+        window, used = plan.slots[:, : seen.shape[2]], slots != NO_SLOT
         if not self._trees:  # an ordinary decode step, which sees every slot
             assert real.shape[1] == 1
             assert real.all()
             seen = (window != NO_SLOT)[:, None]
-            positions = plan.contexts[:, None] + seen.sum(2) - 1
-        self.write(beam.slots.numpy()[real], beam.tokens.numpy()[real], positions[real])
+            positions = plan.contexts + seen.sum((1, 2)) - 1
+        self.write(slots[used], step.tokens.numpy()[used], positions[used])
         longest = plan.contexts.max()
         texts = self.kv[reqs.slots[plan.rows, :longest]]
         states = (texts * (np.arange(longest) < plan.contexts[:, None])).sum(1, keepdims=True)
         states = states + (seen * self.kv[window][:, None]).sum(2)
-        places = None if real.all() else torch.from_numpy(real.ravel().nonzero()[0])
-        return torch.from_numpy(LOGITS[states[real] % len(LOGITS)]), places
+        return torch.from_numpy(LOGITS[states[real] % len(LOGITS)])
 
 
 class ToyDrafter:
@@ -127,7 +127,7 @@ class ToyDrafter:
             return self.model.prefill(task)
         beam = Beam(task, "cpu", VOCABULARY)
         while not beam.is_finished and beam.step != steps:
-            beam.advance(*self.model.step(self.reqs, beam))
+            beam.advance(self.model.step(self.reqs, beam))
         return beam.unpack(beam.packed()) if beam.is_finished else None
 
     def run(self, work):

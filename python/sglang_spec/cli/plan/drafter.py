@@ -123,11 +123,10 @@ class SimulatedDrafter:
             return [self._plain_cost.time(task.contexts, task.counts - 1)]
         own_s = self._plain_cost.time(tenants, 0 * tenants) if work.shared else 0.0
         contexts = np.concatenate((task.contexts, tenants))
-        first_s, later_s = (
+        return [
             self._cost.time(contexts, np.concatenate((counts - 1, 0 * tenants))) - own_s
-            for counts in (task.counts, np.full(len(task.rows), task.width))
-        )
-        return [first_s] + [later_s] * (task.steps - 1)
+            for counts in task.counts
+        ]
 
     def _finish(self, work: Work, seconds: float) -> None:
         task, reqs = work.task, self.sessions.reqs

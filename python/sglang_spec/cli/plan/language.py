@@ -12,7 +12,6 @@ SPREAD = 1.8
 # What each later choice takes of the chance that is left. With a first choice that is right 74%
 # of the time, two cover 85% and four 92%, as with SmolLM2-135M for SmolLM2-1.7B.
 LATER_CHOICES = (0.45, 0.3, 0.22)
-CHOICES = 1 + len(LATER_CHOICES)
 _MATCH = 2  # tokens that must repeat before lookup proposes the next
 _QUANTILES = [statistics.NormalDist(0, SPREAD).inv_cdf((i + 0.5) / 64) for i in range(64)]
 

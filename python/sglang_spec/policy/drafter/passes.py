@@ -1,8 +1,11 @@
 """A draft pass: a few steps of a beam, from one upload to one read.
 
+The beam's shape is fixed beforehand. Each row of a later step takes the likeliest candidate of a
+row of the step before, or its second, and so on. The device then has only to fill in the tokens.
+
 A request's row of the KV table lists its text, and then a *window* of its tree's nodes: those that
-were computed earlier, the first step's, and `width` for each later step. A mask over the window
-lets each node see only its ancestors, so all of a request's rows share one read of its text.
+were computed earlier, and the rows of each step. A mask over the window lets each node see only
+its ancestors, so all of a request's rows share one read of its text.
 """
 
 import dataclasses
@@ -15,51 +18,62 @@ from sglang_spec.protocol.arrays import Array, ancestry, best_of_each, ragged, r
 from sglang_spec.protocol.draft_reqs import NO_SLOT, DraftReqs
 from sglang_spec.protocol.forest import Forest
 
+# That a target picks a drafter's first candidate, its second, and so on. Only their order and
+# rough size matter, since the next pass goes by the confidences that this one finds.
+USUAL_CHANCES = np.array((0.72, 0.12, 0.045, 0.02))
+CANDIDATES = len(USUAL_CHANCES)
 MIN_CONFIDENCE = 0.008
+_IS_FIRST = np.arange(CANDIDATES) == 0
 TakeSlots = Callable[[int], Array]
 
 
 class BeamShape(NamedTuple):
     steps: int
-    width: int  # rows of each request in a step
+    width: int  # the most rows of a request in a step
     catch_up: int  # the most unread tokens of a request that the first step takes
     rows: int  # the most in the first step; all of a request's unread tokens count as one
     trees: bool  # otherwise there is no mask, and a node must follow all that have KV
+    padded_to: tuple[int, ...] = ()  # the widths that a step may have, if not any
+
+    def padded(self, width: int) -> int:
+        return next((size for size in self.padded_to if size >= width), width)
 
 
 @dataclasses.dataclass(frozen=True)
 class DraftPass:
-    """What the host prepares. Each array's first index is the request."""
+    """What the host prepares. An array's first index is the request, and its second the row."""
 
-    rows: Array
-    steps: int
-    width: int
+    rows: Array  # in the table of requests
     contexts: Array  # tokens of text before the window
     earlier: int  # places in the window before the first step's
+    widths: list[int]  # rows of each step
     slots: Array  # [n, window]: KV slots, with `NO_SLOT` where there is no node
-    seen: Array  # [n, earlier + first, earlier + first]: each node's ancestors, and itself
-    # The first step, [n, first]. `counts` of them are nodes.
-    counts: Array
-    tokens: Array
-    worth: Array
-    # The nodes that later steps may choose besides the new ones, [n, any].
-    spare_tokens: Array
-    spare_worth: Array
-    spare_parents: Array  # places in the window, or -1 for the text
-    nodes: Array  # [n, first + any]: in the forest, or -1
-    branch: Array
+    seen: Array  # [n, rows, window]: each row's ancestors, and itself
+    positions: Array
+    worth: Array  # 0 for a row whose candidates are of no use
+    computed: Array  # the rows that the model runs. In each step they come first.
+    nodes: Array  # of the first step, in the forest, or -1
+    tokens: Array  # likewise
+    sources: Array  # of the later steps: the parent's row x `CANDIDATES`, plus the candidate's rank
     offsets: Array  # from a position here to the same one in the target's text
     seeds: Array
     sampling: Array  # as in `DraftReqs`
 
+    @property
+    def steps(self) -> int:
+        return len(self.widths)
+
+    @property
+    def counts(self) -> Array:
+        """[steps, n]: the rows that are computed."""
+        starts = np.cumsum([0, *self.widths[:-1]])
+        return np.add.reduceat(self.computed.T, starts, dtype=np.int64)
+
 
 class PassResult(NamedTuple):
-    """For each row that was computed: [n, first + (steps - 1) x width]."""
+    """[n, rows, CANDIDATES], the likeliest first."""
 
-    choices: Array  # for the later steps' rows: a place among the spare nodes and the candidates
-    worth: Array
-    positions: Array
-    tokens: Array  # [n, rows, candidates], the likeliest first
+    tokens: Array
     confidences: Array
 
 
@@ -77,51 +91,72 @@ def prepare(
     """`worth` has a value for each node. Unread tokens become nodes, in a chain."""
     count, places = len(rows), np.full(reqs.capacity, -1)
     places[rows] = np.arange(count)
-    owners = places[reqs.forest.owner]
-    wanted = (worth > 0) & (owners >= 0)
-    nodes = wanted.nonzero()[0]
-    order, rank = best_of_each(owners[nodes], worth[nodes])
-    nodes = nodes[order]
-    in_first = rank < shape.width
     most = shape.rows - np.count_nonzero(reqs.length[rows] > reqs.cached[rows])
-    if in_first.sum() > most:  # each request's best, and then the best of all
-        in_first[(-(worth[nodes] * in_first + (rank == 0))).argsort()[most:]] = False
-    spare = ~in_first & (rank < shape.width * shape.steps) & (shape.steps > 1 and shape.trees)
-
+    nodes = _best_nodes(places[reqs.forest.owner], worth, shape.width, most)
     chains, chain_worth = _add_unread(reqs, rows, shape.catch_up)
-    forest, worth = reqs.forest, np.concatenate((worth, chain_worth))
-    owners = places[forest.owner]
-    firsts = _by_owner(np.concatenate((nodes[in_first], chains)), owners, count)
-    computed = _by_owner(((reqs.node_slots != NO_SLOT) & (owners >= 0)).nonzero()[0], owners, count)
-    spares, window = _by_owner(nodes[spare], owners, count), np.concatenate((computed, firsts), 1)
-    # Node -1 is a spare one, for the places that hold none and for the text as a parent.
-    own = np.arange(window.shape[1])
-    columns = np.full(len(forest) + 1, -1)
-    columns[window] = own
-    columns[-1] = -1
-    parents = columns[forest.parent[window]]
+    forest, owners = reqs.forest, places[reqs.forest.owner]
+    known = _by_owner(((reqs.node_slots != NO_SLOT) & (owners >= 0)).nonzero()[0], owners, count)
+    firsts = _by_owner(np.concatenate((nodes, chains)), owners, count, shape.padded)
+    earlier, first, real = known.shape[1], firsts.shape[1], firsts >= 0
+    worth = np.concatenate((worth, chain_worth))[firsts] * real
+    widths, worth, sources = _later_steps(worth, reqs.branch[rows] & shape.trees, shape)
+    live = np.concatenate((real, worth[:, first:] > 0), 1)
 
-    real, later = firsts >= 0, (shape.steps - 1) * shape.width
-    taken = take(int(real.sum()) + count * later)
-    reqs.node_slots[firsts[real]] = taken[count * later :]
-    slots = np.concatenate(
-        (reqs.node_slots[window] * (window >= 0), taken[: count * later].reshape(count, later)), 1
-    )
+    slots = np.zeros((count, earlier + live.shape[1]), np.int64)
+    slots[:, :earlier] = reqs.node_slots[known] * (known >= 0)
+    slots[:, earlier:][live] = take(int(np.count_nonzero(live)))
+    reqs.node_slots[firsts[real]] = slots[:, earlier : earlier + first][real]
+    # Node -1 is a spare one, for the places that hold none and for the text as a parent.
+    window, columns = np.concatenate((known, firsts), 1), np.full(len(forest) + 1, -1)
+    columns[window] = np.arange(earlier + first)
+    columns[-1] = -1
+    parents = np.concatenate((columns[forest.parent[window]], earlier + sources // CANDIDATES), 1)
+    has_parent = (parents >= 0) & (slots != NO_SLOT)
+    seen = ancestry(np.where(has_parent, parents, np.arange(slots.shape[1])))[:, earlier:]
+    # Each request has a row in every step, and a captured graph computes all rows.
+    live[:, slice(None) if shape.padded_to else np.cumsum([0, *widths[:-1]])] = True
     return DraftPass(
-        *(rows, shape.steps, shape.width, reqs.cached[rows], computed.shape[1], slots),
-        seen=ancestry(np.where((parents >= 0) & (window >= 0), parents, own)),
-        counts=real.sum(1),
+        *(rows, reqs.cached[rows], earlier, widths, slots, seen),
+        positions=reqs.cached[rows, None] + seen.sum(2) - 1,
+        worth=worth,
+        computed=live,
+        nodes=firsts,
         tokens=forest.token[firsts] * real,
-        worth=worth[firsts] * real,
-        spare_tokens=forest.token[spares],
-        spare_worth=worth[spares] * (spares >= 0),
-        spare_parents=np.where(spares >= 0, columns[forest.parent[spares]], -1),
-        nodes=np.concatenate((firsts, spares), 1),
-        branch=reqs.branch[rows] & shape.trees,
+        sources=sources,
         offsets=reqs.skipped[rows],
         seeds=reqs.seed[rows],
         sampling=reqs.sampling[rows],
     )
+
+
+def _best_nodes(owners: Array, worth: Array, width: int, most: int) -> Array:
+    """Up to `width` of each owner, and `most` in all. An owner of -1 gets none."""
+    nodes: Array = ((worth > 0) & (owners >= 0)).nonzero()[0]
+    if not len(nodes):
+        return nodes
+    order, rank = best_of_each(owners[nodes], worth[nodes])
+    nodes, rank = nodes[order[rank < width]], rank[rank < width]
+    if len(nodes) > most:  # each request's best, and then the best of all
+        nodes = nodes[(-worth[nodes] - (rank == 0)).argsort()[:most]]
+    return nodes
+
+
+def _later_steps(worth: Array, branch: Array, shape: BeamShape) -> tuple[list[int], Array, Array]:
+    """From the first step's `worth` [n, rows] to the pass's widths, worth and sources."""
+    count, widths, requests = len(worth), [worth.shape[1]], np.arange(len(worth))[:, None]
+    chances = USUAL_CHANCES * (branch[:, None, None] | _IS_FIRST)
+    worths, sources, start = [worth], [np.zeros((count, 0), np.int64)], 0
+    for _ in range(shape.steps - 1):
+        children = (worths[-1][:, :, None] * chances).reshape(count, -1)
+        if not (most := int((children > 0).sum(1).max())):
+            break
+        width = shape.padded(min(shape.width, most))
+        chosen = (-children).argsort(1)[:, :width]
+        worths.append(children[requests, chosen])
+        sources.append(chosen + CANDIDATES * start)
+        start += widths[-1]
+        widths.append(width)
+    return widths, np.concatenate(worths, 1), np.concatenate(sources, 1)
 
 
 def _add_unread(reqs: DraftReqs, rows: Array, most: int) -> tuple[Array, Array]:
@@ -137,49 +172,39 @@ def _add_unread(reqs: DraftReqs, rows: Array, most: int) -> tuple[Array, Array]:
     return nodes, positions == reqs.length[rows] - 1
 
 
-def _by_owner(nodes: Array, owners: Array, count: int) -> Array:
+def _by_owner(nodes: Array, owners: Array, count: int, padded: Callable[[int], int] = int) -> Array:
     """[count, most]: each owner's nodes in their order, and then -1."""
+    if not len(nodes):
+        return np.zeros((count, 0), np.int64)
     nodes = nodes[owners[nodes].argsort(kind="stable")]
     rank = ranks(owners[nodes])
-    table = np.full((count, rank.max(initial=-1) + 1), -1)
+    table = np.full((count, padded(int(rank.max()) + 1)), -1)
     table[owners[nodes], rank] = nodes
     return table
 
 
 def merge(reqs: DraftReqs, plan: DraftPass, result: PassResult) -> None:
     """Adds what the pass has found to the trees."""
-    count, computed, each = result.tokens.shape
-    first, useful = plan.tokens.shape[1], result.worth > 0
-    kept = (result.confidences >= MIN_CONFIDENCE) | (np.arange(each) == 0)
-    kept = (kept & useful[:, :, None]).reshape(count, -1)
-    # A later step's row is a node that was spare, or a candidate from an earlier step.
-    spares, requests = plan.nodes[:, first:], np.arange(count)[:, None]
-    who, row = (useful[:, first:] & (result.choices >= spares.shape[1])).nonzero()
-    kept[who, result.choices[who, row] - spares.shape[1]] = True
-    numbers = len(reqs.forest) + kept.cumsum().reshape(count, -1) - 1
-    later = np.concatenate((spares, numbers), 1)[requests, result.choices]
-    nodes = np.concatenate((plan.nodes[:, :first], later), 1)
+    first, useful = plan.widths[0], plan.worth > 0
+    kept = ((result.confidences >= MIN_CONFIDENCE) | _IS_FIRST) & useful[:, :, None]
+    flat, (whose, later) = kept.reshape(len(kept), -1), useful[:, first:].nonzero()
+    sources = plan.sources[whose, later]
+    flat[whose, sources] = True  # however unlikely it has turned out, it has KV and children
+    nodes = np.zeros(useful.shape, np.int64)
+    nodes[:, :first] = plan.nodes
+    new = len(reqs.forest) + flat.cumsum().reshape(flat.shape)[whose, sources] - 1
+    nodes[whose, first + later] = new
 
-    who, row, rank = kept.reshape(count, computed, each).nonzero()
-    reqs.add_nodes(
-        Forest(
-            plan.rows[who],
-            nodes[who, row],
-            result.tokens[who, row, rank],
-            result.confidences[who, row, rank],
-            result.positions[who, row] + 1,
-        )
-    )
-    slots, used = plan.slots[:, plan.earlier + first :], useful[:, first:]
-    reqs.node_slots[later[used]] = slots[used]
-    reqs.released.append(slots[~used])
+    who, row, _ = kept.nonzero()
+    found = result.tokens[kept], result.confidences[kept]
+    reqs.add_nodes(Forest(plan.rows[who], nodes[who, row], *found, plan.positions[who, row] + 1))
+    reqs.node_slots[new] = plan.slots[whose, plan.earlier + first + later]
     reqs.commit()
 
 
 def abandon(reqs: DraftReqs, plan: DraftPass) -> None:
     """Undoes `prepare`, for a pass that will not be finished."""
-    first = plan.tokens.shape[1]
-    nodes, slots = plan.nodes[:, :first], plan.slots[:, plan.earlier :]
-    reqs.node_slots[nodes[nodes >= 0]] = NO_SLOT
+    slots = plan.slots[:, plan.earlier :]
+    reqs.node_slots[plan.nodes[plan.nodes >= 0]] = NO_SLOT
     reqs.released.append(slots[slots != NO_SLOT])
     reqs.commit()

@@ -18,6 +18,7 @@ MAX_WIDTH = 16
 CATCH_UP = 12  # so few unread tokens are part of drafting, not of a prefill
 ROW_SHARE = 0.25  # of a step's cost, that second and later rows may add
 USUAL_STEPS = 4  # of a pass that has no deadline, and the fewest in a round that are much use
+SHARED_LAG = 2  # of the tenants' steps, from a shared pass's last one until its trees are sent
 MIN_CHUNK, MAX_CHUNK = 16, 2048
 CHUNK_STEPS = 4  # a prefill chunk takes as long as so many draft steps
 BACKLOG_S = 1.0  # of prefill that one target may have queued
@@ -64,9 +65,6 @@ class DraftScheduler:
         self._first_step_s = cost.time([0], [0])
         self._step_s, self._stepped_at = 0.0, -math.inf
         self._overhead_s = 0.0  # of a pass, however many steps it has
-        # What the tenants have lost for one request in one shared step, and for the whole step.
-        self._request_step_s = self._shared_step_s = 0.0
-        self._shared: tuple[int, int, float] | None = None  # the last such pass, and `taken_s` then
         self._limited_at: dict[str, float] = {}
 
     def refresh(self) -> None:
@@ -107,8 +105,7 @@ class DraftScheduler:
             step_s = NEVER_S
             self.note_limit("users", now)
         elif budget.busy:
-            afforded_s = self._shared_step_s * current / budget.allowance
-            step_s = min(NEVER_S, max(1.5 * budget.step_s, step_s, afforded_s))
+            step_s = max(1.5 * budget.step_s, self._first_step_s)
             prefill_s *= 1 + 1 / budget.allowance
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1
@@ -130,6 +127,11 @@ class DraftScheduler:
             # The target will soon have more to say, and should not find a step under way.
             ends_at = now + self._overhead_s + self._step_s / 2
             self._set_done((reqs.outcomes > 0) & (reqs.steps > 0) & (reqs.due_at < ends_at))
+        elif budget.is_short and (spared := ~reqs.done & reqs.is_verifying()).any():
+            # A verify has many outcomes, and most of what is drafted for them is lost. After a
+            # plain step the first guess is mostly right, so scarce rows gain more there.
+            self._set_done(spared)
+            self.note_limit("users", now)
         rows = (~reqs.done).nonzero()[0]
         if not (len(rows) and free):
             if len(rows):
@@ -195,7 +197,7 @@ class DraftScheduler:
         everyone = np.concatenate((contexts, others))
         times = self._cost.times(everyone, count * (MAX_WIDTH - 1))
         times += np.arange(len(times)) * self._cost.pair_s * contexts.mean()
-        cost_s = max(self._shared_step_s, self.budget.allowance * times[0]) if shared else times[0]
+        cost_s = times[0] * (min(1.0, self.budget.allowance) if shared else 1.0)
         total = count + int(times.searchsorted(times[0] + ROW_SHARE * cost_s, "right")) - 1
         if not (device.trees and (reqs.branch[rows] | (reqs.outcomes[rows] > 0)).any()):
             total = count
@@ -209,17 +211,14 @@ class DraftScheduler:
             width = max(size for size in widths if size <= 1 + (total - count) // requests)
             widest = max(size for size in widths if size <= max(1, device.most_rows // requests))
             catch_up = min(catch_up, widest)
-        shape = BeamShape(steps, width, catch_up, total, device.trees)
+        shape = BeamShape(steps, width, catch_up, total, device.trees, widths)
         task = passes.prepare(reqs, rows, self._worth, shape, take)
         if shared:
-            self._note_shared(count, steps)
-            first_s = self._cost.time(everyone, np.concatenate((task.counts - 1, 0 * others)))
+            first_s = self._cost.time(everyone, np.concatenate((task.counts[0] - 1, 0 * others)))
             step_s = max(step_s, first_s) - self._cost.time(others, np.zeros_like(others))
         elif steps == 1:
-            total, step_s = (
-                self._cost.rows(task.counts - 1),
-                self._cost.time(contexts, task.counts - 1),
-            )
+            drafts = task.counts[0] - 1
+            total, step_s = self._cost.rows(drafts), self._cost.time(contexts, drafts)
         return Work(task, shared, total, step_s)
 
     def _is_a_readers_turn(self, rows: Array) -> bool:
@@ -229,36 +228,27 @@ class DraftScheduler:
         return bool(waiting < served[reqs.account[rows]].min())
 
     def _afforded(self, rows: Array) -> int:
-        """A few steps in each round for some requests bring more than one step for all."""
-        budget = self.budget
-        round_s = float(self._reqs.due_s[rows].max()) or USUAL_STEPS * budget.step_s
-        income_s = max(budget.credit_s, budget.allowance * round_s)
-        each_s = self._request_step_s or self._first_step_s / MAX_WIDTH
-        return max(1, int(income_s / (USUAL_STEPS * each_s)))
-
-    def _note_shared(self, count: int, steps: int) -> None:
-        """By the start of a shared pass, all that the last one has cost the tenants has shown."""
-        if self._shared:
-            last_count, last_steps, taken_s = self._shared
-            step_s = max(1e-3 * self.budget.step_s, (self.budget.taken_s - taken_s) / last_steps)
-            self._shared_step_s = blend(self._shared_step_s, step_s, 0.1)
-            self._request_step_s = blend(self._request_step_s, step_s / last_count, 0.1)
-        self._shared = count, steps, self.budget.taken_s
+        """A long pass for some requests brings more than a short one for all."""
+        contexts = self._reqs.cached[rows]
+        alone_s, twice_s = (self._cost.time(c, 0 * c) for c in (contexts, np.tile(contexts, 2)))
+        each_s = max(1e-9, twice_s - alone_s) / len(rows)
+        return max(1, int(self.budget.bank_s / 2 / (self._device.most_steps * each_s)))
 
     def _steps(self, rows: Array, step_s: float, shared: bool, now: float) -> int:
         reqs, budget = self._reqs, self.budget
         ahead = reqs.outcomes[rows] > 0
         most = min(self._device.most_steps, MAX_STEPS, int((reqs.depth[rows] + ahead).max()))
-        if shared or len(self._sessions.sessions) > 1:  # others' messages must not lie for long
+        # A target that is waiting sets the time. Once that has passed, it takes what comes.
+        left_s = float((reqs.due_at[rows if ahead.all() else rows[~ahead]] - now).mean())
+        if shared:  # its fixed costs are most of what the tenants lose, so it had better be long
+            fitting = min(most, left_s / max(step_s, budget.step_s) - SHARED_LAG)
+            return min(most, max(USUAL_STEPS, int(fitting)))
+        if len(self._sessions.sessions) > 1:  # others' messages must not lie for long
             most = min(most, USUAL_STEPS)
-        if shared:
-            return most
         if budget.busy:
             most = min(most, budget.steps_alone, int(budget.bank_s / 2 / step_s))
         elif budget.longest_s < most * step_s:
             most = int(budget.longest_s / step_s)
-        # A target that is waiting sets the time. Once that has passed, it takes what comes.
-        left_s = float((reqs.due_at[rows if ahead.all() else rows[~ahead]] - now).mean())
         steps = min(most, (left_s - self._overhead_s) / step_s + (0.25 if ahead.all() else 0.5))
         if left_s == math.inf:
             steps = USUAL_STEPS
@@ -276,7 +266,6 @@ class DraftScheduler:
             self._cost.observe(work.rows, work.predicted_s, seconds / steps)
         elif not work.shared:
             self.budget.note_steps_alone(steps)
-            self._shared = None  # or this work would count as the last shared pass's cost
         # A target that was away must not bank its share and then shut the others out.
         accounts = reqs.account[task.rows]
         served[accounts] = np.maximum(served[accounts], served.max() - 1024)

@@ -12,6 +12,7 @@ from sglang_spec.policy.stats import blend
 
 MARGIN = 0.7  # of the allowance: some costs, such as evicted CPU caches, outlast the measuring
 BANK_S, BANK_STEPS = 0.1, 8  # credit is saved up over so much of the tenants' time
+SHORT_SHARE = 0.7  # of a full bank
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with tenants for this much of the last minute, the next may come any time
 _BASELINE_PERIOD = 32  # turns, after which drafting pauses to show what a step costs without it
@@ -52,6 +53,11 @@ class TenantBudget:
             return self.credit_s >= 0
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
         return self.credit_s > 0 and self._since_baseline < period
+
+    @property
+    def is_short(self) -> bool:
+        """Drafting has lately spent about all that it has earned."""
+        return self.busy and self.credit_s < SHORT_SHARE * self.bank_s
 
     @property
     def steps_alone(self) -> int:

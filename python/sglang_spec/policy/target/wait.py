@@ -37,7 +37,9 @@ class Outlook(NamedTuple):
 def outlook(plan: Plan, wanted: Array, pool: Pool, head_gain: float, now: float) -> Outlook | None:
     """None if nothing could come. The target never waits for a drafter's prefill."""
     round_, trees, requests, rows = plan.round, plan.trees, pool.requests, plan.round.rows
-    drafters = [d for d in pool.drafters.values() if d.link.rows and not d.breaker.is_open]
+    # One that is short of time may leave an ask lying, and does more good by drafting ahead.
+    prompt = (d for d in pool.drafters.values() if d.link.limit != "users" or not round_.overlaps)
+    drafters = [d for d in prompt if d.link.rows and not d.breaker.is_open]
     asked = (requests.asked_length[rows] == plan.lengths) & (requests.outcomes[rows] == 0)
     asked &= requests.depth[rows] > 0
     able = wanted & requests.is_ready(rows) & ~(asked & requests.done[rows])

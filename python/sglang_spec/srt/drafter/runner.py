@@ -23,7 +23,7 @@ from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
 from sglang_spec.srt.graphs import StepGraphs
 from sglang_spec.srt.inputs import VerifyInput
-from sglang_spec.verify.beam import Beam
+from sglang_spec.verify.beam import Beam, BeamStep
 from sglang_spec.verify.device import is_asynchronous, upload
 from sglang_spec.verify.layout import Layout
 
@@ -83,61 +83,36 @@ class DraftRunner:
 
     def step(self, beam: Beam, users: Any = None, forward: Forward | None = None) -> Any:
         """Launches the beam's next step, inside the `users`' if there is one. Returns theirs."""
-        forward = forward or self.model_runner.forward
-        parts: tuple[Tensor, ...] = beam.tokens, beam.positions, beam.slots
-        contexts, counts, places = beam.plan.contexts + beam.earlier, beam.counts, None
-        width, own = beam.tokens.shape[1], 0 if users is None else users.batch_size
+        step, plan = beam.next_step(), beam.plan
+        contexts = plan.contexts + step.earlier
         if not self.device.trees:
-            contexts = contexts - (beam.plan.slots[:, : beam.plan.earlier] == NO_SLOT).sum(1)
-        if self.widths:
-            parts, seen, stride = _padded(parts, beam.seen, self.widths, own)
-            counts = np.full(len(counts), stride)
-        else:
-            parts, seen, stride = tuple(part.flatten() for part in parts), beam.seen, 1
-            if counts.min() < width:
-                real = (np.arange(width) < counts[:, None]).ravel().nonzero()
-                (places,) = upload(real, seen.device)
-                parts = tuple(part[places] for part in parts)
-        rows = self._rows
-        if users is not None:
-            theirs = users.input_ids, users.positions, users.out_cache_loc
-            parts = tuple(_joined(*pair, stride) for pair in zip(theirs, parts, strict=True))
-            rows = torch.cat((users.req_pool_indices, rows))
-            contexts = np.concatenate((users.seq_lens_cpu.numpy() - 1, contexts))
-            counts = np.concatenate((np.full(own, stride), counts))
-        output = self._masked(forward, rows, contexts, counts, seen, *parts)
+            contexts = contexts - (plan.slots[:, : step.earlier] == NO_SLOT).sum(1)
+        if users is None:
+            output = self._masked(self.model_runner.forward, self._rows, contexts, step)
+            beam.advance(output.logits_output.next_token_logits)
+            return output
+        own, stride = users.batch_size, step.seen.shape[1] if self.widths else 1
+        rows = torch.cat((users.req_pool_indices, self._rows))
+        contexts = np.concatenate((users.seq_lens_cpu.numpy() - 1, contexts))
+        step = _with_users(step, users, stride, masked=bool(self.widths))
+        output = self._masked(forward or self.model_runner.forward, rows, contexts, step)
         logits = output.logits_output.next_token_logits
-        if users is not None:
-            output.logits_output.next_token_logits = logits[: own * stride : stride].contiguous()
-            logits = logits[own * stride :]
-        if stride > width:
-            logits = logits.unflatten(0, (-1, stride))[:, :width].flatten(0, 1)
-        beam.advance(logits, places)
+        output.logits_output.next_token_logits = logits[: own * stride : stride].contiguous()
+        beam.advance(logits[own * stride :])
         return output
 
-    def _masked(
-        self,
-        forward: Forward,
-        rows: Tensor,
-        contexts: Array,
-        counts: Array,
-        seen: Tensor,
-        tokens: Tensor,
-        positions: Tensor,
-        slots: Tensor,
-    ) -> Any:
-        runner, inputs = self.model_runner, {"input_ids": tokens, "out_cache_loc": slots}
+    def _masked(self, forward: Forward, rows: Tensor, contexts: Array, step: BeamStep) -> Any:
+        runner, inputs = self.model_runner, {"input_ids": step.tokens, "out_cache_loc": step.slots}
         if not self.device.trees:
             batch = bare_batch(runner, ForwardMode.DECODE, rows, contexts + 1, **inputs)
             return forward(to_forward(batch, runner))
-        info = VerifyInput(tokens, positions, contexts, counts, seen, masked=bool(self.widths))
+        info = VerifyInput(
+            step.tokens, step.positions, contexts, step.counts, step.seen, masked=bool(self.widths)
+        )
         with self._graphs.use(info.draft_token_num):
             mode = ForwardMode.TARGET_VERIFY
-            return forward(
-                to_forward(
-                    bare_batch(runner, mode, rows, contexts, spec_info=info, **inputs), runner
-                )
-            )
+            batch = bare_batch(runner, mode, rows, contexts, spec_info=info, **inputs)
+            return forward(to_forward(batch, runner))
 
     def _extend(
         self, rows: Tensor, contexts: Array, counts: Array, tokens: Tensor, slots: Tensor
@@ -158,15 +133,13 @@ class DraftRunner:
         owners, places = ragged(layout.counts)
         parts = layout.tokens[layout.real], layout.contexts[owners] + places, owners
         tokens, positions, whose = upload(parts, runner.device)
-        slots, shape = (
-            self._table[rows[whose], positions].long(),
-            (rows, layout.contexts, layout.counts),
-        )
+        slots = self._table[rows[whose], positions].long()
         with self.precision():
             if layout.width > 1 and not self.device.trees:
-                return self._extend(*shape, tokens, slots)
+                return self._extend(rows, layout.contexts, layout.counts, tokens, slots)
             seen = torch.from_numpy(layout.seen).to(runner.device)
-            output = self._masked(runner.forward, *shape, seen, tokens, positions, slots)
+            step = BeamStep(tokens, positions, slots, layout.counts, 0, seen)
+            output = self._masked(runner.forward, rows, layout.contexts, step)
         logits: Tensor = output.logits_output.next_token_logits
         return logits
 
@@ -177,20 +150,16 @@ def _has_tree_backend(runner: Any) -> bool:
     return usual and not torch.version.hip and importlib.util.find_spec(_TREE_BACKEND) is not None
 
 
-def _padded(
-    parts: tuple[Tensor, ...], seen: Tensor, widths: tuple[int, ...], users: int
-) -> tuple[tuple[Tensor, ...], Tensor, int]:
-    """To a width that has graphs. Spare rows write their KV to slot 0, and see no other new row."""
-    _, rows, window = seen.shape
-    width = next(width for width in widths if width >= rows)
-    if width > rows or users:
-        seen = pad(seen, (0, width - rows, 0, width - rows, users, 0))
-        seen[:users, :, : window - rows] = True
-        seen.diagonal(window - rows, 1, 2).fill_(True)
-    return tuple(pad(part, (0, width - rows)).flatten() for part in parts), seen, width
-
-
-def _joined(users: Tensor, drafts: Tensor, stride: int) -> Tensor:
-    return torch.cat(
-        (pad(users[:, None], (0, stride - 1)).flatten() if stride > 1 else users, drafts)
-    )
+def _with_users(step: BeamStep, users: Any, stride: int, *, masked: bool) -> BeamStep:
+    """The users' rows go first. Their spare rows write KV to slot 0, and see no other new row."""
+    theirs = [users.input_ids, users.positions, users.out_cache_loc]
+    if stride > 1:
+        theirs = [pad(part[:, None], (0, stride - 1)).flatten() for part in theirs]
+    tokens, positions, slots = map(torch.cat, zip(theirs, step[:3], strict=True))
+    count, seen = users.batch_size, step.seen
+    if masked:
+        seen = pad(seen, (0, 0, 0, 0, count, 0))
+        seen[:count, :, : step.earlier] = True
+        seen.diagonal(step.earlier, 1, 2).fill_(True)
+    counts = np.concatenate((np.full(count, stride), step.counts))
+    return BeamStep(tokens, positions, slots, counts, step.earlier, seen)

@@ -254,9 +254,12 @@ class DraftService:
         self, work: Work, result: PassResult | None, kind: str, seconds: float, now: float
     ) -> None:
         task = work.task
-        steps, later = (task.steps, task.width) if isinstance(task, DraftPass) else (1, 0)
+        if isinstance(task, DraftPass):
+            steps, computed = task.steps, task.computed.sum(1)
+        else:
+            steps, computed = 1, task.counts
         self._stats.count("drafter_steps", kind, by=steps)
-        self._network.count_rows(task.rows, task.counts + (steps - 1) * later)
+        self._network.count_rows(task.rows, computed)
         self._drafts.finish(work, result, seconds, now)
         self._send(now)
 
