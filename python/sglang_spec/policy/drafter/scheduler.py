@@ -64,6 +64,7 @@ class DraftScheduler:
         self._prefill_is_next = True
         self._first_step_s = cost.time([0], [0])
         self._step_s, self._stepped_at = 0.0, -math.inf
+        self._prefill_s, self._priced_at = 0.0, -math.inf  # of a token
         self._overhead_s = 0.0  # of a pass, however many steps it has
         self._limited_at: dict[str, float] = {}
 
@@ -99,8 +100,10 @@ class DraftScheduler:
         current = now - self._stepped_at < MEMORY_S
         step_s = self._step_s if current else self._first_step_s
         step_s += current * self._overhead_s / min(USUAL_STEPS, self._device.most_steps)
-        chunk = self._chunk(CHUNK_STEPS * self._first_step_s)
-        prefill_s = self._cost.time([0], [chunk - 1]) / chunk
+        if now - self._priced_at > MEMORY_S:
+            chunk = self._chunk(CHUNK_STEPS * self._first_step_s)
+            self._prefill_s, self._priced_at = self._cost.time([0], [chunk - 1]) / chunk, now
+        prefill_s = self._prefill_s
         if budget.busy and not budget.allowance:
             step_s = NEVER_S
             self.note_limit("users", now)

@@ -105,7 +105,7 @@ class Controller:
             return Plan(round_, lengths, DraftTrees.empty(len(none)), Choice(none, 0.0), none)
         plan = self._plan(round_, *self._sources(round_))
         seen = None if round_.options.mode == "parallel" else self._outlook(plan)
-        by_waiting = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
+        by_waiting = max(0.0, seen.gain - self._cost_of(seen, round_)) if seen else 0.0
         self._note_benefit(plan.choice.profit + by_waiting)
         return plan._replace(verified=none, ahead=int(plan.trees.has_model.sum()))
 
@@ -179,10 +179,11 @@ class Controller:
         if (seen := self._outlook(plan)) is None:
             return plan
         full_yield = len(round_.rows) * max(0.1, self._round_stats.accept_length - 1)
-        pays = self._switch.should_wait(seen.gain, round_.rate * seen.wait_s, full_yield)
+        pays = self._switch.should_wait(seen.gain, self._cost_of(seen, round_), full_yield)
         if not (pays or self._must_wait(round_, seen)):
             return plan
-        started_at = network.now()
+        started_at = heard_at = network.now()
+        foreseen, profit, pass_s = seen, plan.choice.profit, 0.0
         self.dispatcher.ask_now(round_, round_.rows[seen.awaited])
         network.send(due_s=seen.wait_s if round_.share is None else 0.0)
         deadline, in_time = wait.Deadline(plan, started_at), set(seen.drafters)
@@ -198,11 +199,19 @@ class Controller:
             network.receive(deadline.at - now)
             if self.requests.messages != messages:
                 plan = self._plan(round_, shape, chains)
+                # Deeper trees come with the next pass, which is about as long as the last.
+                pass_s, heard_at = network.now() - heard_at, network.now()
+                pass_s -= max(d.link.round_trip_s + d.link.step_s for d in seen.drafters)
             if seen := self._outlook(plan):
-                pays = seen.gain > round_.rate * seen.wait_s
+                pays = seen.gain > round_.rate * max(seen.wait_s, pass_s)
         for drafter in in_time:
             drafter.breaker.note_wait(in_time=True)
-        return plan._replace(waited_s=network.now() - started_at)
+        waited_s = network.now() - started_at
+        self._switch.note_wait(foreseen, round_, plan.choice.profit - profit, waited_s)
+        return plan._replace(waited_s=waited_s)
+
+    def _cost_of(self, seen: wait.Outlook, round_: Round) -> float:
+        return round_.rate * (seen.wait_s + self._switch.overrun_s)
 
     def _must_wait(self, round_: Round, seen: wait.Outlook) -> bool:
         if round_.options.mode == "ordinary":

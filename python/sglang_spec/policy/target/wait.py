@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_spec.policy.target.pool import Drafter, Pool
-from sglang_spec.policy.target.round import Plan
+from sglang_spec.policy.target.round import Plan, Round
 from sglang_spec.protocol.arrays import Array
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
@@ -22,6 +22,7 @@ HYSTERESIS = 0.1
 PROBE_SHARE = 0.005
 # After a step with no draft the outcome is easier to foresee, which makes up for some of the loss.
 LASTING_GAIN = 0.8
+_OVERRUN_WEIGHT, _OVERRUN_MEMORY = 0.05, 0.997  # for each wait, and for each round without one
 
 
 class Outlook(NamedTuple):
@@ -85,7 +86,17 @@ class Switch:
     def __init__(self) -> None:
         self.rollback_share = self.threshold = 0.0
         self._waited_last = True
-        self._unprobed_s = 0.0
+        self._unprobed_s = self._overrun_s = 0.0
+
+    @property
+    def overrun_s(self) -> float:
+        """By how much waits have lately turned out worse than their outlook."""
+        return max(0.0, self._overrun_s)
+
+    def note_wait(self, seen: Outlook, round_: Round, profit: float, seconds: float) -> None:
+        """A wait that began with this outlook took `seconds`, and added `profit`."""
+        overrun_s = seconds - seen.wait_s + (seen.gain - LASTING_GAIN * profit) / round_.rate
+        self._overrun_s += _OVERRUN_WEIGHT * (min(overrun_s, round_.plain_s) - self._overrun_s)
 
     def should_wait(self, gain: float, cost: float, full_yield: float) -> bool:
         """`gain` and `cost` are in tokens, and `full_yield` is B (L - 1)."""
@@ -98,6 +109,7 @@ class Switch:
 
     def note_round(self, seconds: float, waited: bool) -> None:
         self._unprobed_s = 0.0 if waited else self._unprobed_s + seconds
+        self._overrun_s *= 1.0 if waited else _OVERRUN_MEMORY
 
 
 class Deadline:

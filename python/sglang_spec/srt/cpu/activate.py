@@ -21,6 +21,8 @@ def activate() -> str | None:
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
     os.environ["SGLANG_ROPE_CACHE_FP32"] = "1"
+    # Only a captured graph needs its inputs in fixed buffers, and this platform has none.
+    os.environ.setdefault("SGLANG_EAGER_INPUT_NO_COPY", "1")
     # A few helpers compile themselves on first use, which would stall a request for seconds.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     # For the schedulers, which start later: OpenMP's idle threads would spin on our kernels' cores.

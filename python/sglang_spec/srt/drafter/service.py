@@ -197,6 +197,9 @@ class DraftService:
         with self._forward_stream(), self._runner.precision():
             if isinstance(task, DraftPass):
                 beam, launched_at = self._runner.start(self._reqs, task), self._now()
+                self._runner.step(beam)
+                if self._runner.device.most_steps > 1:  # only now does the device begin
+                    launched_at = self._now()
                 while not beam.is_finished:
                     self._runner.step(beam)
                 result = beam.unpack(beam.packed().cpu())
@@ -204,9 +207,9 @@ class DraftService:
                 self._runner.prefill(self._reqs, task)
         now, kind = self._now(), "alone" if result else "prefill"
         self._stats.count("drafter_seconds", kind, by=now - started_at)
-        self._finish(work, result, kind, now - launched_at, now)
+        sent_at = self._finish(work, result, kind, now - launched_at, now)
         if result:
-            self._drafts.note_overhead(launched_at - started_at + self._now() - now)
+            self._drafts.note_overhead(launched_at - started_at + sent_at - now)
 
     def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
         """A step of the server's own users, which the pass under way joins."""
@@ -252,7 +255,8 @@ class DraftService:
 
     def _finish(
         self, work: Work, result: PassResult | None, kind: str, seconds: float, now: float
-    ) -> None:
+    ) -> float:
+        """Returns when the trees were sent. Targets count all after that as the network's time."""
         task = work.task
         if isinstance(task, DraftPass):
             steps, computed = task.steps, task.computed.sum(1)
@@ -261,7 +265,8 @@ class DraftService:
         self._stats.count("drafter_steps", kind, by=steps)
         self._network.count_rows(task.rows, computed)
         self._drafts.finish(work, result, seconds, now)
-        self._send(now)
+        self._send(sent_at := self._now())
+        return sent_at
 
     def flush(self, reason: str = "flush") -> None:
         self._abandon_shared()
