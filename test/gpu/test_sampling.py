@@ -1,29 +1,34 @@
-"""The sampler's arithmetic on a GPU. It needs torch, and no SGLang."""
+"""The sampler's kernels on a GPU. They need torch and Triton, and no SGLang."""
 
+import pytest
 import torch
 
-from sglang_spec.verify import sampling
-
-ROWS, VOCABULARY = 200, 5000
-
-
-def case():
-    torch.manual_seed(0)
-    probs = (3 * torch.randn(ROWS, VOCABULARY)).softmax(1)
-    return probs, torch.randint(2**62, (ROWS,)), torch.randint(10**5, (ROWS,))
+from sglang_spec.verify import candidates, sampling
+from support import sampling_cases
 
 
-def test_a_gpu_draws_the_tokens_that_a_cpu_draws(device):
+def on(device, arguments):
+    return [part.to(device) if torch.is_tensor(part) else part for part in arguments]
+
+
+@pytest.mark.parametrize("size", [5000, 151_936])
+def test_a_gpu_draws_the_tokens_that_a_cpu_draws(device, size):
     """A drafter adds the target's noise on its own device, so all devices must agree."""
-    inputs = case()
-    there = sampling.draw(*(tensor.to(device) for tensor in inputs))
-    assert there.tolist() == sampling.draw(*inputs).tolist()
+    case = sampling_cases.draws(100, size)
+    assert sampling.draw(*on(device, case)).tolist() == sampling.draw(*case).tolist()
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_gpu_ranks_candidates_as_a_cpu_does(device, size):
+    case = sampling_cases.reranks(100, size)
+    there = candidates.rerank(*on(device, case))
+    torch.testing.assert_close(on("cpu", there), candidates.rerank(*case), atol=1e-4, rtol=0)
 
 
 def test_a_draw_does_not_depend_on_the_rest_of_the_batch(device):
-    inputs = [tensor.to(device) for tensor in case()]
-    alone = [sampling.draw(*(t[row : row + 1] for t in inputs)).item() for row in range(ROWS)]
-    assert sampling.draw(*inputs).tolist() == alone
+    case = on(device, sampling_cases.draws(100, 5000))
+    alone = [sampling.draw(*(t[row : row + 1] for t in case)).item() for row in range(100)]
+    assert sampling.draw(*case).tolist() == alone
 
 
 def test_draws_follow_the_filtered_distribution(device):
@@ -31,7 +36,7 @@ def test_draws_follow_the_filtered_distribution(device):
     probs = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2], device=device).expand(draws, -1)
     top_ks, top_ps, min_ps = (torch.full((draws,), x, device=device) for x in (4, 0.8, 0.0))
     seeds = torch.arange(draws, device=device)
-    tokens = sampling.draw(sampling.restrict(probs, top_ks, top_ps, min_ps), seeds, seeds * 0)
+    tokens = sampling.draw(probs, seeds, seeds * 0, top_ks, top_ps, min_ps)
     expected = torch.tensor([0, 0.4, 0, 0.25, 0.2]) / 0.85
     shares = tokens.bincount(minlength=5).cpu() / draws
     torch.testing.assert_close(shares, expected, atol=0.008, rtol=0)  # five standard deviations

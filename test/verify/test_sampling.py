@@ -5,21 +5,31 @@ import pytest
 import torch
 from scipy import stats
 
-from sglang_spec.verify import candidates, sampling
+from sglang_spec.verify import candidates, noise, sampling
+from support import sampling_cases
 
 DRAWS = 4000
 PROBS = torch.tensor([0.05, 0.4, 0.0, 0.25, 0.2, 0.1])
+RELEASED = [
+    2640, 2448, 528, 577, 256, 153, 2509, 52, 1023, 2936, 992, 1700, 729, 1492, 2000, 1100,
+    462, 1009, 812, 1779, 589, 1958, 2660, 2356, 560, 2860, 1428, 659, 622, 2195, 1634, 1605,
+    919, 908, 57, 2231,
+]  # fmt: skip
 
 
-def restricted(probs, top_k=2**30, top_p=1.0, min_p=0.0):
-    limits = (torch.tensor([value] * len(probs)) for value in (top_k, top_p, min_p))
-    return sampling.restrict(probs, *limits)
+def filters(rows, top_k=2**30, top_p=1.0, min_p=0.0):
+    return [torch.tensor([value] * rows) for value in (top_k, top_p, min_p)]
+
+
+def restricted(probs, **limits):
+    return sampling.restrict(probs, *filters(len(probs), **limits))
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_draws_follow_the_distribution(varying):
     pair = [torch.arange(DRAWS), torch.full([DRAWS], 7)]
-    tokens = sampling.draw(PROBS.expand(DRAWS, -1), *pair[:: 1 if varying == "seed" else -1])
+    pair = pair[:: 1 if varying == "seed" else -1]
+    tokens = sampling.draw(PROBS.expand(DRAWS, -1), *pair, *filters(DRAWS))
     counts, possible = tokens.bincount(minlength=len(PROBS)), PROBS > 0
     assert counts[~possible].sum() == 0
     expected = PROBS[possible].double() / PROBS.double().sum() * DRAWS
@@ -27,10 +37,13 @@ def test_draws_follow_the_distribution(varying):
 
 
 def test_the_noise_is_part_of_the_wire_protocol_and_never_changes():
-    stream, tokens = sampling.streams(torch.tensor([1]), torch.tensor([2])), torch.arange(50)
-    noise = sampling.noise(stream, tokens)
-    assert noise[0].tolist() == pytest.approx([reference_noise(1, 2, t) for t in range(50)])
-    assert torch.allclose(sampling.rough_noise(stream, tokens).double(), noise, atol=1e-6)
+    ours = noise.exponential(noise.streams(np.array([1]), np.array([2])), np.arange(50))
+    assert ours.tolist() == pytest.approx([reference_noise(1, 2, t) for t in range(50)], rel=1e-14)
+
+
+def test_seeds_draw_the_tokens_that_they_drew_in_the_first_release():
+    drawn = sampling.draw(*sampling_cases.draws(len(RELEASED), 3000))
+    assert drawn.tolist() == RELEASED
 
 
 def reference_noise(seed, position, token):
@@ -70,8 +83,8 @@ def test_a_wide_nucleus_next_door_changes_no_row():
 def test_a_drafter_with_the_targets_logits_names_the_targets_draw_first():
     torch.manual_seed(0)
     logits, positions = 4 * torch.randn(50, 32768), torch.arange(50)
-    probs = restricted((logits / 0.8).softmax(1), top_k=20)
-    drawn = sampling.draw(probs, torch.full([50], 9), positions)
+    probs = (logits / 0.8).softmax(1)
+    drawn = sampling.draw(probs, torch.full([50], 9), positions, *filters(50, top_k=20))
     settings = np.tile((0.8, 20.0, 1.0, 0.0), (50, 1))
     [draws] = candidates.Draws.of(np.full(50, 9), positions.numpy(), settings, "cpu")
     tokens, _ = candidates.propose(logits, draws)

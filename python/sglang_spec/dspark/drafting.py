@@ -151,7 +151,7 @@ class Drafting:
         shares = odds[:, 1:] / odds[:, 1:].sum(1, keepdim=True).clamp(min=1e-6)
         confidences = torch.cat((chances, (1 - chances) / 2 * shares), 1)
         if draws:  # the calibration is of greedy decoding; with noise, the odds tell more
-            confidences = torch.where(draws.temperatures[:, None] > 0, odds, confidences)
+            confidences = torch.where(draws.settings[:, :1] > 0, odds, confidences)
         both = torch.stack((tokens, confidences.nan_to_num())).flatten(1).cpu().numpy()
         return both[0].astype(np.int64), both[1]
 

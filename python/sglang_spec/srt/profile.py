@@ -19,6 +19,8 @@ from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND, describe_hardware
 from sglang_spec.srt.cpu.pool import CpuKvPool
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.ranks import Ranks
+from sglang_spec.verify import candidates, sampling
+from sglang_spec.verify.device import is_asynchronous
 from sglang_spec.verify.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -173,6 +175,14 @@ class _Profiler:
         whole, rest = divmod(rows, self._step.width)
         return (self._step.width,) * whole + (rest,) * bool(rest), 1
 
+    def _pick(self, logits: torch.Tensor) -> torch.Tensor:
+        """What a served step does with its logits. Over a large vocabulary that counts."""
+        if self._runner.spec_algorithm.is_none():
+            return candidates.rank(logits)[1][:, 0]
+        if is_asynchronous(logits.device):  # it draws for every row, and a CPU only for a few
+            return sampling.draw_any(logits.copy_(logits.div_(0.7).softmax(1)))
+        return logits.argmax(1)
+
     def _time(self, shape: Shape) -> float:
         (counts, context), runner = shape, self._runner
         # Unlike equal tokens, random ones wake as many experts as real ones do.
@@ -188,5 +198,5 @@ class _Profiler:
         )
         start = time.perf_counter()
         rows = torch.arange(1, len(counts) + 1, device=runner.device)
-        self._step.trial(layout, rows).argmax(1).tolist()
+        self._pick(self._step.trial(layout, rows)).tolist()
         return self._ranks.share(time.perf_counter() - start)

@@ -20,17 +20,17 @@ class InvariantSampler(Sampler):
         super().__init__()
         # SGLang then computes logprobs one way, whether or not the batch is all greedy.
         self.enable_deterministic = True
+        if torch.cuda.is_available():  # or requests would wait while the kernel compiles
+            sampling.draw_any(torch.ones(1, 2, device="cuda"))
 
     def _sample_from_probs(
-        self, probs: torch.Tensor, info: Any, positions: torch.Tensor, unfiltered: bool
+        self, probs: torch.Tensor, info: Any, positions: torch.Tensor, _unfiltered: bool
     ) -> tuple[torch.Tensor, Any]:
         """probs: [rows, vocabulary]; positions: [rows], of the token before the one to draw."""
-        if not unfiltered:
-            probs = sampling.restrict(probs, info.top_ks, info.top_ps, info.min_ps)
-        tokens = sampling.draw(probs, info.sampling_seed, positions + 1)
-        if info.is_any_greedy:
-            tokens = torch.where(info.top_ks <= 1, probs.argmax(1), tokens)
-        rows = info.sampling_mask_batch_indices
+        filters, rows = (info.top_ks, info.top_ps, info.min_ps), info.sampling_mask_batch_indices
+        if rows is not None:  # clients have asked which tokens the filters keep
+            probs = sampling.restrict(probs, *filters)
+        tokens = sampling.draw(probs, info.sampling_seed, positions.long() + 1, *filters)
         if rows is None:
             return tokens, None
         return tokens, _SamplingMaskCapture(

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from sglang_spec.policy.drafter.passes import CANDIDATES
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.verify import sampling
+from sglang_spec.verify import noise
 from sglang_spec.verify.device import upload
+from sglang_spec.verify.operators import fused
 
 # A target's best token is the drafter's best more often than the drafter's own softmax says.
 SHARPNESS = 1.5
@@ -21,13 +22,10 @@ _BLOCK = 64
 
 
 class Draws(NamedTuple):
-    """How the target will draw each row's next token. Each is [rows, 1], but for `nuclei`."""
+    """How the target will draw each row's next token."""
 
-    streams: Tensor
-    temperatures: Tensor  # 0 for a greedy row
-    sharpness: Tensor  # the inverse
-    nuclei: Tensor  # by rank: the most probability that may come before a token
-    min_ps: Tensor | None
+    keys: Tensor  # [rows, 2]: the seed and the position
+    settings: Tensor  # [rows, 4]: temperature (0 if greedy), top-k (0 if none), top-p and min-p
 
     @classmethod
     def of(
@@ -38,17 +36,11 @@ class Draws(NamedTuple):
         device: torch.device | str,
         sizes: Array | None = None,
     ) -> list["Draws"]:
-        """For steps of these `sizes`, or for one. `settings` are as in `DraftReqs.sampling`."""
-        temperatures, top_ks, top_ps, min_ps = settings.T[:, :, None]
-        is_greedy, has_min_p = temperatures == 0, min_ps.any()
-        allowed = is_greedy | (top_ks <= 0) | (np.arange(_SAMPLED_POOL) < top_ks)
-        nuclei = np.where(allowed, np.where(is_greedy | (top_ps >= 1), 2.0, top_ps), -1.0)
-        streams = sampling.streams(torch.from_numpy(seeds), torch.from_numpy(positions))
-        parts = temperatures, 1 / np.maximum(temperatures, 1e-6), nuclei, min_ps * ~is_greedy
-        tensors = *upload((streams.numpy(),), device), *upload(parts, device, np.float32)
+        """For steps of these `sizes`, or for one."""
+        keys = np.column_stack((seeds, positions))
+        tensors = *upload((keys,), device), *upload((settings,), device, np.float32)
         steps = [len(seeds)] if sizes is None else sizes.tolist()
-        split = zip(*(tensor.split_with_sizes(steps) for tensor in tensors), strict=True)
-        return [cls(a, b, c, d, least if has_min_p else None) for a, b, c, d, least in split]
+        return list(map(cls, *(tensor.split_with_sizes(steps) for tensor in tensors)))
 
 
 def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -75,8 +67,7 @@ def rank(
         tokens = vocabulary[tokens]
     if draws is None:
         return scores, tokens
-    scores, places = _with_noise(scores, tokens, draws).topk(POOL)
-    return scores, tokens.gather(1, places)
+    return rerank(scores, tokens, *draws, min(POOL, logits.shape[1]), _EXCLUDED)
 
 
 def best_few(scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,11 +81,29 @@ def propose(
     return best_few(*rank(logits, draws, vocabulary))
 
 
-def _with_noise(scores: Tensor, tokens: Tensor, draws: Draws) -> Tensor:
-    """With the target's noise added to the logits, sampling is a greedy choice again."""
-    probs = (scores * draws.sharpness).softmax(1)
-    excluded = probs.cumsum(1).sub_(probs) > draws.nuclei[:, : tokens.shape[1]]
-    if draws.min_ps is not None:
-        excluded |= probs < probs[:, :1] * draws.min_ps
-    noise = sampling.rough_noise(draws.streams, tokens).log_()
-    return scores.addcmul(draws.temperatures, noise, value=-1).add_(excluded, alpha=-_EXCLUDED)
+@fused(lambda scores, tokens, *rest: (scores[:, : rest[2]].clone(), tokens[:, : rest[2]].clone()))
+def rerank(
+    scores: Tensor, tokens: Tensor, keys: Tensor, settings: Tensor, count: int, handicap: float
+) -> tuple[Tensor, Tensor]:
+    """The best `count` once the target's noise is added, which makes sampling a greedy choice.
+
+    scores, tokens: [rows, n], the likeliest first. One that the filters exclude loses `handicap`.
+    """
+    logits, ids = scores.numpy(force=True), tokens.numpy(force=True)
+    temperatures, top_ks, top_ps, min_ps = settings.numpy(force=True).T[:, :, None]
+    with np.errstate(all="ignore"):  # a model may yield NaN
+        weights = np.exp((logits - logits[:, :1]) / np.maximum(temperatures, 1e-6))
+        totals = weights.cumsum(1)
+        excluded = (totals - weights > top_ps * totals[:, -1:]) | (weights < min_ps)
+    excluded |= (np.arange(ids.shape[1]) >= top_ks) & (top_ks > 0)
+    drawn = noise.exponential(noise.streams(*keys.numpy(force=True).T)[:, None], ids)
+    logits = logits - temperatures * np.log(drawn, dtype=np.float32)
+    logits[excluded & (temperatures > 0)] -= handicap
+    best = np.arange(len(ids))[:, None], (-logits).argsort(1)[:, :count]
+    return torch.from_numpy(logits[best]).to(scores), torch.from_numpy(ids[best]).to(tokens)
+
+
+def warm_up(device: torch.device | str) -> None:
+    """A kernel that is compiled at its first use would stall the requests of that moment."""
+    [draws] = Draws.of(np.zeros(1), np.zeros(1), np.ones((1, 4)), device)
+    rank(torch.zeros(1, POOL, device=device), draws)

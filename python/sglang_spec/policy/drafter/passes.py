@@ -91,7 +91,7 @@ def prepare(
     """`worth` has a value for each node. Unread tokens become nodes, in a chain."""
     count, places = len(rows), np.full(reqs.capacity, -1)
     places[rows] = np.arange(count)
-    most = shape.rows - np.count_nonzero(reqs.length[rows] > reqs.cached[rows])
+    most = shape.rows - int((reqs.length[rows] > reqs.cached[rows]).sum())
     nodes = _best_nodes(places[reqs.forest.owner], worth, shape.width, most)
     chains, chain_worth = _add_unread(reqs, rows, shape.catch_up)
     forest, owners = reqs.forest, places[reqs.forest.owner]

@@ -23,6 +23,7 @@ from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
 from sglang_spec.srt.graphs import StepGraphs
 from sglang_spec.srt.inputs import VerifyInput
+from sglang_spec.verify import candidates
 from sglang_spec.verify.beam import Beam, BeamStep
 from sglang_spec.verify.device import is_asynchronous, upload
 from sglang_spec.verify.layout import Layout
@@ -55,6 +56,7 @@ class DraftRunner:
         # Whether a decode step is nothing more than tokens, lengths and slots.
         self.can_join = not (extras or runner.ngram_embedding_manager.enabled)
         self._rows = torch.empty(0)  # of the table, for the pass under way
+        candidates.warm_up(runner.device)
 
     def prefill(self, reqs: DraftReqs, task: Prefill) -> None:
         """Returns once it has run."""
