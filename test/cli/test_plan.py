@@ -19,7 +19,7 @@ from sglang_spec.cli.load import Load
 from sglang_spec.cli.plan.beam import run_pass
 from sglang_spec.cli.plan.bound import Ideal
 from sglang_spec.cli.plan.drafter import SimulatedDrafter
-from sglang_spec.cli.plan.language import CHOICES, VOCAB_SIZE, Language, Script
+from sglang_spec.cli.plan.language import VOCAB_SIZE, Language, Script
 from sglang_spec.cli.plan.plain import PlainTarget
 from sglang_spec.cli.plan.predict import predict
 from sglang_spec.cli.plan.report import PlanFile
@@ -151,44 +151,29 @@ def test_the_simulated_pass_finds_what_the_real_beam_does(monkeypatch):
     from sglang_spec.verify import beam
 
     def both(task, reqs, scripts):
-        def propose(*_):
-            places = (real.positions + torch.from_numpy(task.offsets)[:, None]).tolist()
-            found = [
-                scripts[salt].candidates(*node)
-                for salt, *nodes in zip(
-                    reqs.salt[task.rows], places, real.tokens.tolist(), strict=True
-                )
-                for node in zip(*nodes, strict=True)
-            ]
-            tokens, confidences = torch.tensor(found, dtype=torch.float32).unbind(2)
-            return tokens.long(), confidences
-
-        def rows(result):
-            useful = result.worth > 0
-            return sorted(
-                zip(
-                    useful.nonzero()[0],
-                    result.positions[useful],
-                    result.tokens[useful, 0],
-                    strict=True,
-                )
-            )
+        def rank(*_):
+            step = real.next_step()
+            owners = np.arange(len(task.rows)).repeat(step.counts)
+            places = step.positions.numpy() + task.offsets[owners]
+            nodes = zip(reqs.salt[task.rows[owners]], places, step.tokens.tolist(), strict=True)
+            found = [scripts[salt].candidates(int(place), token) for salt, place, token in nodes]
+            tokens = torch.zeros(len(found), beam.candidates.POOL, dtype=torch.int64)
+            tokens[:, : len(found[0])] = torch.tensor(found)[:, :, 0]
+            return torch.zeros(tokens.shape), tokens
 
         real = beam.Beam(task, "cpu", VOCAB_SIZE + 1)
-        monkeypatch.setattr(beam.candidates, "propose", propose)
+        monkeypatch.setattr(beam.candidates, "rank", rank)
         while not real.is_finished:
-            real.advance(torch.zeros(0))
+            real.advance(None)
         ours, theirs = run_pass(task, reqs, scripts), real.unpack(real.packed())
-        assert ours.worth.sum(1) == pytest.approx(theirs.worth.sum(1), rel=0.02)
-        agreed.append((task.steps, rows(ours) == rows(theirs)))
+        assert (ours.tokens == theirs.tokens)[task.worth > 0].all()
+        steps.append(task.steps)
         return ours
 
-    agreed = []
+    steps = []
     monkeypatch.setattr("sglang_spec.cli.plan.drafter.run_pass", both)
-    Target(gpu_scenario(3, tokens=10)).run()
-    assert CHOICES == beam.COUNT
-    # Of two nodes that are worth the same, each may take another.
-    assert sum(steps > 1 and same for steps, same in agreed) > 0.5 * len(agreed) > 5
+    Target(gpu_scenario(3, tokens=30)).run()
+    assert max(steps) > 3
 
 
 def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_too_busy():

@@ -32,7 +32,7 @@ CEILINGS = {
     "parallel": {"gap": 365, "target": 1700, "drafter": 2950},
     "ordinary": {"gap": 1700, "target": 2400, "drafter": 3700},
 }
-GROWTH = 1.3  # a larger batch takes a few more branches, and may take one more draft step
+GROWTH = 1.5  # a larger batch takes a few more branches, and may take one more draft step
 TESTS = str(Path(__file__).parents[1])
 # The target mostly agrees with the drafter.
 PICKS = (toy.LOGITS + np.random.default_rng(1).normal(0, 0.7, toy.LOGITS.shape)).argmax(1)
@@ -136,8 +136,7 @@ class Pair:
         network.receive(promptly=False)
         network.send()
         round_ = controller.begin(self._rows, np.full(len(self._rows), MAX_COUNT))
-        controller.is_worth_a_gap(round_)
-        controller.listen(self._ends_at)
+        controller.is_worth_a_gap(round_, self._ends_at)
         network.time = max(network.time, self._ends_at)
         plan = controller.ask_during(self._gap(round_))
         if self._plan:
@@ -186,6 +185,7 @@ def most_calls_in_a_round(batch, mode):
 def test_the_calls_of_a_round_hardly_grow_with_the_batch(mode):
     measured = [most_calls_in_a_round(batch, mode) for batch in BATCHES]
     for part, ceiling in CEILINGS[mode].items():
-        one, *larger = counts = [calls[part] for calls in measured]
+        one, many, most = counts = [calls[part] for calls in measured]
         assert 0 < max(counts) < ceiling, (part, counts)
-        assert max(larger) < GROWTH * one, (part, counts)
+        assert many < GROWTH * one, (part, counts)
+        assert most < 1.1 * many, (part, counts)

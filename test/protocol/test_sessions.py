@@ -6,6 +6,7 @@ import pytest
 from protocol.world import Drafter, hello, make_sessions, over_the_wire
 
 from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.sessions import drop_outdated_asks
 
 
 class Connection:
@@ -51,6 +52,17 @@ def test_equal_request_ids_of_two_targets_do_not_collide():
     assert [drafter.text(c.session.rows[0]) for c in (first, second)] == [(1, 1, 3), (2, 2)]
     first.send(closes=[0])
     assert (first.held, second.held) == (0, 1)
+
+
+def test_of_asks_that_have_queued_up_only_those_are_dropped_that_a_later_one_repeats():
+    def update(*reqs):
+        asks = np.array([ask(req, 2)[0] for req in reqs], m.ASK).tobytes()
+        return m.TreeUpdate(1, 0.0, 10.0, closes=[9], asks=asks)
+
+    queue = [("a", update(0, 1)), ("b", update(0, 1)), ("a", update(2)), ("a", update(0, 1))]
+    drop_outdated_asks(queue)
+    assert [bool(message.asks) for _, message in queue] == [False, True, True, True]
+    assert queue[0][1].closes == [9]
 
 
 def test_a_newcomer_draws_level_with_a_target_that_took_everything():

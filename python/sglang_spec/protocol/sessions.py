@@ -54,6 +54,17 @@ class Session:
         return np.fromiter(self.rows.values(), np.int64, len(self.rows))
 
 
+def drop_outdated_asks(messages: list[tuple[P, m.ToDrafter]]) -> None:
+    """An ask repeats all that is unacknowledged, so the last of a queue will do."""
+    later: set[tuple[P, int, bytes]] = set()
+    for peer, message in reversed(messages):
+        if isinstance(message, m.TreeUpdate):
+            key = peer, message.session, np.frombuffer(message.asks, m.ASK)["req"].tobytes()
+            if key in later:
+                message.asks = message.tokens = message.pending = message.pending_parents = b""
+            later.add(key)
+
+
 class DraftSessions(Generic[P]):
     """One session for each connection. Request ids mean nothing outside their session."""
 

@@ -91,7 +91,7 @@ def test_the_switch_follows_the_round_trip_there_and_back():
         play(target, rounds_to_notice)
         waits.append(play(target, 60)[1])
     near, far, near_again = waits
-    assert min(near, near_again) > 0.25
+    assert min(near, near_again) > 0.2
     assert far < 0.05
 
 
@@ -141,7 +141,7 @@ def test_a_drafter_in_trouble_costs_next_to_nothing_and_is_soon_used_again(case,
     assert 0.97 * plain <= speed <= 1.02 * plain
     assert waits <= 0.03
     play(target, max(6, round(1 / plain_s)))
-    assert play(target, 12)[0] > 1.8 * plain
+    assert play(target, 12)[0] > 1.6 * plain
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 import random
+import types
 
 import pytest
 
-from sglang_spec.policy.target.wait import Switch
+from sglang_spec.policy.target.wait import Outlook, Switch
 
 
 def waits(switch, gain):
@@ -31,3 +32,14 @@ def test_probes_of_the_round_trip_happen_but_take_little_time():
         probes += (due := switch.is_probe_due(wait_s))
         switch.note_round(0.02, waited=due)
     assert 0 < probes * wait_s < 0.02 * 10_000 * 0.02
+
+
+def test_waits_that_take_longer_than_foreseen_are_priced_so_until_that_is_forgotten():
+    switch, round_ = Switch(), types.SimpleNamespace(rate=100.0, plain_s=0.02)
+    foreseen = Outlook(gain=0.0, wait_s=0.004, awaited=None, drafters=[], any_empty=True)
+    for _ in range(200):
+        switch.note_wait(foreseen, round_, profit=0.0, seconds=0.007)
+    assert switch.overrun_s == pytest.approx(0.003, rel=0.01)
+    for _ in range(2000):
+        switch.note_round(0.02, waited=False)
+    assert switch.overrun_s < 1e-4

@@ -107,9 +107,8 @@ class Target(PlainTarget):
         if not is_asynchronous:
             self._read()
         round_ = controller.begin(rows, np.full(len(rows), MAX_COUNT))
-        speculates = not is_asynchronous or controller.is_worth_a_gap(round_)
+        speculates = not is_asynchronous or controller.is_worth_a_gap(round_, self.ends_at)
         if speculates:
-            controller.listen(self.ends_at)
             gap_s = TICK_S + self.scenario.host_s * len(rows)
         self._read()
         network.receive(promptly=False)

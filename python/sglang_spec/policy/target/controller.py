@@ -23,7 +23,7 @@ from sglang_spec.protocol.arrays import Array
 
 # Trees should be back when this much of a step has passed, so that they are read before it ends.
 DUE_SHARE = 0.85
-_BENEFIT_MEMORY = 0.8
+_BENEFIT_WEIGHT = 0.2
 
 
 class Network(Protocol):
@@ -49,7 +49,9 @@ class Controller:
         self._switch, self._interference, self._head = wait.Switch(), Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._wanted = np.zeros(0, bool)  # its requests that drafters are to draft for
-        self._benefit = np.inf  # tokens that drafts have lately brought a round, or would have
+        # Tokens that drafts have lately brought a round, or would have, by whether trees had come.
+        self._benefits = {False: np.inf, True: np.inf}
+        self._has_news, self._messages_seen = False, 0
 
     def prepare(self, rows: Array, company: Array, prefill_s: float) -> None:
         """Lets drafters read new prompts during the prefill. They will be decoded in `company`."""
@@ -65,19 +67,22 @@ class Controller:
             self._lookup.index(rows[self.requests.room(rows) > 0])
         return round_
 
-    def is_worth_a_gap(self, round_: Round) -> bool:
-        """Drafts need the last step's tokens. A plain step can be launched before they exist."""
-        options = round_.options
+    def is_worth_a_gap(self, round_: Round, listen_until: float) -> bool:
+        """Drafts need the last step's tokens. A plain step can be launched before they exist.
+
+        First it takes in trees, while the device works and for as long as any are due.
+        """
+        options, requests, network = round_.options, self.requests, self._network
         if options.state != "on" or not round_.wants_drafts:
             return False
         insists = round_.share is not None or options.mode == "ordinary" or options.dspark_path
-        return bool(insists) or self._benefit > round_.rate * self._round_stats.gap_s
-
-    def listen(self, until: float) -> None:
-        """Takes in trees while the device works, for as long as any are due."""
-        requests, network = self.requests, self._network
-        while ((requests.depth > 0) & ~requests.done).any() and (left := until - network.now()) > 0:
-            network.receive(left)
+        cost = -np.inf if insists else round_.rate * self._round_stats.gap_s
+        while max(self._benefits.values()) > cost and ((requests.depth > 0) & ~requests.done).any():
+            if (left_s := listen_until - network.now()) <= 0:
+                break
+            network.receive(left_s)
+        self._has_news = requests.messages != self._messages_seen
+        return self._benefits[self._has_news] > cost
 
     def commit(self, rows: Array, tokens: Array, counts: Array) -> None:
         """tokens: [requests, most], of which the first `counts` are new."""
@@ -137,12 +142,13 @@ class Controller:
         rate = max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
         budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
         overlaps, toll = options.mode != "ordinary" or options.state == "shadow", 0.0
-        if (options.mode, options.state) == ("auto", "on"):
+        links = [drafter.link for drafter in self.pool.drafters.values() if drafter.link.up]
+        # A drafter that its users keep busy works during the verify whatever we ask of it.
+        is_steered = any(link.limit != "users" for link in links)
+        if (options.mode, options.state) == ("auto", "on") and is_steered:
             overlaps = self._interference.in_next_round
             if not self._interference.pays:
-                links = (drafter.link for drafter in self.pool.drafters.values())
-                row_s = (link.prefill_s + link.step_s / len(contexts) for link in links if link.up)
-                toll = rate * min(row_s, default=0.0)
+                toll = rate * min(link.prefill_s + link.step_s / len(contexts) for link in links)
         return Round(options, rows, contexts, kv_limits, plain_s, rate, budget, overlaps, toll)
 
     def _sources(self, round_: Round) -> tuple[Shape, Chains | None]:
@@ -236,9 +242,9 @@ class Controller:
         return plan._replace(trees=best, choice=choice, verified=choice.counts, head_s=head_s)
 
     def _note_benefit(self, tokens: float) -> None:
-        """It rises at once and falls slowly, since a gap costs little and a draft brings much."""
-        faded = _BENEFIT_MEMORY * self._benefit if self._benefit < np.inf else 0.0
-        self._benefit = max(tokens, faded)
+        known = self._benefits[self._has_news]
+        known = tokens if known == np.inf else known + _BENEFIT_WEIGHT * (tokens - known)
+        self._benefits[self._has_news], self._messages_seen = known, self.requests.messages
 
     def _note_interference(self, plan: Plan, step_s: float, predicted_s: float) -> None:
         round_, interference = plan.round, self._interference

@@ -8,7 +8,7 @@ import numpy as np
 from sglang_spec.config.options import Options
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import Refusal, ToDrafter
-from sglang_spec.protocol.sessions import DraftSessions
+from sglang_spec.protocol.sessions import DraftSessions, drop_outdated_asks
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Event, Fault, Peer, Received
@@ -28,6 +28,7 @@ class TargetNetwork:
         return self._ranks.share(self._transport.receive())
 
     def deliver(self, events: list[Event[ToDrafter]], now: float) -> None:
+        drop_outdated_asks([(e.peer, e.message) for e in events if isinstance(e, Received)])
         for event in events:
             if isinstance(event, Received):
                 self._sessions.receive(event.peer, event.message, now, event.peer.identity)

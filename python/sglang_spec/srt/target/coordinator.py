@@ -128,10 +128,11 @@ class DraftCoordinator:
             if self._ranks.is_leader:
                 rows = self._catch_up(reqs, progress.lengths)
                 round_ = self._round = controller.begin(rows, progress.allocated - kv.lag())
-                speculates = not self._is_asynchronous or controller.is_worth_a_gap(round_)
-                if speculates and (last := progress.in_flight) and not self._launch_blocks:
-                    early_s = EARLY_SHARE * (last.ends_at - last.started_at) + EARLY_S
-                    controller.listen(last.ends_at - early_s)
+                last, until = progress.in_flight, -np.inf
+                if last and not self._launch_blocks:
+                    until = last.ends_at - EARLY_SHARE * (last.ends_at - last.started_at) - EARLY_S
+                speculates = not self._is_asynchronous or controller.is_worth_a_gap(round_, until)
+                speculates |= bool(last and not last.is_plain)  # that must be read in any case
         return self._ranks.share(speculates)
 
     def choose(self, reqs: list[Any], progress: Progress) -> tuple[Array, Array, Array] | None:
