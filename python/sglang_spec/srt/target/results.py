@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
 
 from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import Array, look_up
@@ -18,12 +19,12 @@ from sglang_spec.srt.target.stops import until_stop
 from sglang_spec.verify.device import upload
 
 
-class _NoState:
+class _NoState(SpecInput):
     """What a batch carries from round to round: nothing, since drafts are kept by request."""
 
     # The scheduler reads these of an algorithm like NGRAM.
     accept_tokens = accept_lens = torch.zeros(0)
-    draft_token_num, dsa_topk_indices = 1, None
+    draft_token_num = 1
 
     def filter_batch(self, *_args: Any, **_kwargs: Any) -> None:
         pass
@@ -31,7 +32,7 @@ class _NoState:
     merge_batch = filter_batch
 
 
-NO_STATE = _NoState()
+NO_STATE = _NoState(SpecInputType.NGRAM_VERIFY)
 
 
 class Block(NamedTuple):
