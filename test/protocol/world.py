@@ -10,7 +10,7 @@ from protocol.garbling import garble
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel, Profile
-from sglang_spec.policy.drafter.passes import PassResult
+from sglang_spec.policy.drafter.passes import CANDIDATES, PassResult
 from sglang_spec.policy.drafter.scheduler import Device, DraftScheduler, Prefill
 from sglang_spec.policy.drafter.tenant_budget import TenantBudget
 from sglang_spec.protocol import messages as m
@@ -162,17 +162,17 @@ class Drafter:
 
     def _draft(self, task):
         """As attention does, a node finds its text through the slots that its mask shows."""
-        tokens, confidences = (np.zeros((*task.tokens.shape, 2), kind) for kind in (int, float))
-        positions = np.zeros_like(task.tokens)
-        for i, row in enumerate(task.rows):
-            for node in range(task.counts[i]):
-                *above, slot = task.slots[i, task.seen[i, task.earlier + node]].tolist()
-                text = self._cached_text(row, task.contexts[i])
-                text += (*(self.kv[s][-1] for s in above), int(task.tokens[i, node]))
-                self.kv[slot], positions[i, node] = text, len(text) - 1
-                found = candidates_after(text, len(text) + int(task.offsets[i]))
-                tokens[i, node], confidences[i, node] = list(found), list(found.values())
-        return PassResult(positions[:, :0], task.worth, positions, tokens, confidences)
+        shape = (*task.tokens.shape, CANDIDATES)
+        tokens, confidences = np.zeros(shape, int), np.zeros(shape)
+        for i, node in np.argwhere(task.nodes >= 0):
+            *above, slot = task.slots[i, task.seen[i, node]].tolist()
+            text = self._cached_text(task.rows[i], task.contexts[i])
+            text += (*(self.kv[s][-1] for s in above), int(task.tokens[i, node]))
+            assert task.positions[i, node] == len(text) - 1
+            self.kv[slot] = text
+            found = candidates_after(text, len(text) + int(task.offsets[i]))
+            tokens[i, node, :2], confidences[i, node, :2] = list(found), list(found.values())
+        return PassResult(tokens, confidences)
 
 
 class BusyTarget(Target):
