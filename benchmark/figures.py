@@ -83,8 +83,8 @@ def load(rig: Rig) -> None:
 
 
 def busy(rig: Rig) -> None:
-    """Where the gain is no larger than the machine's drift, so that one run tells little."""
-    sweep(rig, "busy", [rig.baseline(), rig.arm("auto")], (8,), repeats=6)
+    """Under load the gain is no larger than the machine's drift, so one run tells little."""
+    sweep(rig, "busy", [rig.baseline(), rig.arm("auto")], tuple(TOKENS_AT), repeats=3)
 
 
 def liar(rig: Rig) -> None:
@@ -130,7 +130,7 @@ def both_cores(rig: Rig) -> None:
     shared = dataclasses.replace(rig.setup.cores, target=rig.setup.cores.total)
     arms, target = variant_of_target(rig, "both-cores", cores=shared)
     with rig.running(target):
-        sweep(rig, "both-cores", arms, (1, 2, 4, 8, 16))
+        sweep(rig, "both-cores", arms, tuple(TOKENS_AT), repeats=3)
 
 
 def tenants(rig: Rig) -> None:
@@ -139,6 +139,15 @@ def tenants(rig: Rig) -> None:
     loads = [Load(tenants=share) for share in (0, 0.3, SATURATED)]
     requests = shortened(short_prompts(rig)[:3], 48)
     rig.run("tenants", [rig.baseline(), rig.arm("default")], requests, loads, tenants=users)
+
+
+def steady_user(rig: Rig) -> None:
+    """One user who never pauses, and no lookup to make up for missing drafts."""
+    encode = models.Tokenizer(rig.setup.draft_model).encode
+    user = own_users.Tenants(rig.drafter.client, own_users.built_in_requests(encode, 128), burst=1)
+    arms, loads = [rig.baseline(), rig.arm("no-lookup", lookup="off")], [Load(tenants=SATURATED)]
+    requests = shortened(short_prompts(rig)[:3], 48)
+    rig.run("steady-user", arms, requests, loads, tenants=user, repeats=3)
 
 
 def long_prompts(rig: Rig, count: int, least: int) -> list[Request]:
@@ -183,7 +192,7 @@ def growth(rig: Rig) -> None:
 EXPERIMENTS: dict[str, Callable[[Rig], None]] = {
     experiment.__name__.replace("_", "-"): experiment
     for experiment in (
-        *(speed, ablation, sampling, modes, tenants, compression),
+        *(speed, ablation, sampling, modes, tenants, steady_user, compression),
         *(load, busy, liar, outage, kv_full, both_cores, growth),
     )
 }
