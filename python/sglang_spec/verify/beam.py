@@ -10,7 +10,7 @@ from sglang_spec.policy.drafter.passes import CANDIDATES, DraftPass, PassResult
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.verify import candidates
 from sglang_spec.verify.candidates import Draws
-from sglang_spec.verify.device import upload
+from sglang_spec.verify.device import send, upload
 
 
 class BeamStep(NamedTuple):
@@ -50,7 +50,7 @@ class Beam:
         self._inputs, self._positions, self._slots = (
             part.split_with_sizes(sizes.tolist()) for part in upload(columns, device)
         )
-        self._seen = torch.from_numpy(np.ascontiguousarray(plan.seen)).to(device, non_blocking=True)
+        self._seen = send(np.ascontiguousarray(plan.seen), device)
         self._rows = slice(0, first)
         self._scores: list[Tensor] = []
         self._tokens: list[Tensor] = []

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 AS_GPU_VARIABLE = "SGLANG_SPEC_CPU_AS_GPU"
+_PAGEABLE_BYTES = 2**16  # CUDA may hold a larger copy of unpinned memory until the device is idle
 
 
 def is_asynchronous(device: torch.device | str) -> bool:
@@ -15,12 +17,19 @@ def is_asynchronous(device: torch.device | str) -> bool:
     return str(device) != "cpu" or os.environ.get(AS_GPU_VARIABLE) == "1"
 
 
+def send(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
+    """A copy that waits for nothing."""
+    host = torch.from_numpy(array)
+    if array.nbytes > _PAGEABLE_BYTES and torch.device(device).type == "cuda":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
+
+
 def upload(
     parts: Sequence[ArrayLike], device: torch.device | str, dtype: DTypeLike = np.int64
 ) -> list[torch.Tensor]:
-    """Arrays as contiguous tensors of their shapes. It is one copy, which waits for nothing."""
+    """Arrays as contiguous tensors of their shapes. It is one copy."""
     arrays = [np.asarray(part) for part in parts]
     whole = np.concatenate([array.ravel() for array in arrays], dtype=dtype, casting="unsafe")
-    flat = torch.from_numpy(whole).to(device, non_blocking=True)
-    pieces = flat.split_with_sizes([array.size for array in arrays])
+    pieces = send(whole, device).split_with_sizes([array.size for array in arrays])
     return [p if a.ndim == 1 else p.view(a.shape) for p, a in zip(pieces, arrays, strict=True)]

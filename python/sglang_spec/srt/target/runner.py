@@ -17,8 +17,10 @@ from sglang_spec.srt.graphs import StepGraphs, most_verify_rows
 from sglang_spec.srt.inputs import VerifyInput, no_rows
 from sglang_spec.srt.target.backends import abilities_of
 from sglang_spec.verify.accept import Accepted
-from sglang_spec.verify.device import is_asynchronous, upload
+from sglang_spec.verify.device import is_asynchronous, send, upload
 from sglang_spec.verify.layout import Layout
+
+_KV_MOVE_CHUNK = 256  # the most slots that SGLang moves in one launch
 
 
 class Loaded(NamedTuple):
@@ -51,6 +53,18 @@ class VerifyRunner:
         if self._abilities.fixed_width and self.may_differ:
             for width in self.widths[:-1] or (1,):
                 self._graphs.add(width, ALGORITHM if width > 1 else None)
+        if self.takes_trees:
+            self._compile_kv_moves()
+
+    def _compile_kv_moves(self) -> None:
+        """Triton would otherwise compile each variant of the kernel while requests wait.
+
+        There is one for each power of two that holds the count, and one if 16 divides that.
+        """
+        spare = torch.zeros(_KV_MOVE_CHUNK, dtype=torch.int64, device=self.model_runner.device)
+        for power in range(1, _KV_MOVE_CHUNK.bit_length()):
+            for count in (2**power - 1, 2**power):
+                self.model_runner.token_to_kv_pool.move_kv_cache(spare[:count], spare[:count])
 
     def graphs(self, loaded: Loaded) -> contextlib.AbstractContextManager[None]:
         return self._graphs.use(loaded.width)
@@ -91,7 +105,7 @@ class VerifyRunner:
         if roots is not None:
             tokens[::width] = roots
         slots = table[table_rows, places].long()
-        seen = torch.from_numpy(shaped.seen).to(batch.device, non_blocking=True)
+        seen = send(shaped.seen, batch.device)
         info = VerifyInput(
             tokens, positions, contexts, counts, seen, masked=self._abilities.needs_mask
         )
