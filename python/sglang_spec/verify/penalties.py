@@ -54,18 +54,24 @@ def _penalise_repeats(
     # SGLang adds the frequency penalty once for each occurrence, which rounds unlike a product.
     sums = np.zeros((len(requests), lengths.max() + layout.width), np.float32)
     sums[:, 1:] = settings[:, :1]
-    output, paths = np.concatenate([r.output for r in requests]), layout.tokens[places[owners]]
-    parts = ragged(lengths)[0], output, owners, rows[places[owners], own], paths * drafted, drafted
-    whose, tokens, owner, chosen, path, on_path = upload(parts, logits.device)
+    # Only these tokens can have a penalty. One that is listed twice gets the same result twice.
+    texts = np.zeros((len(requests), lengths.max() + layout.width), np.int64)
+    texts[ragged(lengths)] = np.concatenate([r.output for r in requests])
+    texts[:, -layout.width :] = (layout.tokens * layout.real)[places]
+    paths = np.where(drafted, layout.tokens[places[owners]], -1)
+    parts = texts, lengths, owners, rows[places[owners], own], paths
+    tokens, length, owner, chosen, path = upload(parts, logits.device)
     by_count, setting = upload((sums.cumsum(1), settings[owners]), logits.device, np.float32)
 
+    in_output = torch.arange(texts.shape[1], device=logits.device) < length[:, None]
     counts = torch.zeros(len(requests), logits.shape[1], dtype=torch.int32, device=logits.device)
-    counts.index_put_((whose, tokens), torch.ones_like(tokens, dtype=torch.int32), accumulate=True)
-    counts = counts[owner].scatter_add_(1, path, on_path.int())
-    seen, scores = counts > 0, logits[chosen]
+    counts = counts.scatter_add_(1, tokens, in_output.int()).gather(1, tokens)[owner]
+    cells = chosen[:, None], tokens[owner]
+    counts = counts + (cells[1][:, :, None] == path[:, None]).sum(2)
+    seen, scores = counts > 0, logits[cells]
     if settings[:, :2].any():
         scores -= by_count[owner[:, None], counts] + setting[:, 1:2] * seen
     if (settings[:, 2] != 1).any():
         scale = torch.where(seen, setting[:, 2:], 1.0)
         scores = torch.where(scores < 0, scores * scale, scores / scale)
-    logits[chosen] = scores
+    logits[cells] = scores
