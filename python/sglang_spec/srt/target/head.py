@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.runtime_context import get_exec
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
@@ -47,11 +49,14 @@ class HeadServer:
         self._unread: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     def reserve(self) -> None:
+        runner, graphs = self._runner, get_exec().graph.cuda_graph_config.decode.backend
         try:
-            self._drafting.reserve(self._runner.max_total_num_tokens + self._runner.page_size)
+            self._drafting.reserve(runner.max_total_num_tokens + runner.page_size)
+            if runner.device == "cuda" and graphs != Backend.DISABLED:
+                self._drafting.capture(runner.req_to_token_pool.req_to_token)
         except torch.OutOfMemoryError:
             raise ConfigError(
-                "The DSpark head's own KV does not fit: lower --mem-fraction-static."
+                "The DSpark head's own KV and graphs do not fit: lower --mem-fraction-static."
             ) from None
 
     def write(
