@@ -11,6 +11,7 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
 from sglang_spec.config.options import Options
 from sglang_spec.protocol.link import HEARTBEAT_S
+from sglang_spec.srt import memory
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
@@ -48,11 +49,12 @@ def start(original: Original, scheduler: Any, server_args: Any, *args: Any, **kw
     from sglang_spec.srt.drafter.service import DraftService
     from sglang_spec.srt.target.coordinator import DraftCoordinator
 
-    original(scheduler, server_args, *args, **kwargs)
     options = options_of(server_args)
-    role: Role = (DraftCoordinator if options.role == "target" else DraftService)(
-        scheduler, options
-    )
+    with memory.explained():
+        original(scheduler, server_args, *args, **kwargs)
+        role: Role = (DraftCoordinator if options.role == "target" else DraftService)(
+            scheduler, options
+        )
     scheduler.spectre = role
     if hasattr(scheduler.idle_sleeper, "poller"):
         scheduler.idle_sleeper = Sleeper(scheduler.idle_sleeper, role)
