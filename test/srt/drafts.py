@@ -35,7 +35,9 @@ class Drafts:
         rig.scatter_kv(0)
         self.runner, self.reqs, self.rng = runner, DraftReqs(4, 128), random.Random(0)
         table = rig.runner.req_to_token_pool.req_to_token
-        self._free = table[4:, : rig.SLOTS // rig.REQUESTS].flatten().tolist()  # not the users'
+        self._free = (
+            table[4 : rig.REQUESTS + 1, : rig.SLOTS // rig.REQUESTS].flatten().tolist()
+        )  # not the users'
         reqs, cached = self.reqs, np.array([9, 2, 21])
         self.rows = rows = np.array([self._open(length) for length in cached + unread])
         reqs.branch[rows] = True

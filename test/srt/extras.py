@@ -113,3 +113,50 @@ def refusal_of_head(folder):
         HeadServer(rig.runner, folder, leader=True)
     except ConfigError as error:
         return str(error)
+
+
+def kv_move_variants():
+    """The variants of SGLang's kernel that Triton would compile at launch, and while serving."""
+    from sglang.kernels.ops.kvcache import cache_move
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.compiler import BaseBackend
+
+    pool, variants = rig.runner.token_to_kv_pool, set()
+
+    def launch(*args, **options):
+        *values, upper = args
+        kinds = (native_specialize_impl(BaseBackend, v, False, True, True) for v in values)
+        variants.add((*kinds, upper, *options.items()))
+
+    with (
+        mock.patch.multiple(
+            cache_move, _is_cpu=False, copy_all_layer_kv_cache_tiled=mock.DEFAULT
+        ) as made,
+        mock.patch.multiple(
+            pool, use_native_move_kv_cache=False, _kv_copy_config=None, create=True
+        ),
+    ):
+        made["copy_all_layer_kv_cache_tiled"].__getitem__.return_value = launch
+        MHATokenToKVPool._init_kv_copy_and_warmup(pool)
+        with rig.target("flashinfer") as verify:
+            at_launch = set(variants)
+            variants.clear()
+            for count in range(1, verify.most_rows + 1):
+                pool.move_kv_cache(*(torch.zeros(count, dtype=torch.int64) for _ in range(2)))
+    return at_launch, variants
+
+
+def failed_launch(error, own_gib):
+    """What a scheduler's start says of that error, on a GPU of 80 GiB of which one is free."""
+    from sglang.srt.runtime_context import get_device
+
+    from sglang_spec.srt import role
+
+    memory = {"mem_get_info": (2**30, 80 * 2**30), "memory_reserved": own_gib * 2**30}
+    answers = {name: mock.Mock(return_value=value) for name, value in memory.items()}
+    with get_device().override(device="cuda"), mock.patch.multiple(torch.cuda, **answers):
+        try:
+            role.start(mock.Mock(side_effect=RuntimeError(error)), None, rig.runner.server_args)
+        except (ConfigError, RuntimeError) as failure:
+            return str(failure)

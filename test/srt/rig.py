@@ -21,35 +21,41 @@ from sglang.srt.plugins import load_plugins
 from srt.shapes import WIDTH
 
 GRAPH_SIZES = [1, 2, 4]
-SLOTS, REQUESTS = 2048, 16
+SLOTS, REQUESTS = 2048, 16  # that `scatter_kv` fills. The scheduler has more.
 scheduler = runner = None
 replays = []  # the rows of each graph that has run
 
 
 def start(model, head, profile, link):
+    paths = ["--spectre-dspark-path", head, "--spectre-cost-profile", profile]
+    launch(model, "SPECTRE", "--spectre-role", "target", "--spectre-drafters", link, *paths)
+
+
+def launch(model, algorithm, *flags):
     global scheduler, runner
     load_plugins()
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
-    flags = f"""--dtype float32 --max-total-tokens {SLOTS} --max-running-requests {REQUESTS}
-        --context-length 256 --speculative-algorithm SPECTRE --spectre-role target
-        --speculative-num-draft-tokens {WIDTH} --spectre-drafters {link} --log-level warning"""
-    paths = ["--model-path", model, "--spectre-dspark-path", head]
-    args = prepare_server_args([*paths, "--spectre-cost-profile", profile, *flags.split()])
+    usual = f"""--dtype float32 --max-total-tokens 12288 --max-running-requests 64
+        --chunked-prefill-size 8192 --context-length 256 --speculative-algorithm {algorithm}
+        --speculative-num-draft-tokens {WIDTH} --disable-radix-cache --log-level warning"""
+    args = prepare_server_args(["--model-path", model, *usual.split(), *flags])
     ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
     runtime_context.publish(args, role="scheduler", ranks=ranks)
     from sglang.srt.managers.scheduler import Scheduler
 
     torch.set_grad_enabled(False)
     scheduler = Scheduler(args, PortArgs.init_new(args))
-    runner = scheduler.tp_worker.model_runner
+    runner, scheduler.idle_sleeper = scheduler.tp_worker.model_runner, None
     del runner.model.model.forward  # the tape, which would bypass the attention backend
 
 
 class _CudaIsCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, _types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        return func(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+        if kwargs.get("device") == "cuda" and runner.device == "cpu":
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)
 
 
 class _Graphs:
@@ -175,6 +181,6 @@ def scatter_kv(seed):
     """Gives each request slots from all over a pool that is full of noise."""
     noise = torch.Generator().manual_seed(seed)
     for buffer in (*runner.token_to_kv_pool.k_buffer, *runner.token_to_kv_pool.v_buffer):
-        buffer.normal_(generator=noise)
+        buffer[: SLOTS + 1].normal_(generator=noise)
     slots = torch.randperm(SLOTS, generator=noise).view(REQUESTS, -1) + 1
     runner.req_to_token_pool.req_to_token[1 : REQUESTS + 1, : slots.shape[1]] = slots

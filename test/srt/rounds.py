@@ -1,71 +1,19 @@
-"""In the rig's process: whole rounds and draft passes, and what in them would wait for a GPU.
+"""In the rig's process: a target's rounds in SGLang's own loop, on the fake device."""
 
-The model is a rule here, so what SGLang's attention backends do to plan a step is not counted.
-"""
-
-import contextlib
 import functools
+import itertools
+import random
 from array import array
 from unittest import mock
 
 import numpy as np
 import torch
-from srt import drafts, rig
+from srt import fake_cuda, on_cuda, rig
+from srt.shapes import random_layout
 
-VOCABULARY = 49152
-_READS = {"tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__index__", "__float__"}
-_READS |= {"nonzero", "unique", "masked_select", "__array__"}
+from sglang_spec.verify.accept import accept
 
-
-class OnDevice(torch.Tensor):
-    """Whatever is computed from such a tensor is one too."""
-
-    is_cpu = False
-
-
-def _is_on_host(index):
-    return isinstance(index, list | np.ndarray) or type(index) is torch.Tensor
-
-
-class Waits(torch.overrides.TorchFunctionMode):
-    """Puts what is sent to the device `OnDevice`, and notes each call that would wait for it."""
-
-    def __init__(self):
-        super().__init__()
-        self.noted = []
-
-    def __torch_function__(self, func, _types, args=(), kwargs=None):
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_there = bool(args) and isinstance(args[0], OnDevice)
-        moves = name == "to" and any(isinstance(arg, str | torch.device) for arg in args[1:])
-        is_sent = (moves and not is_there) or kwargs.get("device") is not None
-        if is_there and name in ("__getitem__", "__setitem__"):
-            index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            tensors = [part for part in index if torch.is_tensor(part)]
-            waits = any(map(_is_on_host, index)) or any(t.dtype == torch.bool for t in tensors)
-            # A number that is put at listed places is first sent as a tensor of its own.
-            waits |= bool(tensors) and len(args) > 2 and not torch.is_tensor(args[2])
-        elif is_sent:
-            waits = name in ("to", "tensor", "as_tensor") and not kwargs.get("non_blocking")
-        else:
-            waits = is_there and name in _READS
-        if waits:
-            self.noted.append(name)
-        result = func(*args, **kwargs)
-        return result.as_subclass(OnDevice) if is_sent else result
-
-
-def _count_on(batch, *_args, **_kwargs):
-    """The model says that each token is followed by the next number."""
-    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-    from sglang.srt.model_executor.model_runner import ModelRunnerOutput
-
-    tokens = batch.input_ids
-    if batch.forward_mode.is_extend_without_speculative():
-        tokens = tokens[batch.extend_seq_lens.cumsum(0) - 1]
-    logits = 100.0 * (tokens[:, None] + 1 == torch.arange(VOCABULARY))
-    output = LogitsProcessorOutput(next_token_logits=logits.as_subclass(OnDevice))
-    return ModelRunnerOutput(logits_output=output, can_run_graph=False)
+CONTEXT, _MOST_TURNS = 100, 20
 
 
 def submit(prompt, tokens, **params):
@@ -74,38 +22,79 @@ def submit(prompt, tokens, **params):
 
     params = SamplingParams(max_new_tokens=tokens, ignore_eos=True, **params)
     params.normalize(rig.scheduler.tokenizer)
-    req = Req(str(prompt), "", array("q", prompt), params, vocab_size=VOCABULARY)
+    size = rig.runner.model_config.vocab_size
+    req = Req(str(prompt), "", array("q", prompt), params, vocab_size=size)
     req.tokenizer = rig.scheduler.tokenizer
+    if params.regex:
+        req.grammar = rig.scheduler.grammar_manager.grammar_backend.dispatch_regex(params.regex)
     rig.scheduler.waiting_queue.append(req)
     return req
 
 
-def serve(reqs):
+def serve(reqs, each_turn=lambda: None):
     """SGLang's own overlap loop, until these requests have ended."""
-    scheduler = rig.scheduler
+    scheduler, turn = rig.scheduler, itertools.count()
 
     def ingest():
+        each_turn()
         is_over = all(req.finished() for req in reqs) and not scheduler.result_queue
+        assert is_over or next(turn) < _MOST_TURNS, [req.output_ids for req in reqs]
         scheduler.gracefully_exit = is_over
 
     with mock.patch.object(scheduler, "ingest_requests", ingest):
         scheduler.run_event_loop()
     scheduler.gracefully_exit = False
-    assert scheduler.flush_cache()
+    assert scheduler.token_to_kv_pool_allocator.available_size() == scheduler.max_total_num_tokens
+    if hasattr(scheduler, "spectre"):
+        scheduler.spectre.turn()  # which lets go of them
 
 
-class _Rounds:
-    """Notes, for each round, its waits and whether they came before its launch."""
+def turns(device, patch, prompts, tokens, params, most=None):
+    """Serves these prompts. Returns their requests, and for each turn of the loop that decodes,
+    its counts and how many of its syncs came before its launch. The `most`th ends them."""
+    found, launches, model = [], [], rig.runner.forward
 
-    def __init__(self, speculates):
-        self.speculates, self.rounds, self.moves, self.right_moves = speculates, [], [], []
-        self._waits, self._events = Waits(), []
+    def forward(batch, **options):
+        if not batch.forward_mode.is_extend_without_speculative():
+            launches.append(len(device.counts.syncs))
+        return model(batch, **options)
 
-    def begin(self, original, reqs, progress):
+    def note():
+        counts = device.take_counts()
+        if launches:
+            found.append((counts, launches.pop()))
+        for req in reqs if len(found) == most else ():
+            req.sampling_params.max_new_tokens = 1
+
+    patch(rig.runner, "forward", forward)
+    serve(reqs := [submit(prompt, tokens, **params) for prompt in prompts], note)
+    return reqs, found
+
+
+def steady_round(device, patch, requests, params):
+    """The counts of a round in which no request begins or ends."""
+    prompts = [range(n, n + CONTEXT) for n in range(requests)]
+    return turns(device, patch, prompts, 40, params, most=3)[1][2][0]
+
+
+class _Drafts:
+    """Takes the place of the drafters and of the budget."""
+
+    def __init__(self, device, patch, verify, *, speculates):
+        self.moves, self.right_moves, self._speculates = [], [], speculates
+        worker, coordinator = rig.scheduler.draft_worker, rig.scheduler.spectre
+        patch(worker, "runner", verify)
+        patch(worker, "head", None)
+        patch(worker.hidden_states, "sinks", [])
+        patch(coordinator, "begin", functools.partial(self._begin, coordinator.begin))
+        patch(coordinator, "choose", functools.partial(self._choose, coordinator.choose))
+        patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(self._move))
+
+    def _begin(self, original, reqs, progress):
         original(reqs, progress)
-        return self.speculates
+        return self._speculates
 
-    def choose(self, original, reqs, progress):
+    def _choose(self, original, reqs, progress):
         """Trees whose second branch is right, for two tokens."""
         original(reqs, progress)
         contexts, roots = progress.ends("cpu")
@@ -114,83 +103,42 @@ class _Rounds:
         counts = np.minimum(4, progress.allocated - contexts - 2)
         return tokens, np.tile([0, 0, 2, 2], (len(reqs), 1)), counts
 
-    def run_batch(self, original, batch):
-        if not batch.forward_mode.is_decode():
-            return original(batch)
-        self.rounds.append(noted := [])
-        self._waits.noted = noted
-        batch.req_pool_indices = batch.req_pool_indices.as_subclass(OnDevice)
-        with self._waits:
-            return original(batch)
-
-    def forward(self, batch, **_options):
-        self._waits.noted.append("launch")
-        return _count_on(batch)
-
-    def synchronize(self, event):
-        if event not in self._events:  # it has passed by the second time
-            self._events.append(event)
-            self._waits.noted.append("result")
-
-    def move(self, to, source):
+    def _move(self, to, source):
         assert all(slots.is_contiguous() for slots in (to, source))
-        with torch._C.DisableTorchFunction():
-            table = rig.runner.req_to_token_pool.req_to_token.tolist()
-            pairs = zip(source.tolist(), to.tolist(), strict=True)
+        table = rig.runner.req_to_token_pool.req_to_token.values.tolist()
+        pairs = zip(source.tolist(), to.tolist(), strict=True)
         self.moves.append([(a, b) for a, b in pairs if a != b])
         new = [table[row][context:] for row, context in self._starts]
         self.right_moves.append([(row[a], row[b]) for row in new for a, b in ((2, 1), (4, 2))])
 
 
-@contextlib.contextmanager
-def _on_device(owner, name):
-    with mock.patch.object(owner, name, getattr(owner, name).as_subclass(OnDevice)):
-        yield
-
-
-def _copy_to_host(tensor):
-    return tensor.as_subclass(torch.Tensor)
-
-
 def watch(name, params, *, speculates=True, **options):
-    from sglang.srt.managers import utils
-
-    scheduler, runner, seen = rig.scheduler, rig.runner, _Rounds(speculates)
-    worker, coordinator = scheduler.draft_worker, scheduler.spectre
-    reqs = [submit(range(100, 105 + number), 10, **params) for number in range(3)]
-    with contextlib.ExitStack() as stack:
-
-        def patch(owner, attribute, value):
-            stack.enter_context(mock.patch.object(owner, attribute, value))
-
-        patch(worker, "runner", stack.enter_context(rig.target(name, **options)))
-        patch(worker, "head", None)
-        patch(worker.hidden_states, "sinks", [])
-        for owner, step in (
-            (coordinator, "begin"),
-            (coordinator, "choose"),
-            (scheduler, "run_batch"),
-        ):
-            patch(owner, step, functools.partial(getattr(seen, step), getattr(owner, step)))
-        patch(runner, "forward", seen.forward)
-        patch(runner.token_to_kv_pool, "move_kv_cache", seen.move)
-        patch(scheduler.device_module.Event, "synchronize", lambda event: seen.synchronize(event))
-        patch(utils, "_async_d2h", _copy_to_host)
-        stack.enter_context(_on_device(runner.req_to_token_pool, "req_to_token"))
-        serve(reqs)
-    tokens = [[token - req.origin_input_ids[-1] for token in req.output_ids] for req in reqs]
-    moves = {"moves": seen.moves, "right_moves": seen.right_moves}
-    return {"tokens": tokens, "waits": seen.rounds, **moves}
+    """Three requests, with real logits."""
+    with (
+        rig.target(name, **options) as verify,
+        on_cuda.scheduler(real_size=False) as (device, patch),
+    ):
+        drafts = _Drafts(device, patch, verify, speculates=speculates)
+        reqs, found = turns(device, patch, [range(1000, 1005 + n) for n in range(3)], 10, params)
+    return {
+        "tokens": [[token - req.origin_input_ids[-1] for token in req.output_ids] for req in reqs],
+        "syncs": [(counts.syncs[:before], counts.syncs[before:]) for counts, before in found],
+        "moves": drafts.moves,
+        "right_moves": drafts.right_moves,
+    }
 
 
-def waits_of_a_pass(*, sampled):
-    with rig.drafter("fa3") as runner, mock.patch.object(rig.runner, "forward", _count_on):
-        work = drafts.Drafts(runner, unread=np.array([1, 3, 1]))
-        work.reqs.sampling[work.rows] = (0.7 * sampled, 0, 0.9, 0)
-        task = work.prepare(4, 4)
-        with _on_device(runner, "_table"), Waits() as waits:
-            beam = runner.start(work.reqs, task)
-            while not beam.is_finished:
-                runner.step(beam)
-            beam.packed().cpu()
-    return waits.noted
+def count(requests, params, *, speculates=True):
+    """With FlashInfer's masks and Qwen3's vocabulary."""
+    with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=True) as (device, patch):
+        _Drafts(device, patch, verify, speculates=speculates)
+        return steady_round(device, patch, requests, params)
+
+
+def syncs_of_accepting(requests, width):
+    """For chains. What it sends to the device grows with the square of their width."""
+    layout = random_layout("chains", random.Random(0), [width] * requests)
+    with fake_cuda.device() as device:
+        picks = torch.zeros(requests * width, dtype=torch.int64, device="cuda")
+        accept(layout, np.arange(requests * width).reshape(requests, width), picks)
+    return device.counts.syncs

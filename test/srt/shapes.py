@@ -6,6 +6,14 @@ from sglang_spec.verify.layout import Layout
 
 KINDS = ("chains", "trees", "judging")
 WIDTH = 8
+REAL_VOCABULARY = 151936  # Qwen3's
+_PENALTIES = {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "min_new_tokens": 8}
+PARAMS = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.7, "top_k": 20, "top_p": 0.9},
+    "penalised": {"temperature": 0, **_PENALTIES},
+    "biased": {"temperature": 0, "logit_bias": {"5": 2.0}},
+}
 
 
 def judging(answer, every, suffix):

@@ -2,6 +2,7 @@
 
 import random
 
+import msgspec
 import numpy as np
 import pytest
 from policy.drafter import toy
@@ -31,3 +32,20 @@ def test_every_step_of_a_pass_fits_a_graph_once_all_its_requests_are_padded(requ
             drafter.run(work)
     assert any(shared == bool(users) for shared, _ in sizes)
     assert max(rows for _, rows in sizes) <= toy.GPU.most_rows
+
+
+def test_rows_that_are_cheap_after_short_texts_are_not_after_long_ones():
+    profile = msgspec.structs.replace(toy.flat_until(1024, 0.001, 4e-6), per_pair_s=2e-8)
+
+    def widest(length):
+        drafter, rng = (
+            toy.ToyDrafter(profile=profile, widths=WIDTHS, slots=20_000),
+            random.Random(0),
+        )
+        target = toy.ToyTarget(drafter)
+        target.open(*(toy.random_text(rng, length) for _ in range(4)))
+        target.ask()
+        tasks = [work.task for work in drafter.run_all() if isinstance(work.task, DraftPass)]
+        return max(width for task in tasks for width in task.widths[1:])
+
+    assert widest(3000) <= widest(10) / 4

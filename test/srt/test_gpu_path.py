@@ -1,39 +1,16 @@
 """The code that a GPU would run, against dense attention. `rig.py` says what is real in it."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from sglang_spec.cli.servers import HOST, free_port
 from support import tiny_models
 
 TOLERANCE = 2e-4  # of fp32 logits, whose spread is 4
 # Each request's rows. The full width is 8, and graphs hold 1, 2 and 4 requests.
 BATCHES = [[1, 1, 1], [2, 1], [3, 1, 4], [8, 2, 5, 1], [6, 1, 1, 2, 3]]
 RELEASED_PROFILE = Path(__file__).parent / "data" / "cost-v1.json"
-
-
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rig")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-
-            def call(name, *args, **kwargs):
-                # By name, because only that process may import the rig.
-                source = "__import__('pkgutil').resolve_name(name)(*args, **kwargs)"
-                scope = {"name": f"srt.{name}", "args": args, "kwargs": kwargs}
-                return process.submit(eval, source, scope).result()
-
-            link = f"zmq://{HOST}:{free_port()}"
-            model = tiny_models.qwen3(folder)
-            head = tiny_models.head_for(model, folder / "head")
-            call("rig:start", model, head, str(folder / "cost.json"), link)
-            yield call
 
 
 def checked(steps):
@@ -96,38 +73,6 @@ def test_a_drafter_without_masks_drafts_chains_in_its_users_own_graphs(rig):
     assert len(found["drafts"]) > 6
     assert max(found["drafts"] + found["users"]) < TOLERANCE
     assert found["graphs"] == [8] * 4
-
-
-GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
-PENALISED = {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "min_new_tokens": 5}
-
-
-@pytest.mark.parametrize(
-    ("backend", "params", "options"),
-    [
-        ("flashinfer", GREEDY, {}),
-        ("flashinfer", SAMPLED, {}),
-        ("flashinfer", GREEDY | PENALISED | {"logit_bias": {"5": 2.0}}, {}),
-        ("fa3", GREEDY, {"ragged": True, "graphs": True}),
-    ],
-    ids=["greedy", "sampled", "penalised-and-biased", "ragged"],
-)
-def test_a_round_reads_the_device_once_and_moves_the_accepted_kv(rig, backend, params, options):
-    report = rig("rounds:watch", backend, params, **options)
-    assert report["tokens"] == [list(range(1, 11))] * 3
-    assert report["waits"][:3] == [["result", "launch"]] * 3
-    assert report["moves"][:2] == report["right_moves"][:2]
-
-
-def test_a_round_without_drafts_is_launched_before_the_last_is_read(rig):
-    report = rig("rounds:watch", "fa3", GREEDY, speculates=False)
-    assert report["tokens"] == [list(range(1, 11))] * 3
-    assert report["waits"][:8] == [["launch", "result"]] * 8
-
-
-@pytest.mark.parametrize("sampled", [False, True])
-def test_a_draft_pass_reads_the_device_once(rig, sampled):
-    assert rig("rounds:waits_of_a_pass", sampled=sampled) == ["cpu"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,110 @@
+"""In the rig's process: DSpark heads on the fake device."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from sglang.srt.runtime_context import get_exec
+from srt import fake_cuda, on_cuda, rig, rounds
+from srt.shapes import REAL_VOCABULARY
+
+from sglang_spec.cli.train import sizes
+from sglang_spec.dspark import checkpoint
+from sglang_spec.dspark import drafting as module
+from sglang_spec.dspark.config import Notes
+from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.model import Head
+from sglang_spec.protocol.messages import Sampling
+
+CONTEXT, ACCEPTED = 1000, 8
+
+
+def _paper_head():
+    """For Qwen3-8B. It has no values."""
+    shape = {"num_hidden_layers": 36, "num_key_value_heads": 8, "intermediate_size": 12288}
+    target = transformers.Qwen3Config(vocab_size=REAL_VOCABULARY, hidden_size=4096, **shape)
+    size = sizes.SIZES["paper"]
+    config = sizes.head_config(size, target, sizes.spread_layers(target.num_hidden_layers))
+    vocabulary = torch.arange(size.vocabulary)
+    with torch.device("meta"):
+        return Head(config, vocabulary).requires_grad_(False)
+
+
+def _few_graphs(texts, window):
+    """Capturing is slow here."""
+    return mock.patch.multiple(module, GRAPH_TEXTS=(texts,), GRAPH_WINDOWS=(window,))
+
+
+def count(requests, *, sampled):
+    """The counts of reading a verify's hidden states, and drafting from them."""
+    head, texts = _paper_head(), min(requests, max(module.GRAPH_TEXTS))
+    with fake_cuda.device(2**17) as device, _few_graphs(texts, 1024):
+        drafting = Drafting(head, Notes(), "cuda")
+        drafting.reserve(requests * CONTEXT)
+        drafting.capture(table := torch.zeros(requests, 4096, dtype=torch.int32, device="cuda"))
+        slots = torch.arange(requests * ACCEPTED, device="cuda")
+        features = torch.zeros(len(slots), head.fc.in_features, dtype=torch.bfloat16, device="cuda")
+        sampling = Sampling(1, 0.7, 20, 0.9, 0.0) if sampled else None
+        texts = [Text(row, CONTEXT, 7, sampling) for row in range(requests)]
+        device.take_counts()
+        drafting.read(slots, slots, features)
+        drafting.draft(table, texts, head.config.block_size, 0.0)
+        return device.counts
+
+
+def _own_head():
+    from sglang_spec.srt.options import options_of
+
+    return checkpoint.load(Path(options_of(rig.runner.server_args).dspark_path))
+
+
+def trees_with_and_without_graphs():
+    """Twice each, with other texts. The graphs have spare texts, tokens and context."""
+    (head, notes), found = _own_head(), []
+    features = torch.randn(2, 30, head.fc.in_features, generator=torch.Generator().manual_seed(0))
+    sampled = Sampling(5, 0.7, 20, 0.9, 0.0)
+    batches = (
+        [Text(0, 9, 3, None), Text(0, 30, 6, sampled), Text(0, 2, 9, None)],
+        [Text(0, 4, 3, None)],
+    )
+    with fake_cuda.device() as device, _few_graphs(4, 64):
+        table = torch.arange(1, 31, device="cuda")[None]
+        for graphs in (False, True):
+            drafting, trees = Drafting(copy.deepcopy(head), notes, "cuda"), []
+            drafting._head, drafting._dtype = (
+                drafting._head.float(),
+                torch.float32,
+            )  # for fewer ties
+            drafting.reserve(32)
+            if graphs:
+                drafting.capture(table)
+            device.take_counts()
+            for states, texts, floor in zip(features, batches, (0.0, 0.1), strict=True):
+                drafting.read(table[0], table[0] - 1, states.to("cuda"))
+                forest = drafting.draft(table, texts, 4, floor)
+                trees.append(np.stack(dataclasses.astuple(forest), 1))
+            found.append((np.concatenate(trees), device.counts.operators))
+    return found
+
+
+def rounds_with_a_head():
+    """With the server's own head and policy. Returns the tokens, and each round's syncs."""
+    server = rig.scheduler.draft_worker.head
+    with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=False) as (device, patch):
+        patch(rig.scheduler.draft_worker, "runner", verify)
+        patch(rig.scheduler.spectre._controller, "is_worth_a_gap", lambda *_: True)
+        patch(
+            rig.scheduler.spectre._controller._head, "wanted", lambda _plan, able: able.nonzero()[0]
+        )
+        patch(server, "_drafting", Drafting(*_own_head(), "cuda"))
+        patch(server, "_unread", [])
+        patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(lambda *_slots: None))
+        with _few_graphs(2, 64):
+            patch(get_exec().graph.cuda_graph_config.decode, "backend", "full")
+            server.reserve()
+            reqs, turns = rounds.turns(device, patch, [range(5), range(9)], 5, {"temperature": 0})
+    return [list(req.output_ids) for req in reqs], [counts for counts, _ in turns]

@@ -1,0 +1,83 @@
+"""Launches as SGLang resolves them on a GPU. `gpus.py` says what is real in them."""
+
+import functools
+
+import pytest
+import transformers
+from srt import process
+
+from support.served import role
+from support.tiny_models import SHAPE
+
+LINK = "zmq://127.0.0.1:1"
+TARGET, DRAFTER = (" ".join(role(name, LINK)) for name in ("target", "draft"))
+PARSE = f"{TARGET} --spectre-parse all"
+
+
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory):
+    """The model has no weights, so whatever is refused here is refused before any are read."""
+    folder = tmp_path_factory.mktemp("model")
+    transformers.Qwen3Config(**SHAPE, architectures=["Qwen3ForCausalLM"]).save_pretrained(folder)
+    with process.spawn() as call:
+        call("gpus:start")
+        yield functools.partial(call, model=str(folder))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "backend", "page_size"),
+    [
+        ("H100", TARGET, "fa3", 1),
+        ("H100", DRAFTER, "fa3", 1),
+        ("H100", PARSE, "flashinfer", 1),
+        ("B200", TARGET, "trtllm_mha", 64),
+        ("B200", f"{TARGET} --attention-backend flashinfer", "flashinfer", 1),
+        ("B200", DRAFTER, "flashinfer", 1),
+        ("B200", PARSE, "flashinfer", 1),
+    ],
+    ids=lambda value: {TARGET: "target", DRAFTER: "drafter", PARSE: "parse"}.get(value),
+)
+def test_each_role_starts_with_stocks_overlap_and_requests(gpus, gpu, flags, backend, page_size):
+    stock = gpus("gpus:resolve", gpu, flags="")
+    assert (stock["device"], stock["overlap"], stock["requests"]) == ("cuda", True, None)
+    expected = stock | {"backends": {backend}, "page_size": page_size}
+    assert gpus("gpus:resolve", gpu, flags=flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "advice"),
+    [
+        ("H100", f"{PARSE} --attention-backend fa3", "use --attention-backend flashinfer"),
+        ("H100", f"{TARGET} --attention-backend torch_native", "flashinfer or fa3"),
+        ("B200", f"{DRAFTER} --attention-backend trtllm_mha", "--attention-backend flashinfer"),
+    ],
+)
+def test_a_backend_that_cannot_serve_is_refused_before_the_weights(gpus, gpu, flags, advice):
+    assert advice in gpus("gpus:resolve", gpu, flags=flags)
+
+
+@pytest.mark.parametrize("flags", [TARGET, DRAFTER], ids=["target", "drafter"])
+def test_the_second_server_on_a_full_gpu_is_told_what_to_change(gpus, flags):
+    refusal = gpus("gpus:share", flags=flags, free_gib=9)
+    assert all(
+        words in refusal for words in ("71 of the 80", "--base-gpu-id", "--max-total-tokens")
+    )
+    assert gpus("gpus:share", flags=flags, free_gib=67) is None
+    for sized in ("--max-total-tokens 65536", "--mem-fraction-static 0.5"):
+        assert gpus("gpus:share", flags=f"{flags} {sized}", free_gib=30) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "own_gib", "is_explained"),
+    [
+        ("Capture cuda graph failed: CUDA out of memory.", 20, True),
+        ("Loaded weights leave no GPU memory for the KV cache", 20, True),
+        ("CUDA out of memory.", 76, False),
+        ("No such file", 20, False),
+    ],
+)
+def test_a_launch_that_runs_out_of_memory_blames_others_only_if_they_hold_some(
+    rig, error, own_gib, is_explained
+):
+    message = rig("extras:failed_launch", error, own_gib)
+    assert "59 of the 80 GiB" in message if is_explained else message == error
