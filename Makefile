@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard python/sglang_spec/cpu/csrc/*)
 
-.PHONY: demo test lint differential paced gpu
+.PHONY: demo test lint differential paced gpu gpu-bundle
 
 demo: .venv/.product
 	@$(BIN)/sglang-spec demo $(ARGS)
@@ -26,6 +26,9 @@ paced: .venv/.tools
 
 gpu: .venv/.tools
 	benchmark/gpu.sh $(ARGS)
+
+gpu-bundle: .venv/.tools
+	$(BIN)/python -m benchmark.bundle.build $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

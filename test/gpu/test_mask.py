@@ -34,14 +34,15 @@ def test_flashinfer_agrees_with_dense_attention(wrapper, device, kind):
         counts = [layout.width] * len(layout.counts)
         lengths = (layout.contexts + layout.width).tolist()
         slots = integers(torch.randperm(SLOTS)[: sum(lengths)].tolist())
-        q = torch.randn(sum(counts), HEADS, SIZE, device=device).half()
-        keys, values = torch.randn(2, SLOTS, KV_HEADS, SIZE, device=device).half()
+        q = torch.randn(sum(counts), HEADS, SIZE, device=device).bfloat16()
+        keys, values = torch.randn(2, SLOTS, KV_HEADS, SIZE, device=device).bfloat16()
         wrapper.begin_forward(
             integers(itertools.accumulate(counts, initial=0)),
             integers(itertools.accumulate(lengths, initial=0)),
             slots,
             integers([1] * len(lengths)),
             *(HEADS, KV_HEADS, SIZE, 1),
+            q_data_type=q.dtype,
             custom_mask=flat_mask(layout.contexts, torch.from_numpy(layout.seen).to(device)),
         )
         actual = wrapper.forward(q, (keys, values), causal=True, sm_scale=SIZE**-0.5)
@@ -50,4 +51,4 @@ def test_flashinfer_agrees_with_dense_attention(wrapper, device, kind):
             attend(rows, keys[own], values[own], torch.from_numpy(mask).to(device), SIZE**-0.5)
             for rows, own, mask in parts
         ]
-        torch.testing.assert_close(actual, torch.cat(expected), atol=5e-3, rtol=5e-3)
+        torch.testing.assert_close(actual, torch.cat(expected), atol=2e-2, rtol=2e-2)

@@ -31,8 +31,8 @@ SHAPE = {
 }
 
 
-def qwen3(folder, seed=1):
-    return _save(transformers.Qwen3Config(**SHAPE), folder, seed)
+def qwen3(folder, seed=1, tokenizer=None, **shape):
+    return _save(transformers.Qwen3Config(**SHAPE | shape), folder, seed, tokenizer)
 
 
 def qwen3_moe(folder, seed=2):
@@ -54,7 +54,7 @@ def recurrent(folder):
     return str(folder)
 
 
-def _save(config, folder, seed):
+def _save(config, folder, seed, tokenizer=None):
     model = transformers.AutoModelForCausalLM.from_config(config)
     shared, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
@@ -70,7 +70,7 @@ def _save(config, folder, seed):
             values = torch.randn(weight.shape, generator=own if in_layer else shared)
             weight.data.copy_(values * spread)
     model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    (tokenizer or transformers.AutoTokenizer.from_pretrained(TOKENIZER)).save_pretrained(folder)
     return str(folder)
 
 

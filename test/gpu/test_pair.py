@@ -1,0 +1,206 @@
+"""A real pair in bf16, against a plain server. It needs neither a network nor `sgl_kernel`.
+
+A GPU's kernels round by the shape of the batch, so two right answers can part at a near tie. So
+the plain server both writes its own answer and scores each token of the target's.
+"""
+
+import contextlib
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+from families.answers import CHAINS, TREES
+from families.servers import drafter_of, target_flags
+from gpu import random_pair
+
+from sglang_spec.cli.servers import HOST, free_port
+from sglang_spec.verify.device import is_asynchronous
+from support import tiny_models
+from support.served import Served, eventually
+
+ROUNDING = 0.5  # of a logprob. The logits are about 16, where bf16 has steps of an eighth.
+LEAST_AGREEMENT = 0.85  # the share of tokens that are the same, while all before them were
+BATCH, TOKENS = 16, 32  # the largest graph is for this batch
+SAMPLINGS = {
+    "temperature": {"temperature": 1.5},
+    "top-k": {"temperature": 1.5, "top_k": 20},
+    "top-p": {"temperature": 1.5, "top_p": 0.9, "min_p": 0.01},
+}
+
+
+class Servers(NamedTuple):
+    target: Served
+    drafter: Served
+    plain: Served
+    backend: str
+
+
+@pytest.fixture(scope="module", params=["flashinfer", "triton", "cpu"])
+def servers(request, tmp_path_factory):
+    backend, folder = request.param, tmp_path_factory.mktemp(request.param)
+    flags = ["--dtype", "bfloat16", "--max-total-tokens", "4096"]
+    flags += ["--max-running-requests", str(BATCH)]
+    if backend != "cpu":
+        request.getfixturevalue("device")
+        flags += ["--attention-backend", backend, "--cuda-graph-max-bs-decode", str(BATCH)]
+        flags += ["--cuda-graph-max-bs-prefill", "64"]
+    elif torch.cuda.is_available() or not is_asynchronous("cpu"):
+        pytest.skip("a rehearsal, for a machine with no GPU and SGLANG_SPEC_CPU_AS_GPU=1")
+    model, draft_model = random_pair.models(folder)
+    ours = ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
+    ours += ["--spectre-parse", "off" if backend == "triton" else "request"]
+    drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags)
+    target = Served(
+        model, [*target_flags(drafter, folder), *flags, *ours], log=folder / "target.log"
+    )
+    plain = Served(model, [*flags, "--spectre-invariant-sampling"], log=folder / "plain.log")
+    with contextlib.ExitStack() as stack:
+        for server in [stack.enter_context(server) for server in (target, drafter, plain)]:
+            server.wait_ready()
+        eventually(target.drafters_up)
+        yield Servers(target, drafter, plain, backend)
+
+
+def prompts_for(count, seed):
+    """Mostly short, so that each key matters. The first spans several of a kernel's tiles."""
+    rng = random.Random(seed)
+    lengths = [300, *(rng.randint(2, 20) for _ in range(count - 1))]
+    return [rng.choices(range(5, random_pair.VOCABULARY), k=length) for length in lengths]
+
+
+def score(plain, prompts, answers):
+    """For each answer, from a prefill: its tokens' logprobs, and those of the best tokens."""
+    texts = [prompt + answer["output_ids"] for prompt, answer in zip(prompts, answers, strict=True)]
+    fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+    for prompt, reply in zip(prompts, plain.generate(texts, 1, fields), strict=True):
+        meta, start = reply["meta_info"], len(prompt)
+        own = [entry[0] for entry in meta["input_token_logprobs"][start:]]
+        best = [top[0][0] for top in meta["input_top_logprobs"][start:]]
+        yield torch.tensor(own), torch.tensor(best)
+
+
+def logprobs_of(answer):
+    return torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
+
+
+@pytest.fixture
+def compare(servers, record_property):
+    """Asks both servers, until the target's counters satisfy `exercised`."""
+    target, _, plain, backend = servers
+
+    def replays():
+        return target.metric("sglang:cuda_graph_passes_total", mode="decode_cuda_graph")
+
+    def once(prompts, params):
+        request = prompts, TOKENS, {"return_logprob": True}
+        before = replays()
+        with target.counting() as counters:
+            answers = target.generate(*request, ignore_eos=True, **params)
+        # SGLang may count the last step after it has answered.
+        assert backend == "cpu" or replays() - before >= total(counters, "rounds.") - 1
+        expected = plain.generate(*request, ignore_eos=True, **params)
+        same, errors = [], []
+        for ours, theirs in zip(answers, expected, strict=True):
+            equal = torch.tensor(ours["output_ids"]) == torch.tensor(theirs["output_ids"])
+            same.append(int(equal.cumprod(0).sum()))
+            errors.append((logprobs_of(ours) - logprobs_of(theirs))[: same[-1]])
+        if not params:  # a prefill's logprobs know no temperature
+            for answer, (own, best) in zip(answers, score(plain, prompts, answers), strict=True):
+                errors += [logprobs_of(answer) - own, best - own]
+        return counters, same, torch.cat(errors)
+
+    def run(count, exercised, **params):
+        same, errors = [], []
+        # A short answer can end before a drafter has compiled its kernels, or earned any trust.
+        for attempt in range(20):
+            counters, lengths, differences = once(prompts_for(count, attempt), params)
+            same, errors = same + lengths, [*errors, differences]
+            if exercised(counters) and len(same) >= BATCH:
+                break
+        error = torch.cat(errors).abs().max().item()
+        agreement = sum(same) / sum(min(n + 1, TOKENS) for n in same)
+        record_property("identical_answers", f"{same.count(TOKENS)} of {len(same)}")
+        record_property("token_agreement", round(agreement, 3))
+        record_property("logprob_error", round(error, 3))
+        assert error <= ROUNDING
+        assert agreement >= LEAST_AGREEMENT
+        assert exercised(counters), counters
+
+    return run
+
+
+def total(counters, prefix):
+    return sum(count for name, count in counters.items() if name.startswith(prefix))
+
+
+def drafted(counters):
+    return all(counters[f"source_tokens.remote.{end}"] > 10 for end in ("accepted", "rejected"))
+
+
+def branched(counters):
+    """More first tokens were verified than there were drafts."""
+    drafts = total(counters, "request_rounds.") - total(counters, "fallbacks.")
+    return drafted(counters) and total(counters, "position_tokens.1.") > drafts
+
+
+def test_steps_with_no_drafts(servers, compare):
+    with servers.target.settings(state="paused"):
+        compare(BATCH, lambda counters: counters["rounds.plain"] == total(counters, "rounds."))
+
+
+@pytest.mark.parametrize("count", [3, BATCH], ids=["padded-batch", "full-batch"])
+@pytest.mark.parametrize("steps", [1, 3, 7])
+def test_chains(servers, compare, count, steps):
+    with servers.target.settings(**CHAINS, num_steps=steps):
+        compare(count, drafted)
+
+
+@pytest.mark.parametrize("count", [3, BATCH], ids=["padded-batch", "full-batch"])
+def test_trees(servers, compare, count):
+    with servers.target.settings(**TREES):
+        compare(count, branched)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_seeded_sampling(servers, compare, sampling):
+    with servers.target.settings(**CHAINS):
+        compare(BATCH, drafted, sampling_seed=7, **SAMPLINGS[sampling])
+
+
+def test_an_untrained_dspark_head(servers, compare):
+    with servers.drafter.settings(state="paused"), servers.target.settings(**CHAINS):
+        compare(BATCH, lambda counters: total(counters, "source_tokens.head.") > 10)
+
+
+def test_parse_scores_a_draft_and_keeps_its_kv(servers):
+    target, _, plain, backend = servers
+    if backend == "triton":
+        pytest.skip("PARSE needs FlashInfer")
+    prompt = prompts_for(2, seed=99)[1]
+
+    def ask(**fields):
+        answer = target.generate(prompt, TOKENS, ignore_eos=True, custom_params=fields)
+        return answer["meta_info"]["spectre_parse"]["outcome"] in ("audit", "whole") and answer
+
+    audited = eventually(lambda: ask(spectre_parse="audit"), 30)
+    audit, start = audited["meta_info"]["spectre_parse"], prompt + audited["output_ids"][:1]
+    [(logprobs, _)] = score(plain, [start], [{"output_ids": audit["draft"]}])
+    segments = logprobs.tensor_split(audit["boundaries"])[:-1]
+    worst = torch.stack([segment.mean() for segment in segments]).cummin(0).values
+    actual = torch.tensor(audit["scores"]["likelihood"]).log()
+    torch.testing.assert_close(actual, worst, atol=ROUNDING / 4, rtol=0)
+
+    target.flush()
+    kept = eventually(lambda: ask(spectre_parse=True, spectre_parse_threshold=0), 30)
+    text = prompt + kept["output_ids"]
+    after = target.generate(text, 8, {"return_logprob": True}, ignore_eos=True)
+    assert after["meta_info"]["cached_tokens"] == len(text) - 1
+    [(expected, _)] = score(plain, [text], [after])
+    torch.testing.assert_close(logprobs_of(after), expected, atol=ROUNDING, rtol=0)
+
+
+def test_no_error_was_survived_and_no_kv_leaked(servers):
+    for server in (servers.target, servers.drafter):
+        assert not total(server.status()["counters"], "errors")
+        server.assert_nothing_leaked()
