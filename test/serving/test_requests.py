@@ -141,7 +141,7 @@ def test_what_cannot_be_sped_up_decodes_plainly_and_is_counted(
 
 def test_acceptance_figures_are_exact(target):
     before = target.metric("sglang:spec_verify_calls_total")
-    with target.counting() as counters:
+    with target.settings(verify_budget="full", num_steps=3), target.counting() as counters:
         meta = target.generate(STORY, 48, ignore_eos=True)["meta_info"]
     accepted, rejected = counters["draft_tokens.accepted"], counters["draft_tokens.rejected"]
     rounds = sum(n for name, n in counters.items() if name.startswith("rounds."))

@@ -34,7 +34,8 @@ def test_pausing_either_role_stops_the_drafts_and_resuming_brings_them_back(targ
         with target.counting() as counters:
             return target.generate(PROMPT)["text"], counters
 
-    with target.settings(lookup="off"):
+    # Left to choose, a target does not ask a drafter that a busy CPU has made slow.
+    with target.settings(lookup="off", verify_budget="full", num_steps=3):
         for server in (target, drafter):
             with server.settings(state="paused"):
                 eventually(lambda s=server: s.metric("sglang_spec_state", state="paused") == 1)
@@ -51,7 +52,7 @@ def test_shadow_verifies_no_draft_but_tells_the_gain(target):
         target.generate(PROMPT, 60, ignore_eos=True)
     idle = target.status()["estimates"]["speedup"]
     with target.settings(state="shadow"), target.counting() as counters:
-        target.generate(PROMPT, 40, ignore_eos=True)
+        target.generate("one, two, three, " * 8, 40, ignore_eos=True)
     assert counters["fallbacks.shadow"] == counters["rounds.plain"] == 39
     assert target.status()["estimates"]["speedup"] > idle + 0.1
 

@@ -168,3 +168,19 @@ def test_one_stall_hardly_moves_the_step_time_but_a_lasting_slowdown_does():
     assert step_s_after(0.002) == pytest.approx(0.002)
     assert step_s_after(30.0) < 0.004
     assert [step_s_after(0.1) for _ in range(50)][-1] > 0.09
+
+
+def test_a_profile_from_a_busy_launch_does_not_make_the_drafter_look_slow_for_good():
+    drafter, rng = ToyDrafter(), random.Random(0)
+    [target], capacity = connected(drafter, [1]), drafter.sessions.capacity
+    at_launch = capacity.step_s
+    for _ in range(30):
+        target.texts[0] += random_text(rng, 1)
+        target.ask(depth=4, floor=0.0)
+        while work := drafter.plan():
+            seconds = at_launch / 3 * getattr(work.task, "steps", 1)
+            drafter.scheduler.finish(work, drafter.compute(work.task), seconds, drafter.now)
+    drafter.now += 10  # it forgets its latest steps
+    for _ in range(2):
+        drafter.outgoing()
+    assert capacity.step_s < at_launch / 2

@@ -62,7 +62,7 @@ class DraftScheduler:
         self._worth = np.zeros(0)  # of each node
         self.has_work = False
         self._prefill_is_next = True
-        self._first_step_s = cost.time([0], [0])
+        self._least_step_s = cost.time([0], [0])
         self._step_s, self._stepped_at = 0.0, -math.inf
         self._prefill_s, self._priced_at = 0.0, -math.inf  # of a token
         self._overhead_s = 0.0  # of a pass, however many steps it has
@@ -98,17 +98,19 @@ class DraftScheduler:
         capacity.tokens = free + in_trees - TREE_SLOTS * len(reqs)
         # What is not measured any more must not keep a target from asking again.
         current = now - self._stepped_at < MEMORY_S
-        step_s = self._step_s if current else self._first_step_s
+        step_s = self._step_s if current else self._least_step_s
         step_s += current * self._overhead_s / min(USUAL_STEPS, self._device.most_steps)
         if now - self._priced_at > MEMORY_S:
-            chunk = self._chunk(CHUNK_STEPS * self._first_step_s)
+            # The profile may be from a launch during which the machine was busy.
+            self._least_step_s = min(self._least_step_s, self._cost.time([0], [0]))
+            chunk = self._chunk(CHUNK_STEPS * self._least_step_s)
             self._prefill_s, self._priced_at = self._cost.time([0], [chunk - 1]) / chunk, now
         prefill_s = self._prefill_s
         if budget.busy and not budget.allowance:
             step_s = NEVER_S
             self.note_limit("users", now)
         elif budget.busy:
-            step_s = max(1.5 * budget.step_s, self._first_step_s)
+            step_s = max(1.5 * budget.step_s, self._least_step_s)
             prefill_s *= 1 + 1 / budget.allowance
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1
@@ -147,7 +149,7 @@ class DraftScheduler:
             return self._plan_prefill(self._in_turn(rows[reading]), free, take)
         rows = self._in_turn(rows[~reading])
         # Credit that shared steps leave unused buys steps of their own.
-        spare = budget.credit_s >= budget.bank_s > 4 * self._first_step_s
+        spare = budget.credit_s >= budget.bank_s > 4 * self._least_step_s
         if not budget.busy or (alone and (joinable is None or spare)):
             return self._plan_pass(rows, None, free, take, now)
         return None if joinable is None else self._plan_pass(rows, joinable, free, take, now)
@@ -173,7 +175,7 @@ class DraftScheduler:
         """Each text's last token is left for a draft pass, which finds what follows it."""
         reqs, budget, rows = self._reqs, self.budget, rows[: self._device.most_requests]
         longest_s = budget.bank_s / 2 if budget.busy else budget.longest_s
-        step_s = self._first_step_s
+        step_s = self._least_step_s
         chunk = min(free, self._chunk(min(CHUNK_STEPS * step_s, max(longest_s, 1.3 * step_s))))
         ends = np.minimum((reqs.length[rows] - reqs.cached[rows] - 1).cumsum(), chunk)
         counts = np.diff(ends, prepend=0)
@@ -278,7 +280,7 @@ class DraftScheduler:
             reqs.steps[task.rows] += steps
             reqs.grown[task.rows] = True
             if not work.shared:
-                known_s = self._step_s if now - self._stepped_at < MEMORY_S else self._first_step_s
+                known_s = self._step_s if now - self._stepped_at < MEMORY_S else self._least_step_s
                 # One stall must not make us seem too slow to be asked.
                 self._step_s = blend(known_s, min(seconds / steps, 4 * known_s), 0.2)
             self._stepped_at = now
