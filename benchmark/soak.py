@@ -122,16 +122,17 @@ class Users:
 
 
 def recovery_s(targets: list[Served]) -> float:
-    """Until every target may use both drafters, and has accepted a remote draft again."""
+    """Until every target may use both drafters, and has verified a remote draft again."""
 
-    def accepted(status: dict) -> float:
-        return sum(status["counters"][f"source_tokens.{s}.accepted"] for s in ("remote", "both"))
+    def verified(status: dict) -> float:
+        names = ("source_tokens.remote.", "source_tokens.both.")
+        return sum(count for name, count in status["counters"].items() if name.startswith(names))
 
     def is_back(status: dict, before: float) -> bool:
-        return [d["state"] for d in status["drafters"]] == ["up"] * 2 and accepted(status) > before
+        return [d["state"] for d in status["drafters"]] == ["up"] * 2 and verified(status) > before
 
     began = time.monotonic()
-    counts = [accepted(target.status()) for target in targets]
+    counts = [verified(target.status()) for target in targets]
     for target, before in zip(targets, counts, strict=True):
         eventually(lambda t=target, n=before: is_back(t.status(), n))
     return time.monotonic() - began

@@ -194,26 +194,30 @@ def test_a_link_mends_after_a_fault(net, fault):
         assert before in drafter.peers(Disconnected)
 
 
-@only_zmq
-def test_a_stream_that_swallows_messages_is_given_up(net, monkeypatch):
-    monkeypatch.setattr("sglang_spec.transport.over_zmq.dialer.UNANSWERED_S", 0.2)
+# The header of a frame of ZMTP's, and of an unknown kind of HTTP/2's. Neither is complete for long.
+LONG_FRAMES = {
+    "zmq": b"\x02" + (2**22).to_bytes(8),
+    "grpc": (2**14).to_bytes(3) + b"\x77" + bytes(5),
+}
+
+
+@pytest.mark.parametrize("toward", ["drafter", "target"])
+def test_a_stream_that_swallows_messages_is_given_up(net, monkeypatch, toward):
+    monkeypatch.setattr("sglang_spec.transport.limits.UNANSWERED_S", 0.2)
     drafter = net.drafter()
     with Relay(drafter.address.port) as relay:
         target = net.target(dataclasses.replace(drafter.address, port=relay.port))
         before, _ = net.greet(drafter, target)
-        relay.inject("drafter", b"\x02" + (2**22).to_bytes(8))  # announces a frame of 4 MiB
+        relay.inject(toward, LONG_FRAMES[drafter.address.scheme])
         assert net.greet(drafter, target)[0] != before
 
 
-@only_zmq
-def test_a_target_that_was_away_does_not_blame_the_drafter(net, monkeypatch):
+def test_a_slow_answer_costs_a_session_no_connection(net, monkeypatch):
     drafter, target, to_target, to_drafter = net.pair()
-    target.send(to_drafter, TreeUpdate(1, 0.0, 5.0))
-    drafter.send(to_target, Trees(1, 0.0, 0.0, 0.0, 0.0, 1, 1))
-    assert target.transport.wakers()[1].poll(20_000)
     with monkeypatch.context() as patch:
-        patch.setattr("sglang_spec.transport.over_zmq.dialer.UNANSWERED_S", 0.0)
-        target.send(to_drafter, TreeUpdate(1, 1.0, 5.0))
+        patch.setattr("sglang_spec.transport.limits.UNANSWERED_S", 0.0)
+        for sent_at in (0.0, 1.0):
+            target.send(to_drafter, TreeUpdate(1, sent_at, 5.0))
     assert net.greet(drafter, target)[0] == to_target
 
 

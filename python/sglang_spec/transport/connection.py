@@ -17,6 +17,7 @@ class Connection(abc.ABC):
         self.peer = peer
         self.codec = codec
         self.allowance = Allowance()
+        self.unanswered_since: float | None = None
 
     @abc.abstractmethod
     def send(self, data: bytes) -> None:

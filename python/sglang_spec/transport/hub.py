@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import zmq
 
-from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES
+from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES, Hello
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Disconnected, Event, Fault, Found, Gone, Peer, Received
 from sglang_spec.transport.codec import MalformedError
@@ -39,6 +39,7 @@ class Hub(Generic[In, Out]):
         self._known: list[Peer] = []
         self._connections: dict[Peer, Connection] = {}
         self._allowances: dict[str, limits.Allowance] = {}  # by identity, to outlive connections
+        self._patience_s: dict[Peer, float] = {}  # of those that redialling has not yet helped
         self._sources: collections.deque[Source] = collections.deque()
         self._poller = self._make_poller()
         self._closed = False
@@ -46,6 +47,8 @@ class Hub(Generic[In, Out]):
 
     def send(self, peer: Peer, message: Out) -> None:
         if (connection := self._connections.get(peer)) is None:
+            return
+        if self._dials and self._gives_up(connection, message):
             return
         try:
             data = connection.codec.encode(message)
@@ -60,6 +63,23 @@ class Hub(Generic[In, Out]):
             logger.warning("Dropped a message of %d bytes for %s.", len(data), peer.address)
         else:
             connection.send(data)
+
+    def _gives_up(self, connection: Connection, message: Out) -> bool:
+        """A stream that has lost its framing can swallow messages without any error.
+
+        A target that sends a greeting has no session left that a new connection would cost it.
+        """
+        now, patience_s = (
+            time.monotonic(),
+            self._patience_s.get(connection.peer, limits.UNANSWERED_S),
+        )
+        connection.unanswered_since = connection.unanswered_since or now
+        if not isinstance(message, Hello) or now - connection.unanswered_since < patience_s:
+            return False
+        self._patience_s[connection.peer] = min(2 * patience_s, limits.LONGEST_UNANSWERED_S)
+        connection.cut()
+        self._state.detach(connection)
+        return True
 
     def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
         events: list[Event[In]] = []
@@ -122,6 +142,7 @@ class Hub(Generic[In, Out]):
         ]
         events += [Gone(peer) for peer in self._known if peer not in known]
         self._known, self._connections = snapshot.known, connections
+        self._patience_s = {p: s for p, s in self._patience_s.items() if p in known}
 
         sources = [part for part in snapshot.parts if isinstance(part, Source)]
         for source in set(self._sources).difference(sources):
@@ -143,6 +164,8 @@ class Hub(Generic[In, Out]):
             connection, data = item
             now = time.monotonic()
             if connection is not None and self._is_live(connection, events):
+                connection.unanswered_since = None
+                self._patience_s.pop(connection.peer, None)
                 if self._allowance(connection).admit(now):
                     events.append(self._decode(connection, data))
                 elif connection.peer not in over_rate:

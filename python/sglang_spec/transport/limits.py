@@ -19,6 +19,8 @@ RECEIVE_S = 0.02  # after this long, `receive` starts on no further message
 
 HANDSHAKE_S = 5.0
 UNACKNOWLEDGED_S = 5.0  # a connection whose host has stopped answering is given up
+# A greeting with no answer makes a target dial again: soon, and then after twice as long each time.
+UNANSWERED_S, LONGEST_UNANSWERED_S = 2.0, 30.0
 TICK_S = 0.25  # how often background threads look around
 
 

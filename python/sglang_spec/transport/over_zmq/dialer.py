@@ -26,9 +26,6 @@ from sglang_spec.transport.probe import probe
 from sglang_spec.transport.state import ConnectionState
 
 CONNECT_S = 1.0  # short, because the kernel's own retries soon fall seconds apart
-# A stream that has lost its framing can swallow messages without any error. This is longer than
-# a drafter's longest forward pass.
-UNANSWERED_S = 30.0
 
 _EVENTS = (
     zmq.EVENT_CONNECTED
@@ -55,17 +52,11 @@ class _DealerConnection(Connection, Source):
         super().__init__(peer, codec.TARGET)
         self.socket = socket
         self.tcp = tcp
-        self._unanswered_since: float | None = None
         self.is_cut = False
         self._monitor = monitor
         self._released_once = threading.Lock()
 
     def send(self, data: bytes) -> None:
-        now = time.monotonic()
-        self._unanswered_since = self._unanswered_since or now
-        # An answer may be waiting, if it is our own scheduler that has been away.
-        if now - self._unanswered_since > UNANSWERED_S and not self.socket.poll(0):
-            self.cut()
         with contextlib.suppress(zmq.Again):
             self.socket.send(data, zmq.NOBLOCK)
 
@@ -77,7 +68,6 @@ class _DealerConnection(Connection, Source):
         # A message is one frame. The empty bytes of a longer one get its sender cut off.
         data = b"" if frame.more else frame.bytes
         self.tcp.count(data)
-        self._unanswered_since = None
         return self, data
 
     def cut(self) -> None:
@@ -190,7 +180,7 @@ def _challenge(
     challenge = secrets.token_bytes(curve.CHALLENGE_BYTES)
     with contextlib.suppress(zmq.Again):
         socket.send(challenge, zmq.NOBLOCK)
-    deadline = time.monotonic() + UNANSWERED_S
+    deadline = time.monotonic() + limits.LONGEST_UNANSWERED_S
     while not socket.poll(int(limits.TICK_S * 1e3)):
         _await_event(monitor, 0)
         if stopping.is_set() or time.monotonic() > deadline or tcp.is_overfull():
