@@ -9,7 +9,7 @@ from support import tiny_models
 
 VOCABULARY = 4096
 # A mask's fault must show above bf16's rounding, so attention is sharp and counts for much.
-_GAINS = {"q_norm": 2.0, "o_proj": 3.0}
+_GAINS = {"q_norm": 2.0, "o_proj": 6.0}
 _DRAFTER_NOISE = 0.3  # of its output head, so that the right token is often its second choice
 
 

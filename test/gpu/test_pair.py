@@ -12,15 +12,17 @@ import pytest
 import torch
 from families.answers import CHAINS, TREES
 from families.servers import drafter_of, target_flags
-from gpu import random_pair
+from gpu import cheap_rows, random_pair
 
 from sglang_spec.cli.servers import HOST, free_port
+from sglang_spec.config.parse import Judging
 from sglang_spec.verify.device import is_asynchronous
+from sglang_spec.verify.judging import Suffix
 from support import tiny_models
 from support.served import Served, eventually
 
-ROUNDING = 0.5  # of a logprob. The logits are about 16, where bf16 has steps of an eighth.
-LEAST_AGREEMENT = 0.85  # the share of tokens that are the same, while all before them were
+ROUNDING = 0.5  # of a logprob. Two bf16 implementations of these models differ by up to 0.2.
+LEAST_AGREEMENT = 0.9  # the share of tokens that are the same, while all before them were
 BATCH, TOKENS = 16, 32  # the largest graph is for this batch
 SAMPLINGS = {
     "temperature": {"temperature": 1.5},
@@ -50,10 +52,10 @@ def servers(request, tmp_path_factory):
     model, draft_model = random_pair.models(folder)
     ours = ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
     ours += ["--spectre-parse", "off" if backend == "triton" else "request"]
+    ours += ["--spectre-parse-gap", "8"]
     drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags)
-    target = Served(
-        model, [*target_flags(drafter, folder), *flags, *ours], log=folder / "target.log"
-    )
+    ours += [*target_flags(drafter, folder), *flags]
+    target = Served(model, ours, log=folder / "target.log", env=cheap_rows.environment(folder))
     plain = Served(model, [*flags, "--spectre-invariant-sampling"], log=folder / "plain.log")
     with contextlib.ExitStack() as stack:
         for server in [stack.enter_context(server) for server in (target, drafter, plain)]:
@@ -111,12 +113,12 @@ def compare(servers, record_property):
         return counters, same, torch.cat(errors)
 
     def run(count, exercised, **params):
-        same, errors = [], []
+        same, errors, telling = [], [], 0
         # A short answer can end before a drafter has compiled its kernels, or earned any trust.
-        for attempt in range(20):
+        for attempt in range(30):
             counters, lengths, differences = once(prompts_for(count, attempt), params)
             same, errors = same + lengths, [*errors, differences]
-            if exercised(counters) and len(same) >= BATCH:
+            if (telling := telling + count * bool(exercised(counters))) >= BATCH:
                 break
         error = torch.cat(errors).abs().max().item()
         agreement = sum(same) / sum(min(n + 1, TOKENS) for n in same)
@@ -125,7 +127,7 @@ def compare(servers, record_property):
         record_property("logprob_error", round(error, 3))
         assert error <= ROUNDING
         assert agreement >= LEAST_AGREEMENT
-        assert exercised(counters), counters
+        assert telling >= BATCH, counters
 
     return run
 
@@ -139,9 +141,9 @@ def drafted(counters):
 
 
 def branched(counters):
-    """More first tokens were verified than there were drafts."""
+    """A draft had two first tokens, on average."""
     drafts = total(counters, "request_rounds.") - total(counters, "fallbacks.")
-    return drafted(counters) and total(counters, "position_tokens.1.") > drafts
+    return drafted(counters) and total(counters, "position_tokens.1.") >= 2 * drafts
 
 
 def test_steps_with_no_drafts(servers, compare):
@@ -173,31 +175,44 @@ def test_an_untrained_dspark_head(servers, compare):
         compare(BATCH, lambda counters: total(counters, "source_tokens.head.") > 10)
 
 
-def test_parse_scores_a_draft_and_keeps_its_kv(servers):
-    target, _, plain, backend = servers
-    if backend == "triton":
+@pytest.fixture
+def parsed(servers):
+    """The first answer for which a draft came in time to be judged."""
+    if servers.backend == "triton":
         pytest.skip("PARSE needs FlashInfer")
-    prompt = prompts_for(2, seed=99)[1]
 
-    def ask(**fields):
-        answer = target.generate(prompt, TOKENS, ignore_eos=True, custom_params=fields)
+    def ask(prompt, fields):
+        answer = servers.target.generate(prompt, TOKENS, ignore_eos=True, custom_params=fields)
         return answer["meta_info"]["spectre_parse"]["outcome"] in ("audit", "whole") and answer
 
-    audited = eventually(lambda: ask(spectre_parse="audit"), 30)
-    audit, start = audited["meta_info"]["spectre_parse"], prompt + audited["output_ids"][:1]
-    [(logprobs, _)] = score(plain, [start], [{"output_ids": audit["draft"]}])
-    segments = logprobs.tensor_split(audit["boundaries"])[:-1]
-    worst = torch.stack([segment.mean() for segment in segments]).cummin(0).values
-    actual = torch.tensor(audit["scores"]["likelihood"]).log()
-    torch.testing.assert_close(actual, worst, atol=ROUNDING / 4, rtol=0)
+    return lambda prompt, **fields: eventually(lambda: ask(prompt, fields), 30)
 
-    target.flush()
-    kept = eventually(lambda: ask(spectre_parse=True, spectre_parse_threshold=0), 30)
-    text = prompt + kept["output_ids"]
-    after = target.generate(text, 8, {"return_logprob": True}, ignore_eos=True)
-    assert after["meta_info"]["cached_tokens"] == len(text) - 1
-    [(expected, _)] = score(plain, [text], [after])
-    torch.testing.assert_close(logprobs_of(after), expected, atol=ROUNDING, rtol=0)
+
+def test_parse_scores_each_prefix_as_a_plain_call_would(servers, parsed):
+    suffix = Suffix.of(random_pair.tokenizer(random_pair.VOCABULARY), Judging())
+    asking = {"return_logprob": True, "token_ids_logprob": list(suffix.verdicts)}
+    for prompt in prompts_for(6, seed=98):
+        answer = parsed(prompt, spectre_parse="audit")
+        audit, start = answer["meta_info"]["spectre_parse"], prompt + answer["output_ids"][:1]
+        scores = {name: torch.tensor(x, dtype=torch.float64) for name, x in audit["scores"].items()}
+        [(logprobs, _)] = score(servers.plain, [start], [{"output_ids": audit["draft"]}])
+        segments = logprobs.double().tensor_split(audit["boundaries"])[:-1]
+        worst = torch.stack([segment.mean() for segment in segments]).cummin(0).values
+        torch.testing.assert_close(scores["likelihood"].log(), worst, atol=ROUNDING / 2, rtol=0)
+        for length, margin in zip(audit["boundaries"], scores["verdict"].logit(), strict=True):
+            text = [*start, *audit["draft"][:length], *suffix.tokens]
+            meta = servers.plain.generate(text, 1, asking)["meta_info"]
+            right, wrong = (entry[0] for entry in meta["output_token_ids_logprobs"][0])
+            assert margin.item() == pytest.approx(right - wrong, abs=ROUNDING)
+
+
+def test_parse_keeps_the_kv_of_a_draft_that_passes(servers, parsed):
+    for prompt in prompts_for(6, seed=99):
+        text = prompt + parsed(prompt, spectre_parse=True, spectre_parse_threshold=0)["output_ids"]
+        after = servers.target.generate(text, 8, {"return_logprob": True}, ignore_eos=True)
+        assert after["meta_info"]["cached_tokens"] == len(text) - 1
+        [(expected, _)] = score(servers.plain, [text], [after])
+        torch.testing.assert_close(logprobs_of(after), expected, atol=ROUNDING, rtol=0)
 
 
 def test_no_error_was_survived_and_no_kv_leaked(servers):
