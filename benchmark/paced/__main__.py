@@ -26,6 +26,7 @@ from sglang_spec.cli.terminal import say
 from sglang_spec.config.declare import number
 
 from . import targets, tenants, throughput
+from .backends import BACKENDS
 from .device import DRAFTER, TARGET, Device
 from .rig import Rig
 
@@ -66,6 +67,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--draft-context", length, 1000, "The same for the drafter.")
     add("--scale", positive, 1, "Slows both devices, so that the host counts for less.")
     add("--device", checked(_target_device), "{}", "JSON that changes the target's costs.")
+    add("--backend", _one_of(*BACKENDS), "unpadded", f"The target's: {', '.join(BACKENDS)}.")
     add("--target-flags", checked(shlex.split), "", "More flags for the target.")
     add("--drafter-flags", checked(shlex.split), "", "More flags for the drafter.")
     add = adder("throughput")
@@ -109,7 +111,9 @@ def main() -> None:
     if args.plot:
         plots.check(args.plot)
     args.out.mkdir(parents=True, exist_ok=True)
-    large = msgspec.structs.replace(args.device, context=args.context, scale=args.scale)
+    large = msgspec.structs.replace(
+        args.device, context=args.context, scale=args.scale, backend=args.backend
+    )
     small = msgspec.structs.replace(DRAFTER, context=args.draft_context, scale=args.scale)
     folder, own = tempfile.mkdtemp(prefix="paced-"), cores.choose()
     say(f"The servers' logs are in {folder}", stderr=True)

@@ -6,7 +6,7 @@ from sglang_spec.policy.cost import FORMAT_VERSION, Profile
 
 
 class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A roofline. It leaves out CUDA graphs' padding, kernel launches and a real vocabulary."""
+    """A roofline. It leaves out kernel launches and a real vocabulary."""
 
     fixed_s: float
     read_s: float  # of the weights
@@ -14,6 +14,7 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     key_s: float  # a sequence's keys are read once, however many rows it has
     context: int = 1000  # tokens that each sequence is charged for, beyond those that it has
     scale: float = 1.0
+    backend: str = "unpadded"  # one of `BACKENDS`
 
     def step_s(self, rows: int, sequences: int, keys: int) -> float:
         keys += sequences * self.context

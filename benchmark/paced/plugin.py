@@ -8,6 +8,7 @@ import msgspec
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from .backends import BACKENDS
 from .language import Language
 from .model import MODEL_VARIABLE, Model
 from .pending import Pending
@@ -19,7 +20,7 @@ class ScriptedForward:
     def __init__(self, model: Model) -> None:
         language, self._device = Language(model.seed), model.device
         self._logits = language.drafter_logits if model.is_small else language.target_logits
-        self._free_at = 0.0
+        self.backend, self._free_at = BACKENDS[model.device.backend], 0.0
 
     def forward(
         self,
@@ -38,9 +39,11 @@ class ScriptedForward:
         # A device reads its own results without the host's waiting for them.
         with torch._C.DisableTorchFunctionSubclass():
             tokens, places, lengths = input_ids.numpy(), positions.numpy(), batch.seq_lens.numpy()
-            step_s = self._device.step_s(len(tokens), len(lengths), int(lengths.sum()))
+            is_prefill = mode.is_extend() and not mode.is_target_verify()
+            rows = len(tokens) if is_prefill else self.backend.rows(len(tokens), len(lengths))
+            step_s = self._device.step_s(rows, len(lengths), int(lengths.sum()))
             self._free_at = max(time.perf_counter(), self._free_at) + step_s
-            if mode.is_extend() and not mode.is_target_verify():
+            if is_prefill:
                 ends = batch.extend_seq_lens.numpy().cumsum()
                 tokens, places = tokens[ends - 1], places[ends - 1]
         logits = torch.from_numpy(self._logits(tokens, places)).as_subclass(Pending)
@@ -53,3 +56,6 @@ def load() -> None:
     model = ScriptedForward(msgspec.json.decode(os.environ[MODEL_VARIABLE], type=Model))
     path = "sglang.srt.models.llama.LlamaForCausalLM.forward"
     HookRegistry.register(path, model.forward, HookType.AROUND)
+    if model.backend.has_graphs:
+        path = "sglang_spec.srt.target.runner.abilities_of"
+        HookRegistry.register(path, model.backend.restrict, HookType.AROUND)
