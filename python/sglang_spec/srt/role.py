@@ -15,6 +15,7 @@ from sglang_spec.srt import memory
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
+NAP_S = 0.01
 # SGLang's control message holds only numbers, so our settings travel as JSON in a key.
 SETTINGS_PREFIX = "spectre:"
 
@@ -26,7 +27,7 @@ class Role(Protocol):
         """Runs once in each pass of the scheduler's loop, before it picks a batch."""
 
     def wakers(self) -> list[Any] | None:
-        """What to watch while the scheduler sleeps. None if it must not sleep."""
+        """What to watch while the scheduler sleeps. [] asks for a nap, and None for no sleep."""
 
     def status(self) -> dict[str, Any]: ...
 
@@ -40,9 +41,8 @@ class Sleeper:
 
     def maybe_sleep(self) -> None:
         if (wakers := self._role.wakers()) is not None:
-            zmq.zmq_poll(
-                [(s, zmq.POLLIN) for s in (*self._sockets, *wakers)], int(HEARTBEAT_S * 1000)
-            )
+            watched = [(socket, zmq.POLLIN) for socket in (*self._sockets, *wakers)]
+            zmq.zmq_poll(watched, int(1000 * (HEARTBEAT_S if wakers else NAP_S)))
 
 
 def start(original: Original, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:

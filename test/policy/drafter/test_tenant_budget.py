@@ -70,11 +70,14 @@ def test_with_no_slowdown_allowed_not_even_old_credit_buys_drafts():
     assert loop.run(100, 0.001) == 0
 
 
-def test_a_server_drafts_freely_as_soon_as_its_users_have_left():
+def test_a_server_drafts_freely_once_its_users_have_left_and_not_come_straight_back():
     loop = Loop(tenant_slowdown=0)
     loop.run(3000, 0.001)
     assert (loop.budget.busy_share > 0.9, loop.budget.has_credit) == (True, False)
     loop.budget.note_turn(loop.now, False, 4)
+    loop.budget.note_turn(loop.now + 0.01, False, None)
+    assert not loop.budget.has_credit
+    loop.budget.note_turn(loop.now + 0.1, False, None)
     assert loop.budget.has_credit
     loop.budget.note_turn(loop.now + 10, False, None)
     assert loop.budget.busy_share < 0.1

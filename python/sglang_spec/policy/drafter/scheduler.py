@@ -15,7 +15,7 @@ from sglang_spec.protocol.arrays import Array, best_of_each, ragged
 from sglang_spec.protocol.sessions import DraftSessions
 
 MAX_WIDTH = 16
-CATCH_UP = 12  # so few unread tokens are part of drafting, not of a prefill
+CATCH_UP = 16  # so few unread tokens are part of drafting, not of a prefill
 ROW_SHARE = 0.25  # of a step's cost, that second and later rows may add
 USUAL_STEPS = 4  # of a pass that has no deadline, and the fewest in a round that are much use
 SHARED_LAG = 2  # of the tenants' steps, from a shared pass's last one until its trees are sent
@@ -121,12 +121,15 @@ class DraftScheduler:
         recent = [cause for cause, at in self._limited_at.items() if now - at < MEMORY_S]
         capacity.limit = max(recent, key=self._limited_at.__getitem__, default="")
 
+    def may_work(self, now: float) -> bool:
+        if self.has_work and not self.budget.has_credit and self.budget.credit_s <= 0:
+            self.note_limit("users", now)
+        return self.has_work and self.budget.has_credit
+
     def plan(self, free: int, take: TakeSlots, joinable: Array | None, now: float) -> Work | None:
         """`joinable` has the contexts of the tenants' step, if draft rows can join that."""
         reqs, budget = self._reqs, self.budget
-        if not budget.has_credit:
-            if budget.credit_s <= 0:
-                self.note_limit("users", now)
+        if not self.may_work(now):
             return None
         if not budget.busy:
             # The target will soon have more to say, and should not find a step under way.
@@ -245,7 +248,9 @@ class DraftScheduler:
         most = min(self._device.most_steps, MAX_STEPS, int((reqs.depth[rows] + ahead).max()))
         # A target that is waiting sets the time. Once that has passed, it takes what comes.
         left_s = float((reqs.due_at[rows if ahead.all() else rows[~ahead]] - now).mean())
-        if shared:  # its fixed costs are most of what the tenants lose, so it had better be long
+        if shared and budget.is_short:  # its fixed costs are much of what the tenants lose
+            return most
+        if shared:
             fitting = min(most, left_s / max(step_s, budget.step_s) - SHARED_LAG)
             return min(most, max(USUAL_STEPS, int(fitting)))
         if len(self._sessions.sessions) > 1:  # others' messages must not lie for long

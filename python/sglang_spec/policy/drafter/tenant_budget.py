@@ -11,10 +11,11 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.stats import blend
 
 MARGIN = 0.7  # of the allowance: some costs, such as evicted CPU caches, outlast the measuring
-BANK_S, BANK_STEPS = 0.1, 8  # credit is saved up over so much of the tenants' time
+BANK_S, BANK_STEPS = 0.3, 8  # credit is saved up over so much of the tenants' time
 SHORT_SHARE = 0.7  # of a full bank
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with tenants for this much of the last minute, the next may come any time
+RETURN_S = 0.05  # a client that asks again at once is back within this, and must find no pass
 _BASELINE_PERIOD = 32  # turns, after which drafting pauses to show what a step costs without it
 
 
@@ -32,7 +33,7 @@ class TenantBudget:
         self.tenant_s = self.taken_s = 0.0  # running totals
         self.step_s = 0.0  # of the tenants, without drafting
         self.credit_s = 0.0
-        self._first_token_s = 0.0
+        self._first_token_s, self._idle_s = 0.0, math.inf
         self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
         self._size: int | None = None
         self._turn_at: float | None = None
@@ -50,7 +51,7 @@ class TenantBudget:
     @property
     def has_credit(self) -> bool:
         if not self.busy:
-            return self.credit_s >= 0
+            return self.credit_s >= 0 and self._idle_s >= RETURN_S
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
         return self.credit_s > 0 and self._since_baseline < period
 
@@ -101,6 +102,7 @@ class TenantBudget:
             self._recent_work_s = 0.0
         if decoded is not None or not busy:
             self._streak = 0
+        self._idle_s = 0.0 if self.busy else self._idle_s + turn_s
         self.busy, self._worked_s = busy, 0.0
 
     def _spend(self, seconds: float) -> None:

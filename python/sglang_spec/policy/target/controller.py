@@ -23,6 +23,7 @@ from sglang_spec.protocol.arrays import Array
 
 # Trees should be back when this much of a step has passed, so that they are read before it ends.
 DUE_SHARE = 0.85
+LAUNCH_SHARE = 0.25  # of a step, that is left for launching a plain one behind it
 _BENEFIT_WEIGHT = 0.2
 
 
@@ -78,7 +79,9 @@ class Controller:
         insists = round_.share is not None or options.mode == "ordinary" or options.dspark_path
         cost = -np.inf if insists else round_.rate * self._round_stats.gap_s
         while max(self._benefits.values()) > cost and ((requests.depth > 0) & ~requests.done).any():
-            if (left_s := listen_until - network.now()) <= 0:
+            is_plain = self._benefits[requests.messages != self._messages_seen] <= cost
+            lead_s = is_plain * LAUNCH_SHARE * round_.plain_s
+            if (left_s := listen_until - lead_s - network.now()) <= 0:
                 break
             network.receive(left_s)
         self._has_news = requests.messages != self._messages_seen

@@ -74,6 +74,7 @@ class DraftService:
         self._shared: _SharedPass | None = None
         self._decoded: int | None = None  # the size of the users' last step
         self._joined_s = 0.0
+        self._users: set[Any] = set()  # whose demand `slots.reserved` is
         runner.spectre = self
 
     @property
@@ -106,7 +107,7 @@ class DraftService:
         # Even reading costs the users time, so it too waits for credit, but never for long.
         if is_due or self._budget.has_credit or not users:
             worked |= self._receive(now, is_due)
-        if self._drafts.has_work and (work := self._plan(users, now)):
+        if self._drafts.may_work(now) and (work := self._plan(users, now)):
             worked = True
             if work.shared and isinstance(work.task, DraftPass):
                 self._shared = _SharedPass(work, work.task)
@@ -132,10 +133,13 @@ class DraftService:
         if changed:
             for session in sessions.sessions.values():
                 session.owed_reply = True
-        if slots.held:
-            slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
-            if slots.unreserved() < 0 or not len(self._reqs):
-                slots.give_back()
+        if not slots.held:
+            return changed
+        # The demand of the same users only falls, so it need not be added up in every step.
+        if users != self._users or slots.unreserved() < 0:
+            self._users, slots.reserved = users, tenants.kv_demand(users, self._scheduler.page_size)
+        if slots.unreserved() < 0 or not len(self._reqs):
+            slots.give_back()
         while len(self._reqs) and slots.held and (slots.unreserved() < 0 or not slots.available()):
             if self._shared and slots.unreserved() >= 0:
                 break  # the pass will free some
@@ -299,6 +303,8 @@ class DraftService:
         )
 
     def wakers(self) -> list[Any] | None:
+        if self._drafts.has_work and not self._budget.has_credit:
+            return []
         return None if self._drafts.has_work or self._shared else self._network.wakers()
 
     def status(self) -> dict[str, Any]:
