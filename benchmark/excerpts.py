@@ -16,10 +16,10 @@ import numpy as np
 import requests
 
 from sglang_spec.cli import models, prompts
-from sglang_spec.cli.bench.sample import Sampling, sample
+from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.policy.target import compression
 from sglang_spec.policy.target.lookup import Lookup
-from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT
 
 SIZE, PASSAGE, ANSWER, STRIDE = compression.MIN_EXCERPT, 32, 48, 16
@@ -65,7 +65,7 @@ def generate(url: str, ids: list[int], tokens: int, **fields: Any) -> Any:
 def looked_up(prompt: list[int], answer: list[int]) -> list[int | None]:
     """What the lookup proposes for each place of the answer."""
     table, one = RequestTable(1, MAX_COUNT), np.ones(1, np.int64)
-    rows = np.array([table.admit(Request(np.array(prompt), len(prompt), MAX_COUNT))])
+    rows = np.array([table.admit(TargetReq(np.array(prompt), len(prompt), MAX_COUNT))])
     lookup, proposals = Lookup(table), []
     for token in answer:
         lookup.index(rows)
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--num-prompts", type=int, default=8)
     args = parser.parse_args()
     encode = models.Tokenizer(models.DEFAULT_DRAFT_MODEL).encode
-    long = Sampling(min_prompt_tokens=2 * SIZE, max_prompt_tokens=1400)
+    long = SampleSettings(min_prompt_tokens=2 * SIZE, max_prompt_tokens=1400)
     chosen = sample(prompts.read_prompts(args.prompts), args.num_prompts, encode, long)
     totals, tokens = {name: collections.Counter[str]() for name in WAYS}, 0
     for request in chosen:

@@ -19,7 +19,7 @@ from sglang_spec.cli.bench import metrics, tenants
 from sglang_spec.cli.client import Client
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol import vocabulary
 
 TARGETS, REQUESTS, ROUND_S, ANSWER = 16, 20, 1.0, 40
@@ -46,7 +46,7 @@ class ScriptedTarget:
 
     def _admit(self) -> int:
         prompt = np.array([self._word() for _ in range(24)])
-        return self._requests.admit(Request(prompt, len(prompt), len(prompt) + ANSWER))
+        return self._requests.admit(TargetReq(prompt, len(prompt), len(prompt) + ANSWER))
 
     def round(self) -> None:
         rows = self._rows

@@ -22,7 +22,7 @@ from huggingface_hub import hf_hub_download
 
 from sglang_spec.cli import cores, launch, models, prompts
 from sglang_spec.cli.bench import metrics
-from sglang_spec.cli.bench.sample import Sampling, sample
+from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.cli.bench.summary import Spread
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.terminal import say, show_table
@@ -165,7 +165,7 @@ def main() -> None:
     pool, encode = prompts.read_prompts(args.prompts), models.Tokenizer(setup.model).encode
 
     def draw(seed: int, count: int, tokens: int, longest: int | None) -> list[Request]:
-        return sample(pool, count, encode, Sampling(seed, tokens, max_prompt_tokens=longest))
+        return sample(pool, count, encode, SampleSettings(seed, tokens, max_prompt_tokens=longest))
 
     settings = [*llama_cpp_settings(setup, args.llama_cpp, args.out), *sglang_settings(setup)]
     settings += hugging_face_settings(setup)

@@ -12,7 +12,7 @@ from sglang_spec.cli.bench import table
 from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
-from sglang_spec.cli.bench.sample import Sampling, sample
+from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import Load
 from sglang_spec.cli.servers import HOST, Server, free_port
@@ -48,7 +48,7 @@ class Rig:
     def requests(self, count: int, tokens: int, **sampling: Any) -> list[Request]:
         """From each task in turn."""
         return sample(
-            self.pool, count, self.tokenizer.encode, Sampling(self.seed, tokens, **sampling)
+            self.pool, count, self.tokenizer.encode, SampleSettings(self.seed, tokens, **sampling)
         )
 
     def baseline(self) -> Arm:

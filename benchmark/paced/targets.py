@@ -18,7 +18,7 @@ from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.controller import Controller
 from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.policy.target.round import Outcome, Plan
 from sglang_spec.protocol import vocabulary
 from sglang_spec.protocol.arrays import Array
@@ -58,7 +58,7 @@ class ScriptedTarget:
 
     def _admit(self, tokens: int) -> int:
         (prompt,) = self._rig.prompts(1)
-        return self._requests.admit(Request(np.array(prompt), PROMPT, PROMPT + tokens))
+        return self._requests.admit(TargetReq(np.array(prompt), PROMPT, PROMPT + tokens))
 
     def round(self) -> None:
         controller, requests, rows = self._controller, self._requests, self._rows.copy()

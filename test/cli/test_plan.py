@@ -28,7 +28,7 @@ from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.live import settings_of
 from sglang_spec.policy.drafter.passes import DraftPass
 from sglang_spec.policy.target.lookup import Lookup
-from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
 
 RELEASED = Path(__file__).with_name("data") / "plan-v1.json"
 KNOWN = ("--hit-rate", 0.75, "--draft-step-ms", 15)
@@ -112,7 +112,7 @@ def test_the_made_up_text_has_the_hit_rate_and_the_lookup_share():
     script, hits, looked_up = Script(Language(0.7, 0.3), 200, 2000, random.Random(0)), 0, 0
     table = RequestTable(1, VOCAB_SIZE)
     rows, one = (
-        np.array([table.admit(Request(np.array(script.text[:200]), 200, 2200))]),
+        np.array([table.admit(TargetReq(np.array(script.text[:200]), 200, 2200))]),
         np.ones(1, int),
     )
     lookup = Lookup(table)

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from sglang_spec.cli.bench.sample import Sampling, sample
+from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.prompts import Prompt, read_prompts
 
@@ -94,7 +94,7 @@ def draw(count, **sampling):
         for n in range(1, size + 1)
     ]
     encode = lambda messages: list(messages[0]["content"].encode())  # noqa: E731
-    return sample(prompts + prompts[-1:], count, encode, Sampling(**sampling))
+    return sample(prompts + prompts[-1:], count, encode, SampleSettings(**sampling))
 
 
 def test_a_sample_is_seeded_stratified_and_the_head_of_any_larger_one():

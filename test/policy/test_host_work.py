@@ -20,7 +20,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.controller import Controller
 from sglang_spec.policy.target.dispatch import Dispatcher
 from sglang_spec.policy.target.pool import Pool
-from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
 from sglang_spec.policy.target.round import Outcome
 from sglang_spec.protocol.messages import MAX_COUNT, VERSIONS, Hello
 from sglang_spec.transport import codec
@@ -116,7 +116,7 @@ class Pair:
         )
         self._texts = [random_text(rng, 30) for _ in range(batch)]
         self._rows = np.array(
-            [table.admit(Request(np.array(t), 30, MAX_COUNT)) for t in self._texts]
+            [table.admit(TargetReq(np.array(t), 30, MAX_COUNT)) for t in self._texts]
         )
         self._plan, self._ends_at = None, 0.0
         self._outcome = Outcome(np.zeros((batch, 1), int), np.zeros(batch, int), 0.0, 0.0)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, Step, library
-from sglang_spec.cpu.tape import Recorder
+from sglang_spec.cpu.tape import TapeRecorder
 
 
 def _rows(tensor: torch.Tensor | None) -> Rows:
@@ -23,14 +23,14 @@ def _matrix(x: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _output(rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:
-    if Recorder.active is not None:
-        return Recorder.active.allocate(rows, width, dtype)
+    if TapeRecorder.active is not None:
+        return TapeRecorder.active.allocate(rows, width, dtype)
     return torch.empty(rows, width, dtype=dtype)
 
 
 def _launch(op: Op, rows: int, step: Step | None = None) -> None:
-    if Recorder.active is not None:
-        Recorder.active.note(op, rows)
+    if TapeRecorder.active is not None:
+        TapeRecorder.active.note(op, rows)
         return
     op.repeat = 1
     step = step or Step()

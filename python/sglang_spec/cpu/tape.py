@@ -24,10 +24,10 @@ class NotRecordable(Exception):
     """The forward pass does something that a tape cannot repeat."""
 
 
-class Recorder(TorchDispatchMode):
+class TapeRecorder(TorchDispatchMode):
     """While it is active, kernels are noted instead of run."""
 
-    active: "Recorder | None" = None
+    active: "TapeRecorder | None" = None
 
     def __init__(self, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -90,12 +90,12 @@ class Tape:
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = torch.zeros(2, CAPACITY, dtype=torch.int64)
             ids, positions = self._inputs[:, :tokens]
-            with Recorder(tokens) as recorder:
-                Recorder.active = recorder
+            with TapeRecorder(tokens) as recorder:
+                TapeRecorder.active = recorder
                 try:
                     output = forward(ids, positions)
                 finally:
-                    Recorder.active = None
+                    TapeRecorder.active = None
         self._memory = recorder.memory
         self._ops = (Op * len(recorder.ops))(*recorder.ops)
         self._output = _each(output, lambda part: self._whole_buffer(part, tokens))

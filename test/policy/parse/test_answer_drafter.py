@@ -9,7 +9,7 @@ from policy.simulated import PLAIN_S, scenario
 from sglang_spec.cli.plan.language import Script
 from sglang_spec.cli.plan.target import Target
 from sglang_spec.policy.parse.answer_drafter import PATIENCE_STEPS, AnswerDrafter
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 
 PROMPT, LENGTH = 40, 100
 
@@ -26,7 +26,7 @@ def write(target, longest=1000, meanwhile=lambda author: None, model=None):
     """The `AnswerDrafter` when it is done, and the time that it took."""
     network, began = target.network, target.network.now()
     target.scripts.append(script := Script(target.scenario.language, PROMPT, 200, random.Random(0)))
-    request = Request(np.array(script.text[:PROMPT]), PROMPT, len(script.text))
+    request = TargetReq(np.array(script.text[:PROMPT]), PROMPT, len(script.text))
     author = AnswerDrafter(request, target.controller.dispatcher, longest, model)
     author.prepare(began)
     while not (author.is_complete or author.failure):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sglang_spec.config.parse import Terms
-from sglang_spec.policy.parse.prefixes import Boundary, Trial, boundaries
+from sglang_spec.policy.parse.prefixes import Boundary, PrefixTrial, boundaries
 
 SUFFIX = 5
 
@@ -47,7 +47,7 @@ def test_scores_do_not_depend_on_the_pieces_which_keep_to_their_bound(seed):
     spellings = rng.choices([" a", "\n"], [5, 1], k=size)
     cuts = boundaries(spellings, 8, ends_turn=rng.random() < 0.5)
     logprobs = [-rng.random() for _ in range(size + 1)]
-    trial = Trial(list(range(size + 1)), cuts, Terms("verdict", 0, audit=True), SUFFIX)
+    trial = PrefixTrial(list(range(size + 1)), cuts, Terms("verdict", 0, audit=True), SUFFIX)
     pieces = judge(trial, logprobs.__getitem__, lambda row: row / 1000, most, 1)
     assert all(len(p.chain) + SUFFIX * len(p.asked) <= most for p in pieces)
     assert [token for p in pieces for token in p.chain] == list(range(cuts[-1].row + 1))
@@ -59,7 +59,7 @@ def test_scores_do_not_depend_on_the_pieces_which_keep_to_their_bound(seed):
 
 
 def trial_of(score):
-    return Trial(
+    return PrefixTrial(
         list(range(401)), boundaries(["a"] * 400, 8, ends_turn=False), Terms(score, 0.5), 5
     )
 

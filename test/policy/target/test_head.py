@@ -4,7 +4,7 @@ import numpy as np
 from policy.simulated import profile, scenario, speedup
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.target.head import Timing
+from sglang_spec.policy.target.head import HeadTiming
 from sglang_spec.protocol.forest import Forest
 
 OPTIONS = {"dspark_path": "a head", "lookup": "off"}
@@ -70,7 +70,7 @@ def test_a_head_with_a_high_fixed_cost_is_found_to_pay_for_many_requests():
 
 
 def test_a_stall_at_a_new_batch_size_does_not_make_the_head_look_slow():
-    timing = Timing()
+    timing = HeadTiming()
     timing.note(2, 0.01)
     timing.note(4, 30.0)
     assert 0.01 <= timing.at_most(2) <= 0.02

@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from sglang_spec.policy.target.lookup import Lookup
-from sglang_spec.policy.target.requests import WINDOW, Request, RequestTable
+from sglang_spec.policy.target.requests import WINDOW, RequestTable, TargetReq
 
 
 class Texts:
@@ -12,7 +12,7 @@ class Texts:
         self.lookup, self.rows = Lookup(self.table), np.array(list(map(self.admit, texts)))
 
     def admit(self, text):
-        return self.table.admit(Request(np.array(text, np.int64), len(text), 2**20))
+        return self.table.admit(TargetReq(np.array(text, np.int64), len(text), 2**20))
 
     def propose(self, depth=3):
         """Each text's chain, as tokens with their confidences."""

@@ -4,9 +4,9 @@ import numpy as np
 from policy.simulated import play, scenario
 
 from sglang_spec.cli.plan.target import Target
-from sglang_spec.policy.target.calibration import DRAFTERS, Calibration
+from sglang_spec.policy.target.calibration import DRAFTERS, Calibrator
 from sglang_spec.policy.target.pool import Breaker
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT
 
 
@@ -19,7 +19,7 @@ def pool_of(count):
 
 def place(pool, texts):
     for text in texts:
-        row = pool.requests.admit(Request(np.array(text), len(text), MAX_COUNT))
+        row = pool.requests.admit(TargetReq(np.array(text), len(text), MAX_COUNT))
         if drafter := pool.pick(row):
             drafter.link.open(row, text, None, 0)
     return loads(pool)
@@ -32,7 +32,7 @@ def loads(pool):
 def score(pool, drafter, hits):
     """Its first choices are right so many times in ten."""
     confidences = np.full(10, 0.5)
-    cells = Calibration.cells(DRAFTERS + drafter.link.number, 0, 0, confidences)
+    cells = Calibrator.cells(DRAFTERS + drafter.link.number, 0, 0, confidences)
     for _ in range(30):
         pool.calibration.observe(confidences, cells, confidences > 0, np.arange(10) < hits)
 

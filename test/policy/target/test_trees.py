@@ -11,7 +11,7 @@ from policy.target import oracle
 
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.policy.target import calibration, trees
-from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.lookup import Chains
 from sglang_spec.protocol.forest import Forest
 
@@ -28,12 +28,12 @@ class Case(NamedTuple):
 @functools.cache
 def trained():
     """Every cell has a ratio of its own, so a token that is put in the wrong one shows."""
-    counted, rng = Calibration(), np.random.default_rng(0)
+    counted, rng = Calibrator(), np.random.default_rng(0)
     counted.reset(calibration.DRAFTERS + DRAFTERS - 1)
     sizes = (calibration.DRAFTERS + DRAFTERS, calibration.KINDS, DEPTH)
     for _ in range(2):
         confidences = rng.uniform(0.01, 1, 50_000)
-        cells = Calibration.cells(*rng.integers(sizes, size=(50_000, 3)).T, confidences)
+        cells = Calibrator.cells(*rng.integers(sizes, size=(50_000, 3)).T, confidences)
         counted.observe(confidences, cells, confidences > 0, rng.random(50_000) < 0.9 * confidences)
     return counted
 
@@ -42,7 +42,7 @@ def chance(calibrated_as, kind, confidence, depth, source, first, opposed):
     whose = calibration.LOOKUP if source == "lookup" else calibrated_as
     kind = ((SOURCES.index(source) * 2 + first) * 2 + opposed) * 4 + kind
     confidences = np.array([confidence])
-    return trained().chances(confidences, Calibration.cells(whose, kind, depth, confidences))[0]
+    return trained().chances(confidences, Calibrator.cells(whose, kind, depth, confidences))[0]
 
 
 def random_guesses(rng, lengths):

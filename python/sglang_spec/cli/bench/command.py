@@ -15,7 +15,7 @@ from sglang_spec.cli.bench import options, plot, table, tenants
 from sglang_spec.cli.bench.arms import Arm, Endpoint, standard_arms
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
-from sglang_spec.cli.bench.sample import Sampling, only_tasks, sample
+from sglang_spec.cli.bench.sample import SampleSettings, only_tasks, sample
 from sglang_spec.cli.bench.variants import DEFAULT_VARIANTS
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
@@ -101,7 +101,9 @@ def _benchmark(
     args: argparse.Namespace, arms: Sequence[Arm], pool: Sequence[prompts.Prompt], output: Path
 ) -> Benchmark:
     target = next(arm.endpoint for arm in arms if arm.kind == "variant")
-    sampling = Sampling(**{f.name: getattr(args, f.name) for f in dataclasses.fields(Sampling)})
+    sampling = SampleSettings(
+        **{f.name: getattr(args, f.name) for f in dataclasses.fields(SampleSettings)}
+    )
     encode = functools.partial(_tokenizer(args.model, target).encode, raw=args.raw)
     size = args.num_prompts or _DEFAULT_PROMPTS
     requests = sample(pool, max(size, _prompts_needed(args)), encode, sampling)
@@ -149,7 +151,7 @@ def _tenants(args: argparse.Namespace, drafter: Endpoint) -> tenants.Tenants:
 
 
 def _notes(
-    args: argparse.Namespace, sampling: Sampling, requests: Sequence[Request]
+    args: argparse.Namespace, sampling: SampleSettings, requests: Sequence[Request]
 ) -> dict[str, Any]:
     digest = hashlib.sha256(repr([list(request.input_ids) for request in requests]).encode())
     return {

@@ -12,7 +12,7 @@ from sglang_spec.cli.prompts import Prompt
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling:
+class SampleSettings:
     seed: int = 0
     max_new_tokens: int = 64
     temperature: float = 0.0
@@ -32,7 +32,7 @@ def sample(
     prompts: Sequence[Prompt],
     count: int,
     encode: Callable[[Messages], list[int]],
-    sampling: Sampling,
+    sampling: SampleSettings,
 ) -> list[Request]:
     """Up to `count` requests, from each task in turn, so that every prefix is stratified too."""
     by_task: dict[str, list[Prompt]] = {}
@@ -43,7 +43,10 @@ def sample(
 
 
 def _requests(
-    task: str, prompts: list[Prompt], encode: Callable[[Messages], list[int]], sampling: Sampling
+    task: str,
+    prompts: list[Prompt],
+    encode: Callable[[Messages], list[int]],
+    sampling: SampleSettings,
 ) -> Iterator[Request]:
     """Lazy, so that only as much of a large file is tokenized as is needed."""
     rng = random.Random(f"{sampling.seed}/{task}")

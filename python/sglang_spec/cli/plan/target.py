@@ -12,7 +12,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.controller import Controller
 from sglang_spec.policy.target.dispatch import Dispatcher
 from sglang_spec.policy.target.pool import Pool
-from sglang_spec.policy.target.requests import Request, RequestTable
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
 from sglang_spec.policy.target.round import Outcome, Plan
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.link import SILENCE_S
@@ -93,7 +93,7 @@ class Target(PlainTarget):
     def prefill(self, new: list[Script], seconds: float) -> None:
         for salt, script in enumerate(new, len(self.scripts) - len(new)):
             prompt = np.array(script.text[: script.length], np.int32)
-            request = Request(prompt, script.length, len(script.text), salt=salt)
+            request = TargetReq(prompt, script.length, len(script.text), salt=salt)
             self._rows[script] = self._table.admit(request)
         rows = self._rows_of(new)
         self.controller.prepare(rows, self._rows_of([*self.running, *new]), seconds)

@@ -10,7 +10,7 @@ import numpy as np
 
 from sglang_spec.policy.target.dispatch import Dispatcher
 from sglang_spec.policy.target.pool import Drafter
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT, MAX_DEPTH
 
 # A drafter is given up once it lags the target's own pace by this many steps.
@@ -21,7 +21,7 @@ Ending = Callable[[list[int], int], int | None]
 
 class AnswerDrafter:
     def __init__(
-        self, request: Request, dispatcher: Dispatcher, longest: int, model: str | None = None
+        self, request: TargetReq, dispatcher: Dispatcher, longest: int, model: str | None = None
     ) -> None:
         """With a `model`, no other may write the draft."""
         self._dispatcher, self._requests, self._longest = (

@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass
-class Trial:
+class PrefixTrial:
     """The judging of one draft."""
 
     text: list[int]  # the token before the draft, and the draft

@@ -39,7 +39,7 @@ class _Counts:
         self.ratio[cells], self._promised[cells] = hits / total, np.minimum(total, self._memory)
 
 
-class Calibration:
+class Calibrator:
     """Cells are slow and exact; a source's trust notices a collapse in a few rounds."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ REMEMBERED_TREES = 32
 _PARTS = (1, 2, 4, 8)  # it runs for all the requests that it might help, or for such a part
 
 
-class Timing:
+class HeadTiming:
     """How long a run takes. Much of it may be fixed, as on a GPU, or hardly any, as on a CPU."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Timing:
 
 class HeadPolicy:
     def __init__(self) -> None:
-        self._timing = Timing()
+        self._timing = HeadTiming()
         self._recent: collections.deque[Array] = collections.deque(maxlen=REMEMBERED_TREES)
         self._pooled: Array = np.zeros(0)  # their survivals, falling
         self._rounds = self._probes = self._idle_rounds = 0

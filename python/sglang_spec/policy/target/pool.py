@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sglang_spec.config.parse import is_same_model
-from sglang_spec.policy.target.calibration import DRAFTERS, Calibration
+from sglang_spec.policy.target.calibration import DRAFTERS, Calibrator
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
@@ -54,7 +54,7 @@ class Pool:
     def __init__(self, requests: RequestTable, hello: m.Hello, seed: int) -> None:
         self.requests, self._hello = requests, hello
         self._random = random.Random(seed)
-        self.calibration = Calibration()
+        self.calibration = Calibrator()
         self.drafters: dict[str, Drafter] = {}
         self.by_number: dict[int, Drafter] = {}  # of its link
         self._lease_s = MIN_LEASE_S

@@ -16,7 +16,7 @@ NOT_EXCLUDED = -1
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class TargetReq:
     """A request as it arrives."""
 
     text: Array  # the prompt, and any output so far
@@ -31,7 +31,7 @@ class Request:
 class RequestTable(RemoteReqs):
     def __init__(self, capacity: int, vocab_size: int) -> None:
         super().__init__(capacity, WINDOW, vocab_size)
-        self.arrived_as: dict[int, Request] = {}
+        self.arrived_as: dict[int, TargetReq] = {}
         self.max_length = self.column(0)
         self.exclusion = self.column(NOT_EXCLUDED)  # a place in `FALLBACKS`
         self.is_sampled = self.column(False)
@@ -39,7 +39,7 @@ class RequestTable(RemoteReqs):
         self.losses, self.retry_at = self.column(0), self.column(0.0)  # of a drafter
         self.indexed = self.column(0)  # tokens that the lookup has seen
 
-    def admit(self, request: Request) -> int:
+    def admit(self, request: TargetReq) -> int:
         row = self.add(request.text)
         self.arrived_as[row] = request
         self.is_sampled[row] = request.sampling is not None

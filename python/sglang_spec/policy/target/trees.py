@@ -7,7 +7,7 @@ import numpy as np
 
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.policy.target import calibration
-from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.lookup import Chains
 from sglang_spec.protocol.arrays import Array, ancestry, best_of_each
 from sglang_spec.protocol.forest import Forest
@@ -43,7 +43,7 @@ class Candidates(NamedTuple):
     first: Array  # its source's first choice
     cell: Array
 
-    def score(self, tokens: Array, counts: Array, counted_in: Calibration) -> None:
+    def score(self, tokens: Array, counts: Array, counted_in: Calibrator) -> None:
         """Every one whose parent was right has met the target's own token, verified or not."""
         forest, known = self.forest, self.depth < counts[self.forest.owner]
         right = known & (forest.token == tokens[forest.owner, self.depth * known])
@@ -95,7 +95,7 @@ class DraftTrees:
 
 
 def grow(
-    model: ModelDrafts, chains: Chains | None, shape: Shape, counted_in: Calibration
+    model: ModelDrafts, chains: Chains | None, shape: Shape, counted_in: Calibrator
 ) -> DraftTrees:
     """Takes the likeliest candidates of each request, as many as its shape allows."""
     requests = len(shape.lengths)
@@ -151,7 +151,7 @@ def _candidates(model: ModelDrafts, chains: Chains | None, shape: Shape) -> Cand
         calibrated_as = np.concatenate((calibrated_as, np.full(added, calibration.LOOKUP)))
         depth = forest.position - shape.lengths[forest.owner]
     kinds = ((source * 2 + first) * 2 + opposed) * 4 + model.kind[forest.owner]
-    cells = Calibration.cells(calibrated_as, kinds, depth, forest.confidence)
+    cells = Calibrator.cells(calibrated_as, kinds, depth, forest.confidence)
     return Candidates(forest, depth, source, first, cells)
 
 

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from sglang.srt.runtime_context import get_exec
 
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT, Sampling
 from sglang_spec.srt.sampler import seed_of
 
 
-def describe(req: Any, secret: bytes) -> Request:
+def describe(req: Any, secret: bytes) -> TargetReq:
     """`secret` keeps a drafter from learning the cache salts, beyond which ones are equal."""
     text = np.concatenate((req.origin_input_ids, np.array(req.output_ids, np.int64)))
     prompt_length, exclusion, sampling = len(req.origin_input_ids), _exclusion(req), None
@@ -23,7 +23,7 @@ def describe(req: Any, secret: bytes) -> Request:
     except (ValueError, TypeError):
         exclusion = exclusion or "undescribable"
     namespace = repr((req.extra_key, getattr(req, "cache_salt", None))).encode()
-    return Request(
+    return TargetReq(
         text.astype(np.int32),
         prompt_length,
         max_length=min(prompt_length + req.sampling_params.max_new_tokens, MAX_COUNT),

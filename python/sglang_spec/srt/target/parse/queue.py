@@ -11,9 +11,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang_spec.config.options import Options
 from sglang_spec.config.parse import FIELD, Terms, terms_of
 from sglang_spec.policy.parse.answer_drafter import AnswerDrafter
-from sglang_spec.policy.parse.prefixes import Piece, Trial
+from sglang_spec.policy.parse.prefixes import Piece, PrefixTrial
 from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.requests import Request
+from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.reading import Reader
 from sglang_spec.srt.target.sampler import has_penalties
@@ -25,7 +25,7 @@ MIN_TOKENS = 3  # a shorter answer takes one step after its prefill in any case
 class _Entry:
     terms: Terms
     drafter: AnswerDrafter
-    trial: Trial | None = None
+    trial: PrefixTrial | None = None
     held_since: float = 0.0
     seconds: dict[str, float] = dataclasses.field(default_factory=lambda: {"draft": 0, "judge": 0})
 
@@ -42,7 +42,7 @@ class ParseQueue:
     def __contains__(self, req: Any) -> bool:
         return req in self._entries
 
-    def admit(self, req: Any, request: Request, options: Options) -> None:
+    def admit(self, req: Any, request: TargetReq, options: Options) -> None:
         """Call for each request that is new to the target."""
         custom, terms = req.sampling_params.custom_params or {}, None
         default = options.parse == "all" and request.exclusion != "opt_out"
@@ -92,7 +92,7 @@ class ParseQueue:
             self._close(req, drafter.failure)
         elif drafter.is_complete:
             cuts = self._reader.boundaries(drafter.draft)
-            entry.trial = Trial([first, *drafter.draft], cuts, entry.terms, self._suffix)
+            entry.trial = PrefixTrial([first, *drafter.draft], cuts, entry.terms, self._suffix)
             if not cuts:
                 self._close(req)
 
