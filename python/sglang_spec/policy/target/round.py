@@ -9,7 +9,7 @@ from sglang_spec.policy.target.trees import DraftTrees
 from sglang_spec.protocol.arrays import Array
 
 MIN_PRICE = 0.03  # rarer tokens are not worth the host's time, even where rows are free
-MAX_PRICE = 0.9  # above this, too few tokens pay to be worth a drafter's time
+MAX_PRICE = 0.8  # above this, the few tokens that pay bring less than drafting them costs
 
 
 @dataclasses.dataclass(frozen=True)
