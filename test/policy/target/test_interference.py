@@ -3,6 +3,7 @@ import random
 import pytest
 from policy.simulated import play, scenario
 
+from sglang_spec.cli.plan.scenario import Workload
 from sglang_spec.cli.plan.target import Target
 from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
 
@@ -79,3 +80,11 @@ def test_auto_takes_turns_with_a_drafter_that_slows_the_verify():
         for mode in ("auto", "ordinary", "parallel")
     )
     assert auto > 0.95 * ordinary > 1.2 * parallel
+
+
+@pytest.mark.parametrize(("answer", "is_sent"), [(4, False), (400, True)])
+def test_on_a_shared_processor_a_prompt_is_sent_only_for_an_answer_that_repays_it(answer, is_sent):
+    target = Target(scenario(workload=Workload(1, ((300, answer),))))
+    target.controller._interference.pays = False
+    play(target, 3)
+    assert (target.stats.counters["prompt_tokens", "sent"] > 0) == is_sent

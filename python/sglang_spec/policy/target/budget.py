@@ -38,6 +38,8 @@ class Budget:
             costs = self._row_costs + drafts * self._pair_costs.min()
         # The survival below which no draft token could pay, however many were verified together.
         self.price = float((costs[drafts > 0] / drafts[drafts > 0]).min()) if size else 1.0
+        # The same, if every request is to have a draft.
+        self.price_for_all = float(self._row_costs[len(contexts)]) / len(contexts) if size else 1.0
 
     def choose(self, survivals: Array, share: float | None = None) -> Choice:
         """survivals: [requests, size], falling, and 0 where there is no token.

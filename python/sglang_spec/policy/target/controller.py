@@ -20,11 +20,19 @@ from sglang_spec.policy.target.round import Outcome, Plan, Round
 from sglang_spec.policy.target.round_stats import RoundStats
 from sglang_spec.policy.target.trees import DraftTrees, ModelDrafts, Shape
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.link import Link
 
 # Trees should be back when this much of a step has passed, so that they are read before it ends.
 DUE_SHARE = 0.85
 LAUNCH_SHARE = 0.25  # of a step, that is left for launching a plain one behind it
 _BENEFIT_WEIGHT = 0.2
+_MOST_ROWS_FOR_ONE = 8
+
+
+def _tolls(link: Link, batch: int, rate: float) -> tuple[float, float]:
+    """The larger the batch, the more rows a drafter computes for each that is verified."""
+    row_s = min(batch, _MOST_ROWS_FOR_ONE) * link.prefill_s + link.step_s / batch
+    return rate * row_s, rate * link.prefill_s
 
 
 class Network(Protocol):
@@ -144,15 +152,15 @@ class Controller:
         options, plain_s = self.options, self.cost.time(contexts, np.zeros_like(contexts))
         rate = max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
         budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
-        overlaps, toll = options.mode != "ordinary" or options.state == "shadow", 0.0
+        overlaps, tolls = options.mode != "ordinary" or options.state == "shadow", (0.0, 0.0)
         links = [drafter.link for drafter in self.pool.drafters.values() if drafter.link.up]
         # A drafter that its users keep busy works during the verify whatever we ask of it.
         is_steered = any(link.limit != "users" for link in links)
         if (options.mode, options.state) == ("auto", "on") and is_steered:
             overlaps = self._interference.in_next_round
             if not self._interference.pays:
-                toll = rate * min(link.prefill_s + link.step_s / len(contexts) for link in links)
-        return Round(options, rows, contexts, kv_limits, plain_s, rate, budget, overlaps, toll)
+                tolls = min(_tolls(link, len(contexts), rate) for link in links)
+        return Round(options, rows, contexts, kv_limits, plain_s, rate, budget, overlaps, *tolls)
 
     def _sources(self, round_: Round) -> tuple[Shape, Chains | None]:
         options, rows, lengths = round_.options, round_.rows, self.requests.length[round_.rows]

@@ -92,6 +92,10 @@ class Dispatcher:
         probing = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
         time_to_read_s = prefill_s + READING_ROUNDS * round_.plain_s
         placed = rows if useful else rows[self._requests.room(rows) > 0][: int(probing)]
+        if round_.reading_toll and round_.share is None:
+            lengths = np.minimum(self._requests.length[placed], compression.MIN_EXCERPT)
+            pays = round_.pays_to_read(lengths, self._requests.room(placed))
+            placed = placed[pays | (self._requests.link[placed] != NO_LINK)]
         self.place(placed, options.prompt_keep, time_to_read_s, now)
         wanted = self.pool.held_by(useful, rows)
         if probing:

@@ -10,6 +10,7 @@ from sglang_spec.protocol.arrays import Array
 
 MIN_PRICE = 0.03  # rarer tokens are not worth the host's time, even where rows are free
 MAX_PRICE = 0.8  # above this, the few tokens that pay bring less than drafting them costs
+_LIKELY = 0.9  # few drafts have a higher survival
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Round:
     rate: float  # tokens a second that time is worth
     budget: Budget
     overlaps: bool  # drafters work on during the verify
-    toll: float  # tokens that drafting one costs us, where drafters share our processor
+    # Where drafters share our processor: the tokens that drafting one costs us, and reading one.
+    toll: float
+    reading_toll: float
 
     @property
     def share(self) -> float | None:
@@ -41,6 +44,13 @@ class Round:
     def asking_price(self) -> float:
         """What a draft token must be worth. A fixed share is verified at any cost."""
         return self.price if self.share is None else 0.0
+
+    def pays_to_read(self, lengths: Array, rooms: Array) -> Array:
+        """Whether drafts for the `rooms` tokens to come make up for reading so many."""
+        margin = max(0.0, _LIKELY - self.budget.price_for_all - self.toll)
+        # Survivals are spread about evenly, so that is how often a draft pays, and twice how much.
+        pays: Array = rooms * margin**2 / 2 >= lengths * self.reading_toll
+        return pays
 
     @property
     def wants_drafts(self) -> bool:
