@@ -30,8 +30,9 @@ from .backends import BACKENDS
 from .device import DRAFTER, TARGET, Device
 from .rig import Rig
 
-# In the order in which they run, since `throughput` may end by stopping the drafter.
-EXPERIMENTS = {"targets": targets, "tenants": tenants, "throughput": throughput}
+# In the order in which they run. For some minutes after it has had users, a drafter keeps its
+# passes short, which would lower the other figures.
+EXPERIMENTS = {"targets": targets, "throughput": throughput, "tenants": tenants}
 
 
 def _one_of(*names: str):
@@ -60,7 +61,7 @@ def _parse_arguments() -> argparse.Namespace:
     length = checked(number(int, 0, 10**6))
     add = adder("all experiments")
     add("--run", listed(_one_of(*EXPERIMENTS)), "throughput", f"Any of {', '.join(EXPERIMENTS)}.")
-    add("--out", Path, "benchmark/results", "The folder for a JSON file of each.")
+    add("--out", Path, "build/paced", "The folder for a JSON file of each.")
     add("--tokens", token_count, 256, "Of an answer.")
     add("--seed", int, "0", "Of the language and the prompts.")
     add("--context", length, 1000, "Tokens that the target is charged for, beyond the real ones.")

@@ -195,9 +195,13 @@ class DraftScheduler:
     ) -> Work:
         reqs, device, shared = self._reqs, self._device, tenants is not None
         most = device.most_requests - (0 if tenants is None else len(tenants))
-        afforded = self._afforded(rows) if self.budget.busy else most
-        if afforded < min(most, len(rows)):
-            self.note_limit("users", now)
+        afforded = most
+        if self.budget.busy:
+            afforded = self._afforded(rows, self.budget.bank_s / 2 / device.most_steps)
+            if afforded < min(most, len(rows)):
+                self.note_limit("users", now)
+        elif self._is_ahead_of_several(rows):
+            most = min(most, self._afforded(rows, reqs.due_s[rows].mean() / 2 / USUAL_STEPS))
         self._prefill_is_next = afforded >= len(rows) or self._is_a_readers_turn(rows)
         rows = rows[: min(most, afforded, free)]
         count, contexts = len(rows), reqs.cached[rows]
@@ -235,12 +239,17 @@ class DraftScheduler:
         waiting = served[reqs.account[~reqs.done]].min()
         return bool(waiting < served[reqs.account[rows]].min())
 
-    def _afforded(self, rows: Array) -> int:
-        """A long pass for some requests brings more than a short one for all."""
+    def _is_ahead_of_several(self, rows: Array) -> bool:
+        """Their deadlines differ, and a draft too shallow to outlast a round is no use to any."""
+        reqs, several = self._reqs, min(len(self._sessions.sessions), self._device.most_steps) > 1
+        return several and bool(((reqs.outcomes[rows] > 0) & (reqs.due_s[rows] > 0)).all())
+
+    def _afforded(self, rows: Array, seconds: float) -> int:
+        """So many add `seconds` to a step. A long pass for some beats a short one for all."""
         contexts = self._reqs.cached[rows]
         alone_s, twice_s = (self._cost.time(c, 0 * c) for c in (contexts, np.tile(contexts, 2)))
         each_s = max(1e-9, twice_s - alone_s) / len(rows)
-        return max(1, int(self.budget.bank_s / 2 / (self._device.most_steps * each_s)))
+        return max(1, int(seconds / each_s))
 
     def _steps(self, rows: Array, step_s: float, shared: bool, now: float) -> int:
         reqs, budget = self._reqs, self.budget
@@ -260,8 +269,8 @@ class DraftScheduler:
         elif budget.longest_s < most * step_s:
             most = int(budget.longest_s / step_s)
         steps = min(most, (left_s - self._overhead_s) / step_s + (0.25 if ahead.all() else 0.5))
-        if left_s == math.inf:
-            steps = USUAL_STEPS
+        if left_s == math.inf or self._is_ahead_of_several(rows):
+            return max(1, min(most, USUAL_STEPS))
         return max(1, min(most, int(steps) if left_s > 0 else 2))
 
     def note_overhead(self, seconds: float) -> None:
