@@ -62,3 +62,11 @@ def test_padded_rows_that_are_paid_for_are_filled():
     for widths, count in (((), 1), ((8,), 3)):
         budget = Budget(CostModel(measured, widths), contexts, 400, 7)
         assert budget.choose(survivals).counts.tolist() == [count] * 4
+
+
+@pytest.mark.parametrize("widths", [(), (1, 2, 4, 8)], ids=["ragged", "padded"])
+@pytest.mark.parametrize("share", [None, 1.0])
+def test_a_large_batch_takes_no_more_of_long_drafts_than_a_step_has_room_for(widths, share):
+    cost = CostModel(profile([1, 2048], [0.02, 0.021]), widths, most_rows=1024)
+    budget = Budget(cost, np.full(256, 100), rate=1.0, size=7)
+    assert set(budget.choose(np.full((256, 7), 0.9), share).counts) == {3}

@@ -42,10 +42,11 @@ class Budget:
         self.price_for_all = float(self._row_costs[len(contexts)]) / len(contexts) if size else 1.0
 
     def choose(self, survivals: Array, share: float | None = None) -> Choice:
-        """survivals: [requests, size], falling, and 0 where there is no token.
+        """survivals: [requests, any], falling, and 0 where there is no token.
 
         A `share` takes that part of all tokens, at any cost.
         """
+        survivals = survivals[:, : self.size]  # a large batch leaves no room for the rest
         exists = survivals > 0
         if share is None and len(self._sizes):
             gains = np.concatenate(((0,), survivals.sum(0).cumsum()))
