@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.config.options import Options, add_flags, read_options
+from sglang_spec.config.options import FLAGS, Options, add_flags, read_options
+from sglang_spec.config.values import take_flags
 from sglang_spec.dspark import config as head
-from sglang_spec.srt import register, version
+from sglang_spec.srt import keys, register, version
 from sglang_spec.srt.compatibility import adapt_server_args, check_backends
 from sglang_spec.srt.cpu import footprint, platform
 from sglang_spec.srt.options import attach, options_of
@@ -21,6 +22,14 @@ def add_cli_args(original: Original, parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
 
 
+def convert_config(original: Original, merger: Any, config: dict[Any, Any]) -> Any:
+    others = dict(config)
+    try:
+        return take_flags(others, FLAGS) + original(merger, others)
+    except ConfigError as error:
+        raise SystemExit(f"sglang-spec: {error}") from None
+
+
 def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> Any:
     try:
         options = read_options(args)
@@ -30,6 +39,8 @@ def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> An
             raise ConfigError(
                 f"this release needs sglang=={version.SUPPORTED}, not {version.installed()}."
             )
+        if options.role is not None:
+            _check_front_end(args)
         options = adapt_server_args(args, options, on_cpu=platform.is_active())
     except ConfigError as error:
         raise SystemExit(f"sglang-spec: {error}") from None
@@ -49,12 +60,41 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
             from sglang_spec.srt import routes
 
             _check_model(server_args, options)
-            routes.install(options)
+            keys.remember(server_args)
+            routes.install()
+        has_workers = kwargs["role"] == "tokenizer" and server_args.tokenizer_worker_num > 1
+        if has_workers and _scopes(options):
+            from sglang_spec.srt import workers
+
+            workers.equip(server_args)
     if platform.is_active():
         footprint.shrink()
         if kwargs.get("role") == "tokenizer" and server_args.numa_node is None:
             footprint.share_imports()
     return context
+
+
+def _check_front_end(args: argparse.Namespace) -> None:
+    from sglang.srt.environ import envs
+
+    given = {
+        "--smg-grpc-mode": args.smg_grpc_mode,
+        "--grpc-mode": args.grpc_mode,
+        "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
+    }
+    for name in filter(given.get, given):
+        raise ConfigError(
+            f"remove {name}: that front end bypasses SGLang's tokenizer process, in which we check "
+            "requests and serve /spectre. Serve HTTP, and add --grpc-port for gRPC."
+        )
+    if args.use_ray:
+        raise ConfigError(
+            "remove --use-ray: Ray's actors load no plugins. Use --nnodes to span machines."
+        )
+    if args.tokenizer_worker_num > 1 and args.api_key:
+        raise ConfigError(
+            "SGLang's tokenizer workers take no --api-key: remove it or --tokenizer-worker-num."
+        )
 
 
 def _check_model(server_args: Any, options: Options) -> None:

@@ -1,6 +1,7 @@
 """`/spectre`, on SGLang's own HTTP server: read the status, or change a setting."""
 
 import asyncio
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from sglang.srt.utils.auth import AuthLevel, auth_level
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
-from sglang_spec.config.options import Options
+from sglang_spec.srt.options import options_of
 from sglang_spec.srt.role import SETTINGS_PREFIX
 
 MAX_BODY_BYTES = 4096
@@ -40,21 +41,25 @@ async def _read_settings(request: Request) -> dict[str, Any]:
     return settings
 
 
-def install(options: Options) -> None:
-    async def status() -> JSONResponse:
-        states = await http_server._global_state.tokenizer_manager.get_internal_state()
-        first, *others = (state["spectre"] for state in states)
-        return JSONResponse({**first, "other_replicas": others} if others else first)
+async def status() -> JSONResponse:
+    states = await http_server._global_state.tokenizer_manager.get_internal_state()
+    first, *others = (state["spectre"] for state in states)
+    return JSONResponse({**first, "other_replicas": others} if others else first)
 
-    async def change(request: Request) -> JSONResponse:
-        try:
-            settings = await _read_settings(request)
-            changed(options, settings)
-        except ConfigError as error:
-            return JSONResponse({"error": {"message": str(error)}}, status_code=400)
-        await _apply(http_server._global_state.tokenizer_manager, settings)
-        return await status()
 
+async def change(request: Request) -> JSONResponse:
+    manager = http_server._global_state.tokenizer_manager
+    try:
+        settings = await _read_settings(request)
+        changed(options_of(manager.server_args), settings)
+    except ConfigError as error:
+        return JSONResponse({"error": {"message": str(error)}}, status_code=400)
+    await _apply(manager, settings)
+    return await status()
+
+
+@functools.cache
+def install() -> None:
     app = http_server.app
     app.add_api_route("/spectre", status, methods=["GET"])
     app.add_api_route("/spectre", auth_level(AuthLevel.ADMIN_OPTIONAL)(change), methods=["POST"])
