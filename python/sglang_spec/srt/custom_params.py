@@ -14,6 +14,7 @@ _OFF = (False, "false", "off")
 
 class _Fields(RequestFields, forbid_unknown_fields=True):
     spectre: bool | Literal[0, 1, "true", "false", "on", "off"] | None = None
+    spectre_prediction: Any = None  # only a target reads it
 
 
 def normalize(params: dict[str, Any], body: dict[str, Any], defaults: dict[str, Any]) -> None:

@@ -16,7 +16,8 @@ from msgspec.structs import fields
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 
-from sglang_spec.srt import custom_params
+from sglang_spec.srt import custom_params, prediction
+from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
 
@@ -55,6 +56,8 @@ def check_request(original: Original, manager: Any, obj: Any, request: Any = Non
             each = [_sampling(own) for own in (params if isinstance(params, list) else [params])]
             for own in each:
                 custom_params.normalize(own, body, manager.preferred_sampling_params or {})
+            if options_of(manager.server_args).role == "target":
+                prediction.tokenize(manager, each, body)
             obj.sampling_params = each if isinstance(params, list) else each[0]
             _check_lists(obj)
         except ValueError:

@@ -1,13 +1,10 @@
 """In the HTTP process: says how much of an answer was judged."""
 
-import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from fastapi.encoders import jsonable_encoder
-from fastapi.responses import Response, StreamingResponse
-
 from sglang_spec.config.parse import FIELD, JUDGED_TOKENS
+from sglang_spec.srt.responses import amended
 
 Original = Callable[..., Any]
 _OPENAI = ("/v1/completions", "/v1/chat/completions")
@@ -69,27 +66,10 @@ async def tell_openai_clients(original: Original, serving: Any, body: Any, reque
     if not scope.get("path", "").endswith(_OPENAI):
         return response
     counts = scope.setdefault(JUDGED_TOKENS, {})
-    if isinstance(response, StreamingResponse):
-        response.body_iterator = _with_counts(response.body_iterator, counts)
-    elif not isinstance(response, Response):
-        return _with_count(jsonable_encoder(response), counts)
-    return response
 
+    def amend(message: dict[str, Any]) -> dict[str, Any]:
+        extension = (message.get("sglext") or {}) | {JUDGED_TOKENS: sum(counts.values())}
+        return message | {"sglext": extension}
 
-def _with_count(message: dict[str, Any], counts: dict[str, int]) -> dict[str, Any]:
-    return message | {
-        "sglext": (message.get("sglext") or {}) | {JUDGED_TOKENS: sum(counts.values())}
-    }
-
-
-async def _with_counts(chunks: Any, counts: dict[str, int]) -> AsyncIterator[Any]:
-    """On the chunk that ends a choice: one of its own would have none, which trips many clients."""
-    try:
-        async for chunk in chunks:
-            text = chunk.decode() if isinstance(chunk, bytes) else chunk
-            if text.startswith("data: {") and '"finish_reason":"' in text:
-                message = _with_count(json.loads(text.removeprefix("data: ")), counts)
-                chunk = f"data: {json.dumps(message)}\n\n"
-            yield chunk
-    finally:
-        await chunks.aclose()
+    # On the chunk that ends a choice: one of its own would have none, which trips many clients.
+    return amended(response, amend, '"finish_reason":"')
