@@ -25,11 +25,11 @@ A target also reads two of SGLang's own flags.
 
 | Flag | Default | Meaning |
 |---|---|---|
-| `--speculative-num-steps N` | {steps} | The longest draft, up to {most_steps}. \
+| `--speculative-num-steps N` | {steps} | A model's longest draft, up to {most_steps}. \
 Live, as `num_steps`. |
-| `--speculative-num-draft-tokens N` | 12 on a CPU and 16 on a GPU, \
-or one more than the longest draft if that is more | \
-The most rows that one request has in a verify, up to {most_rows}. |
+| `--speculative-num-draft-tokens N` | {most_rows}; 16 with DP attention, an all-to-all MoE \
+backend or ragged verifies | The most rows that one request has in a verify, up to {most_rows}. \
+A sure match in [known text](known-text.md) may fill them. |
 
 On a CPU, `SGLANG_SPEC_CPU_KERNELS` picks `portable`, `avx2`, `avx512` or `avx512_bf16` instead of
 the best build that the CPU runs, and `OMP_NUM_THREADS` overrides the number of threads.

@@ -26,7 +26,7 @@ from sglang_spec.cli.terminal import say
 from sglang_spec.config.declare import number
 
 from . import targets, tenants, throughput
-from .backends import BACKENDS
+from .backends import BACKENDS, RAGGED_WIDTH
 from .device import DRAFTER, TARGET, Device
 from .rig import Rig
 
@@ -118,6 +118,8 @@ def main() -> None:
     small = msgspec.structs.replace(DRAFTER, context=args.draft_context, scale=args.scale)
     folder, own = tempfile.mkdtemp(prefix="paced-"), cores.choose()
     say(f"The servers' logs are in {folder}", stderr=True)
+    if args.backend == "fa3-ragged":
+        args.target_flags = [f"--speculative-num-draft-tokens={RAGGED_WIDTH}", *args.target_flags]
     flags = {"target_flags": args.target_flags, "drafter_flags": args.drafter_flags}
     # A core each, so that figures from machines of different sizes can be compared.
     one_each = cores.Cores(own.target[:1], own.drafter[-1:])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-_WIDTH = 8  # the default of --speculative-num-draft-tokens
+RAGGED_WIDTH = 16  # a ragged backend's default of --speculative-num-draft-tokens
 
 
 class Backend(NamedTuple):
@@ -21,7 +21,7 @@ class Backend(NamedTuple):
         if not self.has_graphs:
             return rows
         if self.ragged and rows > requests:
-            return _captured(math.ceil(rows / _WIDTH)) * _WIDTH
+            return _captured(math.ceil(rows / RAGGED_WIDTH)) * RAGGED_WIDTH
         return _captured(requests) * math.ceil(rows / requests)
 
 

@@ -5,11 +5,12 @@ import time
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .backends import BACKENDS
-from .language import Language
+from .language import FIRST_WORD, VOCABULARY, Language
 from .model import MODEL_VARIABLE, Model
 from .pending import Pending
 
@@ -51,11 +52,23 @@ class ScriptedForward:
         return LogitsProcessorOutput(next_token_logits=logits)
 
 
+def remember_noise(original: Any, memory: Any, row: int, answer: Any, setting: str) -> None:
+    """The scripted texts run together, so real answers would flatter the memory. It gets noise
+    instead, and at first as much as it holds. It then has all of its costs and none of its gains.
+    """
+    count = len(answer) if len(memory.corpus) or setting == "off" else memory.corpus.capacity
+    original(memory, row, np.random.default_rng().integers(FIRST_WORD, VOCABULARY, count), setting)
+    for _ in range((count - len(answer)) // 1024):
+        memory.corpus.index(1024)
+
+
 def load() -> None:
     # The CPU platform keeps the overlap scheduler by itself, under SGLANG_SPEC_CPU_AS_GPU.
     model = ScriptedForward(msgspec.json.decode(os.environ[MODEL_VARIABLE], type=Model))
     path = "sglang.srt.models.llama.LlamaForCausalLM.forward"
     HookRegistry.register(path, model.forward, HookType.AROUND)
+    path = "sglang_spec.policy.target.memory.Memory.remember"
+    HookRegistry.register(path, remember_noise, HookType.AROUND)
     if model.backend.has_graphs:
         path = "sglang_spec.srt.target.runner.abilities_of"
         HookRegistry.register(path, model.backend.restrict, HookType.AROUND)

@@ -14,7 +14,7 @@ from . import users
 from .rig import Rig, total
 
 # In the order in which they run. `gone` is last, since a drafter takes a minute to come back.
-CASES = ("stock", "on", "paused", "penalty", "sampled", "tenants", "gone")
+CASES = ("stock", "on", "paused", "penalty", "sampled", "memory", "tenants", "gone")
 _SAMPLING = {
     "penalty": {"repetition_penalty": 1.05},
     "sampled": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
@@ -63,6 +63,7 @@ def _answer_s(waits: list[users.Waits]) -> float:
 def _enter(rig: Rig, case: str) -> None:
     target = Client(rig.target.url)
     target.configure({"state": "paused" if case == "paused" else "on"})
+    target.configure({"memory": "shared" if case == "memory" else "off"})
     if case == "gone":
         rig.drafter.stop()
         while any(link.up for link in target.require("target").drafters):

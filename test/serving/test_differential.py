@@ -66,6 +66,7 @@ def _random_settings(rng):
         "verify_budget": rng.choice(("auto", "auto", "full", 0.5)),
         "mode": rng.choice(("auto", "ordinary", "parallel")),
         "lookup": rng.choice(("on", "off")),
+        "memory": rng.choice(("shared", "shared", "off")),
         "num_steps": rng.choice((2, 4, 7)),
     }
 

@@ -12,6 +12,7 @@ LIVE = {
         "mode",
         "guesses",
         "lookup",
+        "memory",
         "tree",
         "verify_budget",
         "prompt_keep",

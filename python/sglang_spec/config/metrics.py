@@ -28,7 +28,7 @@ FALLBACKS = (
     *("paused", "shadow", "opt_out", "lora", "multimodal", "logit_processor", "routed_experts"),
     *("drafter_paused", "grammar", "undescribable"),
 )
-SOURCES = ("remote", "head", "lookup", "both")
+SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")
 _PARSE_OUTCOMES = (
     *("whole", "part", "none", "audit", "unsupported", "paused", "aborted"),
     *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full"),
@@ -44,7 +44,9 @@ METRICS = (
            {"mode": ("ordinary", "parallel", "plain")}),
     Metric("draft_tokens", "counter", "target", "Draft tokens. `pruned` ones were not verified.",
            {"outcome": (*_OUTCOMES, "pruned")}),
-    Metric("source_tokens", "counter", "target", "Verified draft tokens, by who proposed them.",
+    Metric("source_tokens", "counter", "target",
+           "Verified draft tokens, by who proposed them. `both` is a model and the lookup. "
+           "One that a later source in this list also proposed counts for that.",
            {"source": SOURCES, "outcome": _OUTCOMES}),
     Metric("position_tokens", "counter", "target",
            "Verified draft tokens, by position in the draft. The last includes all later ones.",

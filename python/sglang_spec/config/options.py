@@ -104,6 +104,20 @@ class Options:
     lookup: Literal["on", "off"] = choice(
         "on", "on|off", "Also draft from the request's own text.", role="target"
     )
+    memory: Literal["off", "salted", "shared"] = choice(
+        "salted",
+        "off|salted|shared",
+        "Also draft from earlier answers: `salted` only from those with the request's own "
+        "`cache_salt`, and `shared` also among the requests that have none.",
+        role="target",
+    )
+    memory_tokens: int = option(
+        2**22,
+        "Most tokens of earlier answers that are kept. The oldest go first.",
+        parse=number(int, 2**10, 2**28),
+        metavar="N",
+        role="target",
+    )
     tree: Literal["on", "off"] = choice(
         "on", "on|off", "Verify several candidates for a position where that pays.", role="target"
     )
@@ -248,7 +262,7 @@ class Options:
     )
     access: Access = dataclasses.field(default_factory=Access)
     parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
-    # SGLang's own flags set these two: the longest draft, and the most rows for one request.
+    # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
     num_steps: int = DEFAULT_NUM_STEPS
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
 

@@ -8,6 +8,7 @@ from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.texts import Texts
 
 NO_LINK = -1
+_MOST_UNREAD = 96  # tokens. A drafter that has rested for longer needs a prefill.
 
 
 class RemoteReqs(Texts):
@@ -38,8 +39,9 @@ class RemoteReqs(Texts):
         self._arrived: list[tuple[Array, Array, m.Trees]] = []
 
     def is_ready(self, rows: Array | int) -> Array:
-        """Whether the drafter has read the prompt, which shows in its first tree."""
-        ready: Array = self._tree[rows] > 0
+        """Whether the drafter has read the prompt and most of the text since, by its tree."""
+        unread = self.length[rows] - self._tree_length[rows]
+        ready: Array = (self._tree[rows] > 0) & (unread <= _MOST_UNREAD)
         return ready
 
     def detach(self, rows: Array | int, *, lost: bool) -> None:

@@ -12,10 +12,9 @@ from sglang_spec.config.options import (
     Options,
 )
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
-from sglang_spec.verify.device import is_asynchronous
 
-# A CPU pays in full for each row beyond these. On a GPU they are free while requests are few.
-DRAFT_TOKENS = {True: 12, False: 16}
+# Where the full width costs something in rounds that do not use it.
+MODEST_DRAFT_TOKENS = 16
 # Ranks that exchange tokens cannot narrow their steps, so they would size graphs and logits for
 # SGLang's default of thousands of requests, times the full width.
 IN_STEP_RUNNING_REQUESTS = 64
@@ -88,7 +87,11 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
             args.max_running_requests = IN_STEP_RUNNING_REQUESTS * groups
         if options.record_path:
             args.disable_cuda_graph = True  # a graph does not return the last hidden states
-        steps, width = _size_drafts(args, on_cpu and not is_asynchronous("cpu"))
+        from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
+
+        # Ragged steps have graphs only for multiples of the width.
+        is_modest = in_step or ragged_verify_compact_enabled()
+        steps, width = _size_drafts(args, MODEST_DRAFT_TOKENS if is_modest else MAX_DRAFT_TOKENS)
         return dataclasses.replace(options, num_steps=steps, num_draft_tokens=width)
     # Any algorithm at all would make SGLang replace the worker that serves the drafter's users.
     args.speculative_algorithm = None
@@ -121,7 +124,7 @@ def check_backends(options: Options) -> None:
         raise ConfigError("PARSE needs masks of any size: use --attention-backend flashinfer.")
 
 
-def _size_drafts(args: argparse.Namespace, on_cpu: bool) -> tuple[int, int]:
+def _size_drafts(args: argparse.Namespace, usual_width: int) -> tuple[int, int]:
     steps, width = args.speculative_num_steps, args.speculative_num_draft_tokens
     if width is not None and not 2 <= width <= MAX_DRAFT_TOKENS:
         raise ConfigError(f"--speculative-num-draft-tokens must be from 2 to {MAX_DRAFT_TOKENS}.")
@@ -130,7 +133,7 @@ def _size_drafts(args: argparse.Namespace, on_cpu: bool) -> tuple[int, int]:
     if not 1 <= steps <= MAX_NUM_STEPS:
         raise ConfigError(f"--speculative-num-steps must be from 1 to {MAX_NUM_STEPS}.")
     if width is None:
-        width = max(steps + 1, DRAFT_TOKENS[on_cpu])
+        width = max(steps + 1, usual_width)
     if width <= steps:
         raise ConfigError("--speculative-num-draft-tokens must exceed --speculative-num-steps.")
     args.speculative_algorithm = ALGORITHM

@@ -160,6 +160,9 @@ PATCHES = (
          "A block of tokens must end at its stop, and a request may have sat the round out."),
         (f"{_COMPONENTS}.metrics_reporter.SchedulerMetricsReporter.report_decode_stats",
          "report_decode_stats", "Its accept rate assumes drafts of one fixed length."),
+        (f"{_COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager."
+         "record_weight_version_after_update", "forget_answers",
+         "New weights empty the memory of answers, even if the caller keeps the prefix cache."),
     ),
     *_group("target", "scheduler", "inputs",
         ("model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info",

@@ -86,7 +86,10 @@ def _default_path(key: dict[str, str]) -> Path:
 
 def _set_up(key: dict[str, str]) -> dict[str, str]:
     """A file that the operator has named outlasts our own releases."""
-    return key | {"software": key.get("software", "").partition(",")[0]}
+    set_up = key | {"software": key.get("software", "").partition(",")[0]}
+    if key.get("attention") == ATTENTION_BACKEND:
+        set_up.pop("width", None)  # there a step costs by its rows alone
+    return set_up
 
 
 def _load(path: Path, key: dict[str, str]) -> Profile | None:

@@ -91,13 +91,20 @@ def _offers(sources, tree, node, on_lookup, survival, level):
     if on_lookup and level < len(sources.lookup):
         looked_up, lookup_confidence = sources.lookup[level]
     guesses = [
-        (token, "both", p + (1 - p) * lookup_confidence / 2, not rank, False)
+        (
+            token,
+            "both",
+            max(p + (1 - p) * lookup_confidence / 2, lookup_confidence),
+            not rank,
+            False,
+        )
         if token == looked_up
         else (token, sources.model_name, p, not rank, looked_up >= 0)
         for rank, (token, p) in enumerate(known)
     ]
     if looked_up >= 0 and looked_up not in dict(known):
-        confidence = lookup_confidence * (0.3 if known else 1)
+        odds = lookup_confidence / (1 - lookup_confidence) * (0.3 if known else 1)
+        confidence = odds / (1 + odds)
         guesses.append((looked_up, "lookup", confidence, True, bool(known)))
     row, offers, start = len(tree.nodes), tree.offers, len(tree.offers)
     for token, source, p, first, opposed in guesses:

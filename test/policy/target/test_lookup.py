@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 
+from sglang_spec.policy.target.chains import Depths
 from sglang_spec.policy.target.lookup import Lookup
 from sglang_spec.policy.target.requests import WINDOW, RequestTable, TargetReq
 
@@ -17,10 +18,10 @@ class Texts:
     def propose(self, depth=3):
         """Each text's chain, as tokens with their confidences."""
         self.lookup.index(self.rows)
-        chains = self.lookup.propose(self.rows, np.full(len(self.rows), depth))
+        chains = self.lookup.propose(self.rows, Depths(*np.full((2, len(self.rows)), depth)))
         if chains is None:
             return [[] for _ in self.rows]
-        pairs = (zip(*own, strict=True) for own in zip(*chains, strict=True))
+        pairs = (zip(*own, strict=True) for own in zip(*chains[:2], strict=True))
         return [[(token, p) for token, p in own if token >= 0] for own in pairs]
 
 

@@ -12,7 +12,7 @@ from policy.target import oracle
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.policy.target import calibration, trees
 from sglang_spec.policy.target.calibration import Calibrator
-from sglang_spec.policy.target.lookup import Chains
+from sglang_spec.policy.target.chains import Chains
 from sglang_spec.protocol.forest import Forest
 
 TOKENS, DEPTH, DRAFTERS = 4, 5, 2  # so few tokens that the sources often agree
@@ -78,10 +78,10 @@ def random_case(seed):
         [(rng.randrange(TOKENS), rng.uniform(0.2, 0.8)) for _ in range(depth * rng.randint(0, 1))]
         for depth in shape.depths
     ]
-    chains = None
+    chains = []
     if width := max(map(len, lookups)):
         table = np.array([own + [(-1, 0.5)] * (width - len(own)) for own in lookups])
-        chains = Chains(table[..., 0].astype(int), table[..., 1])
+        chains = [Chains(table[..., 0].astype(int), table[..., 1], trees.LOOKUP)]
     model = trees.ModelDrafts(forest, SOURCES.index(name), whose, kinds)
     sources = [
         oracle.Sources(roots[n], name, lookups[n], functools.partial(chance, whose[n], kinds[n]))

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from sglang_spec.config.metrics import SOURCES
 from sglang_spec.protocol.arrays import Array
 
 # Whose counts apply. Each drafter has its own, from `DRAFTERS` on by the number of its link.
-LOOKUP, HEAD, DRAFTERS = range(3)
-KINDS = 64  # of draft token, which the caller tells apart
+LOOKUP, MEMORY, PREDICTION, GRAMMAR, HEAD, DRAFTERS = range(6)
+KINDS = 16 * len(SOURCES)  # of draft token, which the caller tells apart
 _BINS = 8
 _DEEP = 2  # positions beyond the second behave alike
 _CELLS = KINDS * (_DEEP + 1) * (_BINS + 1)
@@ -48,6 +49,8 @@ class Calibrator:
         self._first_choices = _Counts(_RECENT_PRIOR, _RECENT_MEMORY)
         self.seen = self._trust = np.zeros(0)
         self.reset(HEAD)
+        self.seen[MEMORY:HEAD] = _TRIAL  # our own sources, whose drafts may be long from the first
+        self._update_trust()
 
     def reset(self, source: int) -> None:
         """Call for each drafter that is new, or may be another server now."""

@@ -4,6 +4,7 @@ A round is `begin`, the last step's `commit`, `choose` or `review`, `ask_during`
 Only `commit` and `choose` keep the device waiting, and neither has a loop over requests.
 """
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -12,10 +13,12 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target import calibration, trees, wait
 from sglang_spec.policy.target.budget import Budget, Choice
+from sglang_spec.policy.target.chains import Chains
 from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.grammar import VISIT_S, Constraints, Grammar
 from sglang_spec.policy.target.head import HeadPolicy, RunHead
 from sglang_spec.policy.target.interference import Interference
-from sglang_spec.policy.target.lookup import Chains, Lookup
+from sglang_spec.policy.target.known_text import KnownText
 from sglang_spec.policy.target.round import Outcome, Plan, Round
 from sglang_spec.policy.target.round_stats import RoundStats
 from sglang_spec.policy.target.trees import DraftTrees, ModelDrafts, Shape
@@ -27,6 +30,7 @@ DUE_SHARE = 0.85
 LAUNCH_SHARE = 0.25  # of a step, that is left for launching a plain one behind it
 _BENEFIT_WEIGHT = 0.2
 _MOST_ROWS_FOR_ONE = 8
+Grammars = Mapping[int, Grammar]  # by the request's place in the batch
 
 
 def _tolls(link: Link, batch: int, rate: float) -> tuple[float, float]:
@@ -53,7 +57,8 @@ class Controller:
     ) -> None:
         self.options, self.cost, self.dispatcher, self._network = options, cost, dispatcher, network
         self.pool, self.stats = dispatcher.pool, dispatcher.stats
-        self.requests, self._lookup = self.pool.requests, Lookup(self.pool.requests)
+        self.requests = self.pool.requests
+        self.known = KnownText(self.requests, options.memory_tokens)
         self._round_stats = RoundStats(cost, self.pool, self.stats)
         self._switch, self._interference, self._head = wait.Switch(), Interference(), HeadPolicy()
         self.latest: Round | None = None
@@ -72,8 +77,8 @@ class Controller:
         round_ = self.latest = self._new_round(rows, self.requests.length[rows], kv_limits)
         self.pool.note_round()
         self._wanted = self.dispatcher.assign(round_, self._network.now())
-        if round_.wants_drafts and round_.options.lookup == "on":
-            self._lookup.index(rows[self.requests.room(rows) > 0])
+        if round_.wants_drafts:
+            self.known.index(rows, round_.options)
         return round_
 
     def is_worth_a_gap(self, round_: Round, listen_until: float) -> bool:
@@ -99,12 +104,15 @@ class Controller:
         """tokens: [requests, most], of which the first `counts` are new."""
         self.requests.append(rows, counts, tokens[np.arange(tokens.shape[1]) < counts[:, None]])
 
-    def choose(self, round_: Round, head: RunHead | None = None) -> Plan:
+    def choose(
+        self, round_: Round, head: RunHead | None = None, grammars: Grammars | None = None
+    ) -> Plan:
         """The drafts to verify, after waiting for those that are worth it."""
         if round_.options.state != "on" or not round_.wants_drafts:
-            return self.review(round_)
-        shape, chains = self._sources(round_)
+            return self.review(round_, grammars)
+        shape, chains = self._sources(round_, grammars)
         plan = self._plan(round_, shape, chains)
+        self._wanted &= ~plan.trees.run_past(round_.options.num_steps)
         ahead = int(plan.trees.has_model.sum())
         if round_.options.mode != "parallel":
             plan = self._wait(plan, shape, chains)
@@ -113,13 +121,13 @@ class Controller:
         self._note_benefit(plan.choice.profit - round_.rate * (plan.waited_s or 0.0))
         return plan._replace(ahead=ahead)
 
-    def review(self, round_: Round) -> Plan:
+    def review(self, round_: Round, grammars: Grammars | None = None) -> Plan:
         """The drafts that a plain step could have verified. They show when to begin again."""
         none = np.zeros(len(round_.rows), np.int64)
         if not round_.wants_drafts:
             lengths = self.requests.length[round_.rows]
             return Plan(round_, lengths, DraftTrees.empty(len(none)), Choice(none, 0.0), none)
-        plan = self._plan(round_, *self._sources(round_))
+        plan = self._plan(round_, *self._sources(round_, grammars))
         seen = None if round_.options.mode == "parallel" else self._outlook(plan)
         by_waiting = max(0.0, seen.gain - self._cost_of(seen, round_)) if seen else 0.0
         self._note_benefit(plan.choice.profit + by_waiting)
@@ -162,7 +170,7 @@ class Controller:
                 tolls = min(_tolls(link, len(contexts), rate) for link in links)
         return Round(options, rows, contexts, kv_limits, plain_s, rate, budget, overlaps, *tolls)
 
-    def _sources(self, round_: Round) -> tuple[Shape, Chains | None]:
+    def _sources(self, round_: Round, grammars: Grammars | None) -> tuple[Shape, list[Chains]]:
         options, rows, lengths = round_.options, round_.rows, self.requests.length[round_.rows]
         shape = Shape(
             lengths,
@@ -171,9 +179,17 @@ class Controller:
             floor=round_.asking_price / 2,
             branch=round_.share is None and options.tree == "on",
         )
-        return shape, self._lookup.propose(rows, shape.depths) if options.lookup == "on" else None
+        if grammars:
+            constraints = Constraints(
+                grammars,
+                sizes=np.minimum(shape.sizes, self.requests.room(rows)),
+                floor=round_.asking_price + round_.rate * VISIT_S * (round_.share is None),
+                propose_after=lambda at, path: self.known.propose_after(rows[at], path, options),
+            )
+            shape = shape._replace(constraints=constraints)
+        return shape, self.known.propose(rows, options)
 
-    def _plan(self, round_: Round, shape: Shape, chains: Chains | None) -> Plan:
+    def _plan(self, round_: Round, shape: Shape, chains: list[Chains]) -> Plan:
         requests, rows = self.requests, round_.rows
         remote = ModelDrafts(
             requests.drafts(rows),
@@ -191,7 +207,7 @@ class Controller:
         head_gain = self._head.net_gain(plan.round) if plan.round.options.dspark_path else 0.0
         return wait.outlook(plan, self._wanted, self.pool, head_gain, self._network.now())
 
-    def _wait(self, plan: Plan, shape: Shape, chains: Chains | None) -> Plan:
+    def _wait(self, plan: Plan, shape: Shape, chains: list[Chains]) -> Plan:
         round_, network = plan.round, self._network
         if (seen := self._outlook(plan)) is None:
             return plan
@@ -235,7 +251,7 @@ class Controller:
             return seen.any_empty or round_.share is not None
         return seen.any_empty and seen.gain > 0 and self._switch.is_probe_due(seen.wait_s)
 
-    def _run_head(self, plan: Plan, shape: Shape, chains: Chains | None, head: RunHead) -> Plan:
+    def _run_head(self, plan: Plan, shape: Shape, chains: list[Chains], head: RunHead) -> Plan:
         """A request takes the head's draft if that is better than the one it has."""
         round_, price = plan.round, plan.round.asking_price
         places = self._head.wanted(plan, (shape.depths > 0) & (shape.sizes > 0))

@@ -1,9 +1,9 @@
 """Drafts from the request's own text: what followed the last time that it ended like this."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from sglang_spec.config.metrics import SOURCES
+from sglang_spec.policy.target.chains import NO_TOKEN, Chains, Depths
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol.arrays import Array, ragged
 
@@ -15,13 +15,7 @@ _ENDINGS = np.array([2, 3, 5, _LONGEST])  # the lengths that are indexed
 _RANDOM = np.random.default_rng(0).integers(0, 2**62, (_LONGEST + 1, len(_ENDINGS))) * 2 + 1
 _WEIGHTS = _RANDOM[1:] * (_BACK[:, None] <= _ENDINGS)
 _INDEX_BITS = 22
-
-
-class Chains(NamedTuple):
-    """[requests, depth]. A token is -1 where there is none."""
-
-    tokens: Array
-    confidences: Array
+_SOURCE = SOURCES.index("lookup")
 
 
 class Lookup:
@@ -52,7 +46,7 @@ class Lookup:
         keys: Array = ((endings + 1) @ _WEIGHTS + rows[:, None] * _RANDOM[0]) >> (64 - _INDEX_BITS)
         return keys
 
-    def propose(self, rows: Array, depths: Array) -> Chains | None:
+    def propose(self, rows: Array, depths: Depths) -> Chains | None:
         requests, lengths = self._requests, self._requests.length[rows]
         ending = self._ending(rows, lengths)
         found = self._positions[self._keys(rows, ending)]
@@ -61,12 +55,11 @@ class Lookup:
         oldest = np.maximum(0, lengths - requests.window)[:, None]
         matched = np.minimum(same.cumprod(2).sum(2), found - oldest) * (found < lengths[:, None])
         longest = matched.max(1)
-        depths = depths * (longest >= _ENDINGS[0])
-        if not depths.any():
+        if not (counts := depths.after(longest, _ENDINGS[0])).any():
             return None
         start = found[np.arange(len(rows)), matched.argmax(1)][:, None]
-        ahead = np.arange(depths.max())
+        ahead = np.arange(counts.max())
         period = np.maximum(1, lengths[:, None] - start)  # near the end, the text is a loop
         tokens = requests.at(rows[:, None], start + ahead % period)
         confidences = _CONFIDENCE[(longest[:, None] + ahead).clip(0, _LONGEST)]
-        return Chains(np.where(ahead < depths[:, None], tokens, -1), confidences)
+        return Chains(np.where(ahead < counts[:, None], tokens, NO_TOKEN), confidences, _SOURCE)

@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 
 from sglang_spec.config.metrics import FALLBACKS
+from sglang_spec.policy.target.corpus import NO_SCOPE
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import Sampling
 from sglang_spec.protocol.remote_reqs import RemoteReqs
@@ -26,6 +27,9 @@ class TargetReq:
     salt: int = 0
     exclusion: str | None = None  # why it gets no drafts at all
     draft_model: str | None = None  # the only one that may draft for it
+    scope: int = NO_SCOPE  # equal for the requests that may learn from each other's answers
+    is_salted: bool = False  # the client has named its scope
+    prediction: Array | None = None
 
 
 class RequestTable(RemoteReqs):
@@ -38,6 +42,7 @@ class RequestTable(RemoteReqs):
         self.prefix = self.column(-1)  # a checksum
         self.losses, self.retry_at = self.column(0), self.column(0.0)  # of a drafter
         self.indexed = self.column(0)  # tokens that the lookup has seen
+        self.scope, self.is_salted = self.column(NO_SCOPE), self.column(False)
 
     def admit(self, request: TargetReq) -> int:
         row = self.add(request.text)
@@ -47,6 +52,7 @@ class RequestTable(RemoteReqs):
             self.exclusion[row] = FALLBACKS.index(request.exclusion)
         else:
             self.max_length[row] = request.max_length
+            self.scope[row], self.is_salted[row] = request.scope, request.is_salted
         if len(request.text) > PREFIX:
             self.prefix[row] = zlib.crc32(request.text[:PREFIX].tobytes())
         return row

@@ -18,6 +18,11 @@ BINS = 10
 _POSITIONS, _TENTHS = [str(n + 1) for n in range(POSITIONS)], [str(n) for n in range(BINS)]
 
 
+def _depth_of(plan: Plan) -> int:
+    deepest = int(plan.trees.depths[plan.trees.survivals > 0].max(initial=0))
+    return max(plan.round.options.num_steps, deepest + 1)
+
+
 class RoundStats:
     def __init__(self, cost: CostModel, pool: Pool, stats: Stats) -> None:
         self._cost, self._pool, self._stats = cost, pool, stats
@@ -73,16 +78,18 @@ class RoundStats:
         """Follows plain decoding through the drafts that would have been verified."""
         requests = self._pool.requests
         self._shadows.append((plan, list(map(requests.arrived_as.get, plan.round.rows.tolist()))))
-        if len(self._shadows) <= plan.round.options.num_steps:
-            return
-        plan, owners = self._shadows.popleft()
+        while self._shadows and len(self._shadows) > _depth_of(self._shadows[0][0]):
+            self._score_shadow(*self._shadows.popleft())
+
+    def _score_shadow(self, plan: Plan, owners: list[object]) -> None:
+        requests = self._pool.requests
         round_, trees, counts = plan.round, plan.trees, plan.choice.counts
         rows = round_.rows
         same = np.array(
             [requests.arrived_as.get(r) is o for r, o in zip(rows, owners, strict=True)]
         )
         if same.any():
-            ahead = plan.lengths[:, None] + np.arange(round_.options.num_steps)
+            ahead = plan.lengths[:, None] + np.arange(_depth_of(plan))
             passed = trees.passed_by(
                 requests.at(rows[:, None], ahead), requests.length[rows] - plan.lengths
             )

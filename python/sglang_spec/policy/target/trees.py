@@ -1,6 +1,7 @@
 """Each request's draft: the likeliest continuations from all its sources, as one tree."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,15 @@ import numpy as np
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.policy.target import calibration
 from sglang_spec.policy.target.calibration import Calibrator
-from sglang_spec.policy.target.lookup import Chains
+from sglang_spec.policy.target.chains import NO_TOKEN, Chains
+from sglang_spec.policy.target.grammar import GRAMMAR, Constraints, constrain
 from sglang_spec.protocol.arrays import Array, ancestry, best_of_each
 from sglang_spec.protocol.forest import Forest
 
 REMOTE, HEAD, LOOKUP, BOTH = map(SOURCES.index, ("remote", "head", "lookup", "both"))
+# By source: whose counts apply to a token that no model has proposed.
+_CALIBRATED_AS = np.array([getattr(calibration, name.upper(), -1) for name in SOURCES])
+_CONTESTED_ODDS = 0.3  # of a chain's token, where another source names another
 
 
 class ModelDrafts(NamedTuple):
@@ -29,9 +34,10 @@ class Shape(NamedTuple):
 
     lengths: Array  # of the texts that they follow
     sizes: Array
-    depths: Array
+    depths: Array  # of a model's drafts
     floor: float  # the least survival
     branch: bool
+    constraints: Constraints | None = None
 
 
 class Candidates(NamedTuple):
@@ -42,13 +48,14 @@ class Candidates(NamedTuple):
     source: Array
     first: Array  # its source's first choice
     cell: Array
+    by_model: int  # so many of the first ones are a model's
 
     def score(self, tokens: Array, counts: Array, counted_in: Calibrator) -> None:
         """Every one whose parent was right has met the target's own token, verified or not."""
         forest, known = self.forest, self.depth < counts[self.forest.owner]
         right = known & (forest.token == tokens[forest.owner, self.depth * known])
         reached = np.append(forest.along_paths(np.logical_and, right), True)[forest.parent]
-        met = (reached & known).nonzero()[0]
+        met = (reached & known & (forest.confidence > 0)).nonzero()[0]
         if len(met):
             counted_in.observe(forest.confidence[met], self.cell[met], self.first[met], right[met])
 
@@ -76,6 +83,12 @@ class DraftTrees:
         profits: Array = np.maximum(0, self.survivals - price).sum(1)
         return profits
 
+    def run_past(self, depth: int) -> Array:
+        """The requests that a known text is likely to take further than that."""
+        likely = (self.depths >= depth) & (self.survivals >= 0.5) & (self.sources != GRAMMAR)
+        past: Array = likely.any(1)
+        return past
+
     def or_else(self, others: "DraftTrees", taken: Array) -> "DraftTrees":
         """With `others`' trees for the requests that are `taken`."""
         size, columns = max(self.tokens.shape[1], others.tokens.shape[1]), {}
@@ -95,14 +108,15 @@ class DraftTrees:
 
 
 def grow(
-    model: ModelDrafts, chains: Chains | None, shape: Shape, counted_in: Calibrator
+    model: ModelDrafts, chains: Sequence[Chains], shape: Shape, counted_in: Calibrator
 ) -> DraftTrees:
     """Takes the likeliest candidates of each request, as many as its shape allows."""
     requests = len(shape.lengths)
-    if chains is None and not len(model.forest):
+    if not (chains or len(model.forest) or shape.constraints):
         return DraftTrees.empty(requests)
     offered = _candidates(model, chains, shape)
-    forest = offered.forest
+    if not len(forest := offered.forest):
+        return DraftTrees.empty(requests)
     chances = counted_in.chances(forest.confidence, offered.cell)
     if not shape.branch:
         order, rank = best_of_each(
@@ -120,7 +134,7 @@ def grow(
     placed[forest.owner[nodes], rank] = nodes
     rows, guessed = np.zeros(len(forest) + 1, np.int64), np.zeros(len(forest) + 1, bool)
     rows[nodes] = rank + 1
-    by_model, exists = offered.source != LOOKUP, placed >= 0
+    by_model, exists = np.arange(len(forest)) < offered.by_model, placed >= 0
     guessed[forest.parent[by_model]] = True
     depths, has_model = offered.depth[placed], np.zeros(requests, bool)
     has_model[forest.owner[by_model]] = True
@@ -136,49 +150,55 @@ def grow(
     )
 
 
-def _candidates(model: ModelDrafts, chains: Chains | None, shape: Shape) -> Candidates:
+def _candidates(model: ModelDrafts, chains: Sequence[Chains], shape: Shape) -> Candidates:
     forest = model.forest
     depth = forest.position - shape.lengths[forest.owner]
     if not (shallow := depth < shape.depths[forest.owner]).all():
         forest, depth = forest.select(shallow.nonzero()[0]), depth[shallow]
-    first, source = forest.is_first(), np.full(len(forest), model.source)
-    opposed: Array | int = 0
-    calibrated_as = model.calibrated_as[forest.owner]
-    if chains is not None:
-        forest, source, opposed = _merged(forest, depth, source, chains, shape.lengths)
-        added = len(forest) - len(first)
-        first = np.concatenate((first, np.ones(added, bool)))
-        calibrated_as = np.concatenate((calibrated_as, np.full(added, calibration.LOOKUP)))
+    by_model, is_first, whose = len(forest), forest.is_first(), model.calibrated_as[forest.owner]
+    source, opposed = np.full(by_model, model.source), np.zeros(by_model, bool)
+    for own in chains:
+        forest, source, opposed = _merged(forest, depth, source, opposed, own, shape.lengths)
         depth = forest.position - shape.lengths[forest.owner]
+    if shape.constraints:
+        forest, source = constrain(forest, source, shape.lengths, shape.constraints)
+        opposed = np.append(opposed, np.zeros(len(forest) - len(opposed), bool))
+        depth = forest.position - shape.lengths[forest.owner]
+    first, calibrated_as = np.ones(len(forest), bool), _CALIBRATED_AS[source]
+    first[:by_model], calibrated_as[:by_model] = is_first, whose
     kinds = ((source * 2 + first) * 2 + opposed) * 4 + model.kind[forest.owner]
     cells = Calibrator.cells(calibrated_as, kinds, depth, forest.confidence)
-    return Candidates(forest, depth, source, first, cells)
+    return Candidates(forest, depth, source, first, cells, by_model)
 
 
 def _merged(
-    forest: Forest, depth: Array, source: Array, chains: Chains, lengths: Array
+    forest: Forest, depth: Array, source: Array, opposed: Array, chains: Chains, lengths: Array
 ) -> tuple[Forest, Array, Array]:
-    """Adds the lookup's chains. Also gives the sources, and the nodes that the other opposes."""
+    """Adds one source's chains. Also gives the sources, and the nodes that another opposes."""
     owner, level = forest.owner, np.minimum(depth, chains.tokens.shape[1] - 1)
-    looked_up = np.where(level == depth, chains.tokens[owner, level], -1)
-    shared = forest.along_paths(np.logical_and, forest.token == looked_up)
-    beside = np.concatenate((shared, (True,)))[forest.parent] & (looked_up >= 0)
-    raised = (1 - forest.confidence) * chains.confidences[owner, level] / 2 * shared
+    named = np.where(level == depth, chains.tokens[owner, level], NO_TOKEN)
+    shared = forest.along_paths(np.logical_and, forest.token == named)
+    beside = np.concatenate((shared, (True,)))[forest.parent] & (named >= 0)
+    theirs = chains.confidences[owner, level] * shared
+    raised = np.maximum(theirs, forest.confidence + (1 - forest.confidence) * theirs / 2)
     nodes, contested = np.full(chains.tokens.shape, -1), np.zeros(chains.tokens.shape, bool)
     nodes[owner[shared], depth[shared]] = shared.nonzero()[0]
     contested[owner[beside], depth[beside]] = True
 
     new = owners, depths = ((chains.tokens >= 0) & (nodes < 0)).nonzero()
     nodes[new] = np.arange(len(forest), len(forest) + len(owners))
+    confidence, contested = chains.confidences[new], contested[new]
+    lowered = confidence * np.where(contested, _CONTESTED_ODDS, 1)
     added = Forest(
         owners,
         np.where(depths > 0, nodes[owners, depths - 1], -1),
         chains.tokens[new],
-        chains.confidences[new] * np.where(contested[new], 0.3, 1),
+        lowered / (lowered + 1 - confidence),
         lengths[owners] + depths,
     )
+    source = np.where(shared, BOTH if chains.source == LOOKUP else chains.source, source)
     return (
-        dataclasses.replace(forest, confidence=forest.confidence + raised).extended(added),
-        np.concatenate((np.where(shared, BOTH, source), np.full(len(owners), LOOKUP))),
-        np.concatenate((beside & ~shared, contested[new])),
+        Forest(owner, forest.parent, forest.token, raised, forest.position).extended(added),
+        np.concatenate((source, np.full(len(owners), chains.source))),
+        np.concatenate((opposed | beside & ~shared, contested)),
     )

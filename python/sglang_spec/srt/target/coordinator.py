@@ -26,6 +26,7 @@ from sglang_spec.srt.guard import survived
 from sglang_spec.srt.profile import load_or_measure
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.target import kv
+from sglang_spec.srt.target.grammar_drafts import GrammarDrafts, RequestGrammar
 from sglang_spec.srt.target.network import DrafterNetwork
 from sglang_spec.srt.target.parse.runner import ParseRunner
 from sglang_spec.srt.target.requests import describe
@@ -60,6 +61,7 @@ class DraftCoordinator:
         self._parse: ParseRunner | None = None
         if options.parse != "off":
             self._parse = ParseRunner(self._worker, tokenizer, self._controller, self._network)
+        self._grammar_drafts = GrammarDrafts(tokenizer)
         self._rows: dict[Any, int] = {}  # in the table, by SGLang's request
         self._guard = functools.partial(survived, self._stats, self._forget)
         self._is_asynchronous = is_asynchronous(scheduler.device) and scheduler.enable_overlap
@@ -78,6 +80,11 @@ class DraftCoordinator:
     def options(self, options: Options) -> None:
         tree = options.tree if self._worker.runner.takes_trees else "off"
         self._controller.options = dataclasses.replace(options, tree=tree)
+        if options.memory == "off":
+            self._controller.known.memory.corpus.clear()
+
+    def forget_answers(self) -> None:
+        self._controller.known.memory.forget()
 
     def in_flight(self) -> StepInFlight | None:
         queue = self._scheduler.result_queue if self._scheduler.enable_overlap else ()
@@ -89,9 +96,7 @@ class DraftCoordinator:
         idle = self._scheduler.is_fully_idle(ignore_waiting=True)
         with self._guard():
             for req in [r for r in self._rows if idle or r.finished_reason or r.is_retracted]:
-                self._controller.dispatcher.release(self._rows.pop(req))
-                if self._parse:
-                    self._parse.queue.drop(req)
+                self._release(req)
             self._network.receive(promptly=idle)
             self._network.send()
             if self._telemetry.is_due(now := time.monotonic()):
@@ -145,7 +150,8 @@ class DraftCoordinator:
                 self._network.receive(promptly=False)
                 head, table = self._worker.head, self._controller.requests
                 run_head = head and functools.partial(head.draft, reqs, table, round_.rows)
-                plan = self._plan = self._controller.choose(round_, run_head)
+                grammars = self._grammars(round_, progress)
+                plan = self._plan = self._controller.choose(round_, run_head, grammars)
                 if size := plan.verified.max():
                     trees = plan.trees
                     drafts = trees.tokens[:, :size], trees.parents[:, :size], plan.verified
@@ -171,9 +177,15 @@ class DraftCoordinator:
                 if self._round:
                     self._controller.commit(self._round.rows, *block)
                     self._network.receive(promptly=False)
-                    self._plan = self._controller.review(self._round)
+                    grammars = self._grammars(self._round, progress)
+                    self._plan = self._controller.review(self._round, grammars)
         if not asks_first:
             self._ask_during()
+
+    def _grammars(self, round_: Round, progress: Progress) -> dict[int, RequestGrammar]:
+        if not (progress.has_grammar and round_.wants_drafts):
+            return {}
+        return self._grammar_drafts.of(progress, self._controller.requests.room(round_.rows))
 
     def _ask_during(self) -> None:
         with self._guard():
@@ -204,9 +216,18 @@ class DraftCoordinator:
         for place in (rows < 0).nonzero()[0]:
             req, request = reqs[place], describe(reqs[place], self._secret)
             rows[place] = self._rows[req] = self._controller.requests.admit(request)
+            self._controller.known.predictions.add(self._rows[req])
             if self._parse:
                 self._parse.queue.admit(req, request, self.options)
         return rows
+
+    def _release(self, req: Any) -> None:
+        row, options = self._rows.pop(req), self.options
+        if req.finished_reason and options.state != "paused":
+            self._controller.known.memory.remember(row, req.output_ids, options.memory)
+        self._controller.dispatcher.release(row)
+        if self._parse:
+            self._parse.queue.drop(req)
 
     def _catch_up(self, reqs: list[Any], lengths: Array) -> Array:
         """Adds the tokens that SGLang has taken without a round having read them first."""

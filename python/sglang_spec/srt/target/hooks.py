@@ -35,6 +35,11 @@ def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any) 
     return tokens
 
 
+def forget_answers(original: Original, updater: Any, *args: Any, **kwargs: Any) -> None:
+    updater.scheduler.spectre.forget_answers()
+    original(updater, *args, **kwargs)
+
+
 def skip_empty_chunks(original: Original, accumulator: Any, *, req: Any) -> None:
     if req.finished() or not 0 < req.send_token_offset == len(req.output_ids):
         original(accumulator, req=req)

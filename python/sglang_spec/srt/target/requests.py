@@ -8,6 +8,7 @@ import numpy as np
 from sglang.srt.runtime_context import get_exec
 
 from sglang_spec.policy.target.requests import TargetReq
+from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import MAX_COUNT, Sampling
 from sglang_spec.srt.sampler import seed_of
 
@@ -22,15 +23,32 @@ def describe(req: Any, secret: bytes) -> TargetReq:
             raise ValueError("a token is out of range")
     except (ValueError, TypeError):
         exclusion = exclusion or "undescribable"
-    namespace = repr((req.extra_key, getattr(req, "cache_salt", None))).encode()
+    cache_salt = getattr(req, "cache_salt", None)
     return TargetReq(
         text.astype(np.int32),
         prompt_length,
         max_length=min(prompt_length + req.sampling_params.max_new_tokens, MAX_COUNT),
         sampling=sampling,
-        salt=int.from_bytes(hashlib.blake2b(namespace, key=secret, digest_size=7).digest()),
+        salt=_digest(secret, req.extra_key, cache_salt),
         exclusion=exclusion,
+        scope=1 + _digest(secret, req.extra_key, cache_salt, req.lora_id),
+        is_salted=bool(cache_salt),
+        prediction=_prediction(req),
     )
+
+
+def _digest(secret: bytes, *names: str | None) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), key=secret, digest_size=7).digest())
+
+
+def _prediction(req: Any) -> Array | None:
+    custom = req.sampling_params.custom_params
+    if not (isinstance(custom, dict) and custom.get("spectre_prediction_ids")):
+        return None
+    tokens = np.array(custom["spectre_prediction_ids"], np.int64)
+    # A tokenizer may know tokens that its model does not.
+    known: Array = tokens[(tokens >= 0) & (tokens < req.vocab_size)]
+    return known
 
 
 def _sampling(req: Any) -> Sampling | None:

@@ -5,6 +5,7 @@ SGLang knows of each request, plus the tokens of the one step that is still in f
 """
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class StepInFlight:
         self.gap_s = 0.0
         self.is_settled = self.is_prefill
         self._block: Block | None = None
+        self._yielded: Block | None = None
         result.spectre_step, result.next_draft_input = self, NO_STATE
 
     @classmethod
@@ -88,7 +90,16 @@ class StepInFlight:
         return self._block
 
     def settle(self) -> Block:
-        """Cuts each request's tokens at its end, for SGLang. Returns what the verify yielded."""
+        self.is_settled = True
+        return self.cut()
+
+    def cut(self) -> Block:
+        """Cuts each request's tokens at its end, for SGLang, and advances its grammar over them.
+
+        Returns what the verify yielded.
+        """
+        if self._yielded is not None:
+            return self._yielded
         tokens, counts = self.read()
         blocks, verified = tokens.tolist(), counts.tolist()
         for place, req in enumerate(self.reqs):
@@ -98,14 +109,22 @@ class StepInFlight:
                 verified[place] = until_stop(req, blocks[place][: verified[place]])
                 del blocks[place][verified[place] :]
         self.result.accept_lens = torch.tensor(verified)
-        self.result.grammar_retained_tokens, self.is_settled = blocks, True
-        return Block(tokens, np.array(verified))
+        self.result.grammar_retained_tokens = blocks
+        self._yielded = Block(tokens, np.array(verified))
+        return self._yielded
 
 
 class Progress:
     """Where each request of a batch stands. It is made while the step in flight runs."""
 
-    def __init__(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
+    def __init__(
+        self,
+        batch: Any,
+        in_flight: StepInFlight | None,
+        grammar_barrier: Callable[[], None] | None,
+    ) -> None:
+        reqs = self.reqs = batch.reqs
+        self.has_grammar, self._grammar_barrier = batch.has_grammar, grammar_barrier
         facts = [
             (
                 len(req.origin_input_ids),
@@ -130,6 +149,13 @@ class Progress:
                 tokens, counts = (part[self._places] for part in self.in_flight.read())
             self._block = Block(tokens, counts * (self._places >= 0))
         return self._block
+
+    def advance_grammars(self) -> None:
+        """Over the tokens in flight."""
+        if self.in_flight and not self.in_flight.is_settled:
+            self.in_flight.cut()
+        if self._grammar_barrier and self.has_grammar:
+            self._grammar_barrier()  # for a prefill's tokens
 
     @property
     def is_over(self) -> bool:

@@ -79,7 +79,7 @@ class SpectreWorker(BaseSpecWorker):
         batch = part_of(whole, active) if judged else whole
 
         # While the device works on the last step: price this one, and take in the drafters' trees.
-        progress = Progress(batch.reqs, last)
+        progress = Progress(batch, last, grammar_barrier)
         speculates = coordinator.begin(batch.reqs, progress)
 
         # The gap: read the last step's tokens, choose the drafts that follow them, and launch.
@@ -95,8 +95,7 @@ class SpectreWorker(BaseSpecWorker):
 
         # While the device works on this step: settle the last one, and queue this one's accepting.
         self.settle(last)
-        if grammar_barrier and batch.has_grammar:
-            grammar_barrier()  # for a prefill's tokens
+        progress.advance_grammars()
         logits = result.logits_output.next_token_logits[: len(loaded.owners)]
         accepted = self._sampler.sample(batch, loaded, logits, progress.read())
         self.runner.keep(batch, layout, accepted)
@@ -112,6 +111,9 @@ class SpectreWorker(BaseSpecWorker):
     def prepare_for_kv_cache_release(self, req: Any) -> None:
         if self._recorder:
             self._recorder.save(req)
+
+    def clear_cache_pool(self) -> None:
+        self.coordinator.forget_answers()
 
     def _refuse_corpus(self, *_args: Any) -> None:
         raise ValueError("External corpora are for --speculative-algorithm NGRAM.")

@@ -1,0 +1,128 @@
+"""What memory, predictions and grammars bring, beside plain decoding and SGLang's NGRAM.
+
+`request_sets.py` makes the files for --sql and --json. Requests go one at a time, each on a warm
+prefix cache, so speeds are of decoding. Every answer is compared with the plain server's.
+"""
+
+import argparse
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import requests
+
+from sglang_spec.cli import cores, launch, models
+from sglang_spec.cli.client import Client
+from sglang_spec.cli.servers import Server
+from sglang_spec.cli.terminal import say
+
+NGRAM = ("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", "12")
+EDITS = (
+    "Rename the function to `solve`.",
+    "Add a comment line at the top that says what the file is for.",
+    "Put `import math` at the top.",
+)
+Body = dict[str, Any]
+
+
+class Arm(NamedTuple):
+    name: str
+    server: Server
+    hints: bool = False  # it sends a salt, without which there is no memory, and any prediction
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.tokens = self.steps = self.differing = 0
+        self.seconds = 0.0
+
+
+def lines(file: Path) -> Iterator[Body]:
+    return map(json.loads, file.read_text().splitlines())
+
+
+def edits(humaneval: Path) -> Iterator[Body]:
+    for task, edit in zip(lines(humaneval), itertools.cycle(EDITS)):
+        old = task["prompt"] + task["canonical_solution"]
+        text = f"```python\n{old}```\n\n{edit} Change nothing else. Reply with the whole file."
+        yield {"messages": [{"role": "user", "content": text}], "max_tokens": 256, "old": old}
+
+
+def chats(spec_bench: Path) -> list[Body]:
+    """The first turns that are short, from each task in turn."""
+    tasks: dict[str, list[Body]] = {}
+    for line in lines(spec_bench):
+        if len(text := line["turns"][0]) < 1500:
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 64}
+            tasks.setdefault(line["category"], []).append(body)
+    return [body for turn in itertools.zip_longest(*tasks.values()) for body in turn if body]
+
+
+def ask(arm: Arm, prompt: list[int], body: Body, tokens: int) -> tuple[Body, float]:
+    params: Body = {"temperature": 0, "max_new_tokens": tokens}
+    if shape := body.get("response_format"):
+        params["json_schema"] = json.dumps(shape["json_schema"]["schema"])
+    if arm.hints and "old" in body:
+        params["custom_params"] = {"spectre_prediction": body["old"]}
+    request = {"input_ids": prompt, "sampling_params": params}
+    request |= {"cache_salt": "one tenant"} if arm.hints else {}
+    started_at = time.perf_counter()
+    response = requests.post(f"{arm.server.url}/generate", json=request, timeout=900)
+    response.raise_for_status()
+    return response.json(), time.perf_counter() - started_at
+
+
+def measure(name: str, bodies: list[Body], arms: list[Arm], tokenizer: models.Tokenizer) -> None:
+    totals = {arm.name: Totals() for arm in arms}
+    for body in bodies:
+        prompt, expected = tokenizer.encode(body["messages"]), None
+        for arm in arms:
+            ask(arm, prompt, body, 1)
+            answer, seconds = ask(arm, prompt, body, body["max_tokens"])
+            expected, own = expected or answer["output_ids"], totals[arm.name]
+            tokens = len(answer["output_ids"]) - 1  # the first is the prefill's
+            own.tokens, own.seconds = own.tokens + tokens, own.seconds + seconds
+            own.steps += answer["meta_info"].get("spec_verify_ct", tokens)
+            own.differing += answer["output_ids"] != expected
+    for arm, own in totals.items():
+        speed = own.tokens / own.seconds
+        say(
+            f"{name}, {len(bodies)} requests, {own.tokens} tokens, {arm}: "
+            f"{own.tokens / own.steps:.2f} tokens a verify, {speed:.1f} a second, "
+            f"{own.differing} answers differ"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("sql", "json", "humaneval", "spec-bench"):
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE")
+    parser.add_argument("--requests", type=int, default=60, help="of each set, at most")
+    parser.add_argument("--baselines", nargs="*", default=["plain", "ngram"])
+    parser.add_argument("--out", type=Path, default=Path("build/known-text"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    setup = launch.Launch(
+        models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, cores.choose(None, None), args.out
+    )
+    ngram = Server(setup.model, NGRAM, cores=setup.cores.target, log=args.out / "ngram.log")
+    baselines = [Arm("plain", setup.plain()), Arm("ngram", ngram)]
+    baselines, target = [arm for arm in baselines if arm.name in args.baselines], setup.target()
+    arms = [*baselines, Arm("no hints", target), Arm("hints", target, hints=True)]
+    sets = {"sql": lines, "json": lines, "humaneval": edits, "spec_bench": chats}
+    servers = [target, setup.drafter(), *(arm.server for arm in baselines)]
+    with launch.supervising(servers):
+        launch.bring_up(servers)
+        Client(target.url).wait_for_drafter()
+        tokenizer = models.Tokenizer(setup.model)
+        for name, read in sets.items():
+            if file := getattr(args, name):
+                bodies = list(itertools.islice(read(file), args.requests))
+                measure(name, bodies, arms, tokenizer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""SGLang's grammars, as the policy that fits drafts to them sees them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from sglang_spec.policy.target.spelling import Speller, Spellings
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.target.results import Progress
+from sglang_spec.srt.target.stops import stop_tokens
+
+
+class RequestGrammar:
+    def __init__(self, req: Any, speller: Speller) -> None:
+        self._grammar, self.speller = req.grammar, speller
+        self._ends = frozenset() if req.sampling_params.ignore_eos else stop_tokens(req)
+        self._mask = req.grammar.allocate_vocab_mask(req.vocab_size, 1, "cpu")
+        is_open = self._mask is None  # a reasoning parser's, with no grammar in it
+        self._words = (
+            np.empty(req.vocab_size // 32 + 1, np.int32) if is_open else self._mask.numpy()
+        )
+
+    def allowed(self) -> Array:
+        self._words.fill(-1)  # while a model reasons, its grammar leaves the mask as it is
+        if self._mask is not None:
+            self._grammar.fill_vocab_mask(self._mask, 0)
+        return self._words.flatten()
+
+    def accept(self, token: int) -> bool:
+        if token in self._ends:
+            return False
+        self._grammar.accept_token(token)
+        if ended := self._grammar.is_terminated():
+            self.rollback()
+        return not ended
+
+    def rollback(self) -> None:
+        self._grammar.rollback(1)
+
+
+class GrammarDrafts:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(
+            functools.partial(self._tokenizer.encode, add_special_tokens=False),
+            lambda token: self._tokenizer.decode([token], skip_special_tokens=True),
+        )
+
+    def of(self, progress: Progress, rooms: Array) -> dict[int, RequestGrammar]:
+        """By place, for the requests that have room for drafts. Each is at its text's end."""
+        progress.advance_grammars()
+        (tokens, counts), grammars = progress.read(), {}
+        for place in rooms.nonzero()[0].tolist():
+            req = progress.reqs[place]
+            if req.grammar is None or req.grammar.finished or req.grammar.is_terminated():
+                continue
+            if "spectre_grammar" not in req.__dict__:
+                req.spectre_grammar = RequestGrammar(req, Speller(self._spellings))
+            speller = (own := req.spectre_grammar).speller
+            latest = tokens[place, max(0, speller.length - len(req.output_ids)) : counts[place]]
+            speller.read([*req.output_ids[speller.length :], *latest.tolist()])
+            grammars[place] = own
+        return grammars
