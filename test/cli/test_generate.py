@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from sglang_spec.cli.client import Client, parse_url
@@ -6,6 +8,7 @@ from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import ask
 
 REQUEST = Request("prompts.jsonl:4", [1, 2, 3], 10)
+CHAT = dataclasses.replace(REQUEST, chat={"messages": [], "input_ids": [1, 2, 3]})
 
 
 def test_whole_and_incremental_streams_give_the_same_answer(serve):
@@ -17,6 +20,15 @@ def test_whole_and_incremental_streams_give_the_same_answer(serve):
         assert sum(tokens for _, tokens in answer.arrivals) == 10
 
 
+def test_the_chat_route_tells_what_generate_tells(serve):
+    client = Client(serve("target").url)
+    direct, chat = ask(client, [REQUEST, CHAT])
+    assert (chat.output_ids, chat.text) == (direct.output_ids, direct.text)
+    assert sum(tokens for _, tokens in chat.arrivals) == 10
+    assert (chat.meta_info["spec_verify_ct"], chat.meta_info["cached_tokens"]) == (3, 2)
+    assert ask(Client(serve(wrong_from=4).url), [CHAT])[0].differs_at(chat) == 4
+
+
 def test_a_difference_in_text_alone_counts_even_in_very_long_events(serve):
     servers = [serve(), serve(suffix="x" * 100_000)]
     short, long = (ask(Client(server.url), [REQUEST])[0] for server in servers)
@@ -24,11 +36,13 @@ def test_a_difference_in_text_alone_counts_even_in_very_long_events(serve):
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [("error", "too long"), ("abort", "queue is full"), ("cut", "ended")]
+    ("failure", "message"),
+    [("error", "too long"), ("abort", "queue is full|aborted"), ("cut", "ended")],
 )
-def test_a_stream_that_fails_is_no_answer(serve, failure, message):
-    with pytest.raises(CommandError, match=f"prompts.jsonl:4 failed: .*{message}"):
-        ask(Client(serve(failure=failure).url), [REQUEST])
+@pytest.mark.parametrize("request_", [REQUEST, CHAT])
+def test_a_stream_that_fails_is_no_answer(serve, request_, failure, message):
+    with pytest.raises(CommandError, match=f"prompts.jsonl:4 failed: .*({message})"):
+        ask(Client(serve(failure=failure).url), [request_])
 
 
 def test_a_drafter_with_another_tokenizer_is_not_waited_for(serve):

@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from sglang_spec.cli.bench.tenants import Tenants
+from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import Load, arrival_times, offer
 
 
@@ -17,9 +18,25 @@ def test_a_closed_loop_keeps_its_users_busy_and_no_more():
         in_flight.remove(request)
         return request
 
-    assert asyncio.run(offer(Load(3), range(9), send)) == list(range(9))
-    assert [request for request, _ in seen] == list(range(9))
+    requests = [Request(str(number), (), 1) for number in range(9)]
+    assert asyncio.run(offer(Load(3), requests, send)) == requests
+    assert [request for request, _ in seen] == requests
     assert max(users for _, users in seen) == 3
+
+
+@pytest.mark.parametrize("load", [Load(2), Load(rate=1e5)])
+def test_a_turn_is_sent_only_when_the_one_before_is_answered(load):
+    events = []
+
+    async def send(request):
+        events.append(f"ask {request.name}")
+        await asyncio.sleep(0)
+        events.append(f"got {request.name}")
+        return request.name
+
+    firsts = [Request(f"{c}1", (), 1, later_turns=[Request(f"{c}2", (), 1)]) for c in "abc"]
+    assert asyncio.run(offer(load, firsts, send)) == ["a1", "a2", "b1", "b2", "c1", "c2"]
+    assert all(events.index(f"got {c}1") < events.index(f"ask {c}2") for c in "abc")
 
 
 def test_arrivals_are_seeded_and_have_their_rate():

@@ -1,3 +1,6 @@
+import csv
+import gzip
+import io
 import json
 from collections import Counter
 
@@ -20,6 +23,10 @@ RECORDS = [
     {"prompt": TEXT},
     {"Question": TEXT, "answer": "4"},
     {"text": TEXT},
+    {"conversation": [USER | {"hashed_ip": "x"}, ANSWER, USER]},
+    {"conversation": [{"human": TEXT, "assistant": "Là."}]},
+    {"instruction": TEXT, "input": "", "output": "Là.", "text": "Below is an instruction"},
+    {"conversation": "c-17", "request": {"body": json.dumps({"messages": [USER]})}},
     TEXT,
 ]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -27,10 +34,10 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
-        path = tmp_path / "p.jsonl"
+    def read(content, name="p.jsonl", **options):
+        path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_prompts(path)
+        return read_prompts(path, **options)
 
     return read
 
@@ -55,6 +62,111 @@ def test_a_conversation_with_no_question_is_skipped_aloud(read, capsys):
     assert "the first on line 2" in capsys.readouterr().err
 
 
+FUNCTION = {"name": "find", "parameters": {"type": "object"}}
+TOOL = {"type": "function", "function": FUNCTION}
+CALL = {"type": "function", "function": {"name": "find", "arguments": {"what": "gare"}}}
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def test_a_logged_request_keeps_all_that_shapes_its_answer(read, capsys):
+    options = {
+        "tools": [TOOL],
+        "tool_choice": "required",
+        "response_format": {"type": "json_object"},
+        "prediction": {"type": "content", "content": "Là."},
+        "stop": ["\n"],
+        "temperature": 0.5,
+    }
+    logged = {"id": "1", "function": {"name": "find", "arguments": '{"what": "gare"}'}}
+    result = {"role": "tool", "content": "Là.", "tool_call_id": "1"}
+    body = options | {"system": "Be brief.", "max_completion_tokens": 9, "stream": True}
+    body["messages"] = [
+        USER,
+        {"role": "assistant", "content": None, "tool_calls": [logged]},
+        result,
+    ]
+    body["extra_body"] = {"cache_salt": "[1]"}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    [prompt] = read(json.dumps(line))
+    call = {"role": "assistant", "content": "", "tool_calls": [CALL | {"id": "1"}]}
+    assert list(prompt.turns()) == [[SYSTEM, USER, call, result]]
+    assert prompt.options == options | {"max_tokens": 9, "cache_salt": "[1]"}
+    assert capsys.readouterr().err == ""
+
+
+def test_sharegpt_tools_become_openai_tools(read):
+    turns = {"human": TEXT, "function_call": json.dumps(CALL["function"]), "observation": "Là."}
+    record = {"conversations": [{"from": role, "value": value} for role, value in turns.items()]}
+    [prompt] = read(json.dumps(record | {"tools": json.dumps([FUNCTION])}))
+    call = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert list(prompt.turns()) == [[USER], [USER, call, {"role": "tool", "content": "Là."}]]
+    assert prompt.options == {"tools": [TOOL]}
+
+
+def test_what_is_left_out_is_named(read, capsys):
+    image = {"messages": [{"role": "user", "content": [{"image_url": "secret"}]}]}
+    text = json.dumps([{"prompt": "a", "n": 4, "seed": "secret", "stop": "."}, image])
+    assert read(text)[0].options == {"stop": "."}
+    err = capsys.readouterr().err
+    assert "not used: n, seed." in err
+    assert "have an image or another part that is not text: 1" in err
+    assert "secret" not in err
+    read(text, uses_options=False)
+    assert "not used: n, seed, stop." in capsys.readouterr().err
+
+
+def test_an_alpaca_instruction_is_followed_by_its_input(read):
+    [prompt] = read(json.dumps({"instruction": "Add.", "input": "1, 2", "output": "3"}))
+    assert (prompt.messages[0]["content"], prompt.answer) == ("Add.\n\n1, 2", "3")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("above", ["", "sep=;\r\n", "Our prompts, by week\r\n\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_reads_the_same_however_it_was_saved(read, delimiter, above, encoding):
+    long = 'Say "a, b; c"\n' + "d" * 200_000
+    header = ["", " Prompt", "Max Tokens", "tools"]
+    rows = [header, [0, long, "9.0", repr([TOOL])], [], ["", "", ""], header, [1, TEXT]]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    first, second = read((above + text.getvalue()).encode(encoding), "P.CSV")
+    assert (first.messages[0]["content"], first.options) == (
+        long,
+        {"max_tokens": 9, "tools": [TOOL]},
+    )
+    assert (second.messages, second.options) == ([USER], {})
+    assert second.name == f"P.CSV:{7 + above.count(chr(10))}"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", '[INST] a, b\r\n\r\n"c" d \r\n'),
+        ("p.txt", '{"prompt": "[INST] a, b"}\n"\\"c\\" d"'),
+        ("p.csv", 'prompt\n[INST] a, b\n"""c"" d"'),
+    ],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_list_of_prompts_is_read_from_text_and_through_gzip(read, name, text, packed):
+    prompts = read(gzip.compress(text.encode()), f"{name}.gz") if packed else read(text, name)
+    assert [prompt.messages[0]["content"] for prompt in prompts] == ["[INST] a, b", '"c" d']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.csv", "a,b\nsecret,1", "needs a header row that names one of"),
+        ("p.csv", "id,prompt\n1,a\n2,secret, too", "line 3: not CSV .it has more cells"),
+        ("p.csv", 'id,prompt\n1,"secret\n2,b', "line 2: not CSV"),
+        ("p.csv", "prompt;max_tokens\nsecret;1.000", "line 2: .* separator of thousands"),
+        ("p.gz", gzip.compress(b'"secret"')[:-9], "not a whole gzip file"),
+    ],
+)
+def test_bad_tables_and_archives_are_refused(read, name, content, message):
+    with pytest.raises(CommandError, match=message) as refusal:
+        read(content, name)
+    assert "secret" not in str(refusal.value)
+
+
 def test_mt_bench_is_one_task(read):
     lines = [
         json.dumps({"category": c, "turns": ["a"]}) for c in ("math", "STEM", "math_reasoning")
@@ -75,7 +187,11 @@ def test_prompts_are_named_by_their_place(read):
         ('["a", " "]', 'line 1, item 2: "prompt" is empty'),
         ('{"turns": "secret"}', 'line 1: "turns" is not a list'),
         ('{"messages": [{"role": "system", "content": "secret"}]}', "no message is from the user"),
-        ('{"messages": [{"role": "user", "content": [{"image_url": "x"}]}]}', "is not text"),
+        ('{"messages": [{"role": "user", "content": [{"text": 7}]}]}', "is not text"),
+        ('{"prompt": "a", "max_tokens": "secret"}', 'line 1: "max_tokens": Expected `int`'),
+        ('{"prompt": "a", "tools": ["secret"]}', 'line 1: "tools": Expected `object`'),
+        ('{"messages": [{"role": "assistant", "tool_calls": ["secret"]}]}', "a tool call needs"),
+        ("secret", "must end in .csv"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('"a"\n"secret café"'.encode("cp1252"), "line 2: this is not UTF-8"),
         ("\n\n", "holds no prompts"),
@@ -87,13 +203,16 @@ def test_bad_files_are_refused_by_line_without_quoting_them(read, content, messa
     assert "secret" not in str(refusal.value)
 
 
+def encode(messages, **_):
+    return list("".join(message["content"] for message in messages).encode())
+
+
 def draw(count, **sampling):
     prompts = [
         Prompt(f"{task}{n}", task, [{"role": "user", "content": task * n}])
         for task, size in {"a": 50, "b": 10, "c": 2}.items()
         for n in range(1, size + 1)
     ]
-    encode = lambda messages: list(messages[0]["content"].encode())  # noqa: E731
     return sample(prompts + prompts[-1:], count, encode, SampleSettings(**sampling))
 
 
@@ -108,12 +227,43 @@ def test_a_sample_keeps_to_the_lengths_and_has_no_repeats():
     assert names == ["a2", "a3", "b2", "b3", "c2"]
 
 
+def test_a_sample_in_order_is_the_head_of_the_file():
+    assert [request.name for request in draw(3, in_order=True)] == ["a1", "a2", "a3"]
+
+
+def turns_of(prompts, **settings):
+    requests = sample(prompts, 9, encode, SampleSettings(in_order=True, **settings))
+    return [[bytes(turn.input_ids).decode() for turn in request.turns] for request in requests]
+
+
+def test_a_conversation_is_cut_where_it_outgrows_a_limit_and_repeats_no_turn(read):
+    def chat(text):
+        roles = ("user", "assistant")
+        return {"messages": [{"role": roles[i % 2], "content": c} for i, c in enumerate(text)]}
+
+    prompts = read(json.dumps([chat("QA"), chat("QARBSC"), chat("XYZ")]))
+    assert turns_of(prompts, max_turns=None) == [["Q"], ["QAR", "QARBS"], ["XYZ"]]
+    for limit in ({"max_turns": 2}, {"max_prompt_tokens": 4}, {"context": 64 + 5}):
+        assert turns_of(prompts[1:2], **{"max_turns": None} | limit) == [["Q", "QAR"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [(99, 0.5), (64, 0)]), ({"max_new_tokens": 200, "temperature": 0}, [(99, 0), (200, 0)])],
+)
+def test_flags_cap_a_requests_length_and_replace_its_temperature(read, settings, expected):
+    prompts = read('{"prompt": "a", "max_tokens": 99, "temperature": 0.5}\n"b"')
+    requests = sample(prompts, 2, encode, SampleSettings(in_order=True, **settings))
+    assert [(request.max_new_tokens, request.temperature) for request in requests] == expected
+
+
 @pytest.mark.parametrize(
     ("record", "answer"),
     [
         ({"question": "Q", "Answer": 0}, "0"),
         ({"prompt": "Q"}, ""),
-        ({"turns": ["Q"], "reference": ["A", "B"]}, ""),
+        ({"turns": ["Q"], "reference": ["A", "B"]}, "A"),
+        ({"turns": ["Q"], "reference": [["A", "a"]]}, "A"),
         (
             [
                 {"role": r, "content": c}

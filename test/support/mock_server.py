@@ -39,6 +39,7 @@ class MockServer:
     failure: str | None = None  # how a stream ends early: "error", "abort", "cut" or "exit"
     suffix: str = ""  # of every token's text
     parse: dict | None = None
+    sources: dict = dataclasses.field(default_factory=dict)  # each one's share of the tokens
     drafters: list = dataclasses.field(
         default_factory=lambda: [{"address": "zmq://mock:1", "up": True, "model": "small"}]
     )
@@ -48,6 +49,8 @@ class MockServer:
         self.counters = {"rounds.parallel": 0}
         self.events = []  # (route, body, the settings at the time)
         self.cache = set()
+        self.memory = set()  # the prompts of the answers that it could draft from
+        self.recalled = 0  # answers that it did draft so
         self.authorizations = set()
         self.more_status = {}
         self.http = _Http(("127.0.0.1", self.port), _Handler)
@@ -86,6 +89,8 @@ class MockServer:
         stride = 3 if self.role == "target" and self.settings["state"] == "on" else 1
         cached = len(prompt) - 1 if prompt in self.cache else 0
         self.cache.add(prompt)
+        if self.role == "target" and sampling.get("custom_params") != {"spectre": False}:
+            self.recall(prompt, body.get("cache_salt"), len(ids))
         ends = [*range(1, len(ids), stride), len(ids)]
         for step, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             meta = {"completion_tokens": end, "cached_tokens": cached, "finish_reason": None}
@@ -97,6 +102,35 @@ class MockServer:
             part = ids[start if self.incremental else 0 : end]
             text = "".join(f" w{token}{self.suffix}" for token in part)
             yield {"text": text, "output_ids": part, "meta_info": meta}
+
+    def recall(self, prompt, salt, tokens):
+        memory = self.settings.get("memory")
+        if self.settings["state"] == "on" and (memory == "shared" or (memory == "salted" and salt)):
+            self.recalled += prompt in self.memory
+        self.memory.add(prompt)
+        for source, share in self.sources.items() if self.settings["state"] == "on" else ():
+            for outcome, count in (("accepted", share * tokens), ("rejected", 1)):
+                name = f"source_tokens.{source}.{outcome}"
+                self.counters[name] = self.counters.get(name, 0) + count
+
+    def chat_chunks(self, body):
+        """As SGLang's chat route streams, when it is asked for ids and counts."""
+        prompt = body.get("input_ids") or json.dumps(body["messages"]).encode()
+        sampling = {"max_new_tokens": body["max_tokens"], "sampling_seed": body.get("seed")}
+        sampling["custom_params"] = body.get("custom_params")
+        yield {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+        shown = 0
+        for chunk in self.chunks(body | {"input_ids": prompt, "sampling_params": sampling}):
+            meta = chunk["meta_info"]
+            usage = {"prompt_tokens": len(prompt), "completion_tokens": meta["completion_tokens"]}
+            yield {"choices": [{"delta": {"content": chunk["text"][shown:]}}], "usage": usage}
+            shown = len(chunk["text"])
+        yield {"choices": [{"delta": {}, "finish_reason": "length"}]}
+        extra = {"output_ids": [chunk["output_ids"]]}
+        extra["cached_tokens_details"] = {"device": meta["cached_tokens"], "host": 0}
+        extra["spec_tokens_details"] = {"spec_verify_ct": meta.get("spec_verify_ct", 0)}
+        yield {"choices": [], "sglext": extra}
+        yield {"choices": [], "usage": usage}
 
 
 class _Http(ThreadingHTTPServer):
@@ -123,13 +157,14 @@ class _Handler(BaseHTTPRequestHandler):
         mock, route = self.server.mock, self.path.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
         mock.events.append((route, body, dict(mock.settings)))
-        if route == "/generate":
+        if route in ("/generate", "/v1/chat/completions"):
             with contextlib.suppress(ConnectionError):
-                self.stream(mock, body)
+                self.stream(mock, (mock.chat_chunks if "messages" in body else mock.chunks)(body))
         elif mock.admin_key and self.headers["Authorization"] != f"Bearer {mock.admin_key}":
             self.reply(401, {"error": "Unauthorized"})
         elif route == "/flush_cache":
             mock.cache.clear()
+            mock.memory.clear()
             self.reply(200, {})
         elif body.get("num_steps", 0) > 7:
             self.reply(400, {"error": {"message": "num_steps is above the launch's"}})
@@ -142,10 +177,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(document).encode())
 
-    def stream(self, mock, body):
+    def stream(self, mock, chunks):
         self.send_response(200)
         self.end_headers()
-        for step, chunk in enumerate(mock.chunks(body)):
+        for step, chunk in enumerate(chunks):
             time.sleep(mock.step_s)
             if step and mock.failure:
                 return self.fail(mock.failure, chunk)
@@ -159,7 +194,8 @@ class _Handler(BaseHTTPRequestHandler):
         if how == "error":
             self.event(json.dumps({"error": {"message": "the input is too long"}}))
         if how == "abort":
-            chunk["meta_info"]["finish_reason"] = {"type": "abort", "message": "the queue is full"}
+            finish = {"finish_reason": {"type": "abort", "message": "the queue is full"}}
+            chunk |= {"meta_info": finish, "choices": [{"finish_reason": "abort"}]}
             self.event(json.dumps(chunk))
 
     def event(self, data):

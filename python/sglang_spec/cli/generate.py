@@ -1,4 +1,4 @@
-"""One /generate request, and when each of its tokens came."""
+"""One request to /generate or to the chat route, and when each of its tokens came."""
 
 import dataclasses
 import time
@@ -23,6 +23,16 @@ class Request:
     ignore_eos: bool = False
     rid: str | None = None
     custom_params: Mapping[str, object] | None = None
+    # Messages and options for the chat route. The server then applies its own template, and
+    # `input_ids` tell only about how long the prompt is.
+    chat: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    later_turns: "Sequence[Request]" = ()  # of the conversation that it opens
+    # For a turn that quotes the server's own replies: makes the real request from them.
+    with_replies: "Callable[[Sequence[str]], Request] | None" = None
+
+    @property
+    def turns(self) -> "list[Request]":
+        return [self, *self.later_turns]
 
 
 @dataclasses.dataclass
@@ -51,7 +61,8 @@ class Answer:
 
     def differs_at(self, other: "Answer") -> int | None:
         """The number of leading tokens that agree, or None if tokens and text are the same."""
-        if (self.output_ids, self.text) == (other.output_ids, other.text):
+        # What the chat route's parsers leave of the text depends on how it came in chunks.
+        if self.output_ids == other.output_ids and (self.request.chat or self.text == other.text):
             return None
         pairs = list(zip(self.output_ids, other.output_ids, strict=False))
         return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
@@ -61,6 +72,13 @@ class _Chunk(msgspec.Struct):
     text: str | None = None
     output_ids: list[int] = []
     meta_info: dict[str, Any] = {}
+    error: Any = None
+
+
+class _ChatChunk(msgspec.Struct):
+    choices: list[dict[str, Any]] = []
+    usage: dict[str, Any] | None = None
+    sglext: dict[str, Any] | None = None
     error: Any = None
 
 
@@ -82,19 +100,24 @@ async def generate(
     stream: bool = True,
 ) -> Answer:
     """Without `stream` the tokens have no times of their own, and both sides save work."""
-    body = _body(request, stream)
+    if request.chat:
+        route, body, take = "/v1/chat/completions", _chat_body(request), _take_chat
+    else:
+        route, body, take = "/generate", _body(request, stream), _take
     answer = Answer(request, sent=time.perf_counter())
     try:
         async with session.post(
-            f"{client.url}/generate", data=body, headers=client.headers(), allow_redirects=False
+            client.url + route, data=body, headers=client.headers(), allow_redirects=False
         ) as response:
             if response.status != 200:
-                client.check("/generate", response.status, await response.read())
-            async for now, event in (_events if stream else _whole)(response.content):
-                _take(answer, now, msgspec.json.decode(event, type=_Chunk))
+                client.check(route, response.status, await response.read())
+            async for now, event in (_events if stream or request.chat else _whole)(
+                response.content
+            ):
+                take(answer, now, event)
                 if on_chunk:
                     on_chunk(answer)
-        if not answer.meta_info.get("finish_reason") or not answer.arrivals:
+        if not (answer.meta_info.get("finish_reason") and answer.output_ids):
             raise CommandError("the stream ended before the answer did")
     except (aiohttp.ClientError, msgspec.DecodeError, CommandError) as error:
         raise CommandError(f"The request for {request.name} failed: {error}") from None
@@ -115,6 +138,24 @@ def _body(request: Request, stream: bool) -> bytes:
     return msgspec.json.encode(body | {"rid": request.rid} if request.rid else body)
 
 
+def _chat_body(request: Request) -> bytes:
+    """The last fields have SGLang tell what /generate tells."""
+    body = {
+        **(request.chat or {}),
+        "max_tokens": request.max_new_tokens,
+        "temperature": request.temperature,
+        "seed": request.seed if request.temperature > 0 else None,
+        "ignore_eos": request.ignore_eos,
+        "custom_params": request.custom_params,
+        "stream": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "return_output_ids_in_sglext": True,
+        "return_spec_tokens_details": True,
+        "return_cached_tokens_details": True,
+    }
+    return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
+
+
 async def _whole(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
     data = await content.read()
     yield time.perf_counter(), data
@@ -131,10 +172,10 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, b
                 yield now, event
 
 
-def _take(answer: Answer, now: float, chunk: _Chunk) -> None:
+def _take(answer: Answer, now: float, event: bytes) -> None:
+    chunk = msgspec.json.decode(event, type=_Chunk)
     finish = chunk.meta_info.get("finish_reason") or {}
-    if error := chunk.error or (finish if finish.get("type") == "abort" else None):
-        raise CommandError(error.get("message", error) if isinstance(error, dict) else error)
+    _check(chunk.error or (finish if finish.get("type") == "abort" else None))
     before = len(answer.output_ids)
     # A server with --incremental-streaming-output sends only what is new.
     if before + len(chunk.output_ids) == chunk.meta_info.get("completion_tokens"):
@@ -143,7 +184,35 @@ def _take(answer: Answer, now: float, chunk: _Chunk) -> None:
     else:
         answer.output_ids, answer.text = chunk.output_ids, chunk.text or ""
     answer.meta_info = chunk.meta_info
-    if (new := len(answer.output_ids) - before) > 0:
+    _arrived(answer, now, len(answer.output_ids) - before)
+
+
+def _take_chat(answer: Answer, now: float, event: bytes) -> None:
+    """Tokens that a parser of tool calls holds back count as having come when it lets them go."""
+    chunk, meta = msgspec.json.decode(event, type=_ChatChunk), answer.meta_info
+    _check(chunk.error)
+    for choice in chunk.choices:
+        answer.text += choice.get("delta", {}).get("content") or ""
+        meta["finish_reason"] = choice.get("finish_reason")
+        _check("the server aborted it" if meta["finish_reason"] == "abort" else None)
+    if extra := chunk.sglext:
+        answer.output_ids = extra.get("output_ids", [[]])[0]
+        meta |= extra.get("spec_tokens_details", {})
+        cached = extra.get("cached_tokens_details", {})
+        meta["cached_tokens"] = sum(cached.get(tier, 0) for tier in ("device", "host", "storage"))
+    # The first event has no count, and is sent when the first token is there.
+    before, usage = meta.get("completion_tokens", 0), chunk.usage or {}
+    meta |= usage | {"completion_tokens": usage.get("completion_tokens", max(1, before))}
+    _arrived(answer, now, meta["completion_tokens"] - before)
+
+
+def _check(error: Any) -> None:
+    if error:
+        raise CommandError(error.get("message", error) if isinstance(error, dict) else error)
+
+
+def _arrived(answer: Answer, now: float, new: int) -> None:
+    if new > 0:
         if answer.arrivals and answer.last == now:  # read together, so they came together
             new += answer.arrivals.pop()[1]
         answer.arrivals.append((now, new))

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
@@ -33,17 +34,22 @@ class Load(msgspec.Struct, frozen=True):
 
 
 async def offer(load: Load, requests: Sequence[Request], send: Send, seed: int = 0) -> list[Answer]:
-    """The answers, in the order of `requests`."""
-    if load.rate:
-        delays = arrival_times(len(requests), load.rate, seed)
-        return await together(map(_after, delays, [send] * len(requests), requests))
-    users = asyncio.Semaphore(load.concurrency)  # wakes waiters in order
+    """The answers to every turn, in order. A user finishes one conversation before the next."""
+    count = len(requests)
+    delays = arrival_times(count, load.rate, seed) if load.rate else [0.0] * count
+    users = asyncio.Semaphore(count if load.rate else load.concurrency)  # wakes waiters in order
 
-    async def in_turn(request: Request) -> Answer:
+    async def converse(first: Request, delay: float) -> list[Answer]:
+        answers: list[Answer] = []
+        await asyncio.sleep(delay)
         async with users:
-            return await send(request)
+            for turn in first.turns:
+                if turn.with_replies:
+                    turn = turn.with_replies([answer.text for answer in answers])
+                answers.append(await send(turn))
+        return answers
 
-    return await together(map(in_turn, requests))
+    return list(itertools.chain(*await together(map(converse, requests, delays))))
 
 
 def arrival_times(count: int, rate: float, seed: int) -> list[float]:
@@ -53,30 +59,28 @@ def arrival_times(count: int, rate: float, seed: int) -> list[float]:
     return [time - times[0] for time in times]
 
 
-async def _after(delay: float, send: Send, request: Request) -> Answer:
-    await asyncio.sleep(delay)
-    return await send(request)
-
-
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but a failure ends the other jobs before it is raised."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
     finally:
-        await cancel(tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def cancel(tasks: Sequence[asyncio.Future[T]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def ask(client: Client, requests: Sequence[Request], concurrency: int = 1) -> list[Answer]:
+def ask(
+    client: Client,
+    requests: Sequence[Request],
+    concurrency: int = 1,
+    change: Callable[[Request], Request] = lambda request: request,
+) -> list[Answer]:
     async def ask_all() -> list[Answer]:
         async with open_session() as session:
-            return await offer(Load(concurrency), requests, lambda r: generate(session, client, r))
+            return await offer(
+                Load(concurrency), requests, lambda turn: generate(session, client, change(turn))
+            )
 
     return asyncio.run(ask_all())
 
@@ -84,12 +88,23 @@ def ask(client: Client, requests: Sequence[Request], concurrency: int = 1) -> li
 def warm_up(client: Client, like: Request) -> None:
     """Keeps first-use costs out of the timings, and a real prompt's head out of the cache."""
     ids = like.input_ids[-_WARM_UP_TOKENS:]
-    request = dataclasses.replace(
-        like, name="the warm-up", input_ids=ids, max_new_tokens=_WARM_UP_TOKENS, ignore_eos=True
-    )
-    ask(client, [request])
+    request = Request("the warm-up", ids, _WARM_UP_TOKENS, ignore_eos=True)
+    ask(client, [dataclasses.replace(request, temperature=like.temperature, seed=like.seed)])
 
 
-def prefill(client: Client, requests: Sequence[Request]) -> None:
-    """Puts the prompts in the server's prefix cache."""
-    ask(client, [dataclasses.replace(request, max_new_tokens=1) for request in requests], 4)
+def prefill(client: Client, requests: Sequence[Request], *, drafter: bool = False) -> None:
+    """Puts the prompts in the server's prefix cache, and nothing in a target's memory."""
+    quoted = {
+        turn.name for first in requests for turn in first.turns[:-1] if first.turns[-1].with_replies
+    }
+
+    def shorten(turn: Request) -> Request:
+        return dataclasses.replace(
+            turn,
+            max_new_tokens=turn.max_new_tokens if turn.name in quoted else 1,
+            custom_params={"spectre": False},
+            # A drafter is sent the target's tokens, and may lack its adapters and parsers.
+            chat=None if drafter or not turn.chat else {**turn.chat, "min_tokens": 0},
+        )
+
+    ask(client, requests, 4, shorten)

@@ -1,20 +1,21 @@
-"""Reads prompt files: Spec-Bench, ShareGPT, OpenAI messages or plain, as JSON Lines or an array."""
+"""Reads prompt files: OpenAI requests, Spec-Bench, ShareGPT, Alpaca or plain prompts."""
 
-import contextlib
 import dataclasses
-import json
-import re
-from collections.abc import Iterator
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_spec.cli import samples
+from sglang_spec.cli import chat, samples
+from sglang_spec.cli.chat import Message, NotReplayable
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.models import Messages
+from sglang_spec.cli.records import field_name, read_records
 from sglang_spec.cli.terminal import say
 
 # Spec-Bench counts MT-bench as one task.
-_MT_BENCH = {
+_MT_BENCH = (
     "writing",
     "roleplay",
     "reasoning",
@@ -23,21 +24,48 @@ _MT_BENCH = {
     "extraction",
     "stem",
     "humanities",
-}
-_TEXT_KEYS = ("prompt", "question", "text")
+)
+_CONVERSATION_KEYS = ("turns", "conversations", "conversation")
+# In the order of preference: an Alpaca record's "text" has the answer in it, and a log's
+# "conversation" may be a name.
+_PROMPT_KEYS = (
+    *("turns", "conversations", "messages", "prompt", "question"),
+    *("instruction", "conversation", "text"),
+)
 _ANSWER_KEYS = ("answer", "reference", "expected", "completion", "response", "output")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "developer": "system"}
-# Files that were joined have byte order marks inside; DOS ends a file with Ctrl-Z.
-_BLANK = re.compile(r"[\s\ufeff\x1a]*")
-_DECODER = json.JSONDecoder(strict=False)
+_WRAPPER_KEYS = ("request", "body", "params", "extra_body")
+# These change no answer, so nobody need be told that they are not used.
+_LABEL_KEYS = ("", "id", "stream", "stream_options", "user", "metadata", "method", "timestamp")
+_MOST_NAMED = 10
+
+# Stands where a conversation goes on and the file has no reply: the server's own is put there.
+OWN_REPLY: Message = {"role": "assistant", "content": None}
 
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
     name: str  # the file's name and the line
     task: str
-    messages: Messages = dataclasses.field(repr=False)
+    messages: Messages = dataclasses.field(repr=False)  # for those who ask one question
     answer: str = dataclasses.field(default="", repr=False)  # the right one, if the file has it
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    conversation: Messages = dataclasses.field(default=(), repr=False)  # empty for one request
+    raw: bool = False  # text to go on from, to which no chat template is applied
+
+    def turns(self) -> Iterable[Messages]:
+        """The messages of each request that a client would have sent, in order."""
+        if not self.conversation:
+            return [self.messages]
+        return (self.conversation[:end] for end in _ends(self.conversation))
+
+
+def with_replies(messages: Messages, replies: Sequence[str]) -> Messages:
+    """Fills each OWN_REPLY in, from the server's reply to each of the turns before."""
+    at = dict(zip(_ends(messages), replies, strict=False))
+    return [
+        OWN_REPLY | {"content": at[place]} if message == OWN_REPLY else message
+        for place, message in enumerate(messages)
+    ]
 
 
 def built_in() -> list[Prompt]:
@@ -47,182 +75,136 @@ def built_in() -> list[Prompt]:
     ]
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """Raises CommandError, with the line, for anything that is not a prompt."""
-    text = _read_text(path)
+def read_prompts(path: Path, *, uses_options: bool = True) -> list[Prompt]:
+    """Says what it leaves out. Raises CommandError, with the line, for what is not a prompt."""
     prompts: list[Prompt] = []
-    skipped: list[int] = []
-    line, counted, on_line = 1, 0, 0
-    for start, record in _records(path, text):
-        newlines = text.count("\n", counted, start)
-        line, counted, on_line = line + newlines, start, 1 if newlines else on_line + 1
-        item = f"#{on_line}" if on_line > 1 else ""  # an array may be all on one line
+    skipped: dict[str, list[int]] = {}
+    unused: set[str] = set()
+    on_line: Counter[int] = Counter()  # an array may be all on one line
+    for line, record in read_records(path, _PROMPT_KEYS):
+        on_line[line] += 1
+        item = on_line[line]
         try:
             fields = _fields(record)
-            messages, task = _interpret(fields)
+            prompt = _take_prompt(f"{path.name}:{line}" + f"#{item}" * (item > 1), fields)
+        except NotReplayable as reason:
+            skipped.setdefault(str(reason), []).append(line)
         except ValueError as error:
-            where = f"line {line}, item {on_line}" if item else f"line {line}"
+            where = f"line {line}" + f", item {item}" * (item > 1)
             raise CommandError(f"{path}, {where}: {error}.") from None
-        if messages:
-            prompts.append(Prompt(f"{path.name}:{line}{item}", task, messages, _answer(fields)))
         else:
-            skipped.append(line)
-    if skipped:
-        what = f"conversations with no question from a human: {len(skipped)}"
-        say(f"{path}: skipped {what}, the first on line {skipped[0]}.", stderr=True)
+            prompts.append(prompt)
+            unused.update(fields, () if uses_options else prompt.options)
+    for why, lines in skipped.items():
+        first = f"the first on line {lines[0]}"
+        say(f"{path}: skipped records that {why}: {len(lines)}, {first}.", stderr=True)
+    if names := sorted(key[:40] for key in unused if not _is_label(key)):
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        say(
+            f"{path}: fields that are not used: {', '.join(names[:_MOST_NAMED])}{more}.",
+            stderr=True,
+        )
     if not prompts:
         raise CommandError(f"{path} holds no prompts.")
     return prompts
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CommandError(
-            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each record with its offset, from JSON values that follow each other and arrays of them."""
-    position = _skip(text, 0)
-    while position < len(text):
-        try:
-            value, end = _DECODER.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise CommandError(f"{path}, {_explain(error, position)}") from None
-        except (RecursionError, ValueError):
-            line = text.count("\n", 0, position) + 1
-            raise CommandError(f"{path}, line {line}: too deep or too large to read.") from None
-        if isinstance(value, list) and not _is_conversation(value):
-            start = position
-            for item in value:
-                start = _skip(text, start + 1)  # past the bracket or the comma
-                yield start, item
-                start = _skip(text, _DECODER.raw_decode(text, start)[1])
-        else:
-            yield position, value
-        position = _skip(text, end)
-
-
-def _skip(text: str, position: int) -> int:
-    match = _BLANK.match(text, position)
-    return match.end() if match else position
-
-
-def _explain(error: json.JSONDecodeError, start: int) -> str:
-    line = error.doc.count("\n", 0, start) + 1
-    # A line that is cut short is only noticed on the next one.
-    noticed = f"line {error.lineno}, " if error.lineno > line else ""
-    return (
-        f"line {line}: not JSON ({error.msg}: {noticed}column {error.colno}). "
-        'Write one object a line, such as {"prompt": "..."}, or an array of them.'
-    )
-
-
-def _is_conversation(value: list[Any]) -> bool:
-    return bool(value) and isinstance(value[0], dict) and {"role", "content"} <= value[0].keys()
+def _is_label(key: str) -> bool:
+    return key in _LABEL_KEYS or key in _ANSWER_KEYS or key.endswith("_id")
 
 
 def _fields(record: Any) -> dict[str, Any]:
+    """Logs and batch files wrap a request, and Python's client wraps SGLang's own fields."""
     if isinstance(record, str | list):
         record = {"prompt": record}
     if not isinstance(record, dict):
         raise ValueError("expected an object or a string")
-    if isinstance(record.get("body"), dict):  # OpenAI's batch files
-        record = record["body"]
-    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+    fields = {field_name(str(key)): value for key, value in record.items() if value is not None}
+    for key in _WRAPPER_KEYS:
+        if isinstance(inner := chat.nested(fields.get(key)), dict):
+            del fields[key]
+            fields |= _fields(inner)
+    return fields
 
 
-def _answer(fields: dict[str, Any]) -> str:
-    """A field that holds it, or else the reply to the question that `_interpret` takes."""
-    for key in _ANSWER_KEYS:
-        if isinstance(value := fields.get(key), str | int | float):
-            return str(value).strip()
-    key = next((k for k in ("conversations", "messages", *_TEXT_KEYS) if k in fields), "turns")
-    turns = [] if "turns" in fields or not isinstance(fields[key], list) else fields[key]
-    with contextlib.suppress(ValueError):
-        messages = list(map(_message, turns))
-        asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        for message in messages[asked[0 if key == "conversations" else -1] :] if asked else ():
-            if message["role"] == "assistant":
-                return message["content"].strip()
-    return ""
-
-
-def _interpret(fields: dict[str, Any]) -> tuple[Messages, str]:
-    task = str(fields.get("category") or fields.get("task") or "").strip() or "all"
-    if "turns" in fields:
-        turns = _list(fields["turns"], "turns") or [""]
-        return [_user(turns[0], "the first turn")], "chat" if task.lower() in _MT_BENCH else task
-    if "conversations" in fields:
-        return _first_question(_list(fields["conversations"], "conversations")), task
-    for key in ("messages", *_TEXT_KEYS):
-        if (key == "messages" and key in fields) or isinstance(fields.get(key), list):
-            return _last_question(_list(fields[key], key)), task
-        if key in fields:
-            return [_user(fields[key], f'"{key}"')], task
-    raise ValueError(f"found none of turns, conversations, messages, {', '.join(_TEXT_KEYS)}")
-
-
-def _first_question(turns: list[Any]) -> Messages:
-    """Lenient, since ShareGPT has conversations that begin with an answer or have no question."""
-    system: list[dict[str, str]] = []
-    for message in map(_message, turns):
-        if message["role"] == "system":
-            system = [message]
-        elif message["role"] == "user" and message["content"].strip():
-            return [*system, message]
-    return []
-
-
-def _last_question(turns: list[Any]) -> Messages:
-    messages = [_message(turn) for turn in turns]
-    while messages and messages[-1]["role"] != "user":
-        messages.pop()
-    if not messages:
+def _take_prompt(name: str, fields: dict[str, Any]) -> Prompt:
+    """Leaves in `fields` what it does not use."""
+    key = next((key for key in _PROMPT_KEYS if key in fields), None)
+    if key is None:
+        raise ValueError(f"found none of {', '.join(_PROMPT_KEYS)}")
+    labels = [str(fields.pop(label, "")).strip() for label in ("category", "task")]
+    task = next(filter(None, labels), "all")
+    if key == "turns" and task.lower() in _MT_BENCH:
+        task = "chat"
+    options = chat.take_options(fields)
+    raw = str(fields.pop("url", "")).endswith("/v1/completions")
+    system = chat.content(fields.pop("system", None) or fields.pop("system_prompt", None))
+    messages = [{"role": "system", "content": system}] if system.strip() else []
+    messages += _take_messages(key, fields)
+    if key in _CONVERSATION_KEYS:
+        messages = _with_own_replies(messages)
+    ends = [len(messages)] if options.get("continue_final_message") else _ends(messages)
+    if not ends:
         raise ValueError("no message is from the user")
-    return messages
+    end = ends[0 if key in _CONVERSATION_KEYS else -1]
+    reply = messages[end]["content"] if end < len(messages) else None
+    # Messages that end with a question are one request of a log, whose earlier ones have lines too.
+    whole = key in _CONVERSATION_KEYS or reply is not None
+    answer = _answer(fields) or (reply or "").strip()
+    return Prompt(name, task, messages[:end], answer, options, messages if whole else (), raw)
 
 
-def _message(turn: Any) -> dict[str, str]:
-    role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str) or not turn.keys() & {"content", "value", "tool_calls"}:
-        raise ValueError('a message needs "role" and "content", or "from" and "value"')
-    content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        content = "\n".join(_text(part, "a part of a message") for part in parts)
-    role = role.strip().lower()
-    content = _text("" if content is None else content, "a message")
-    return {"role": _ROLES.get(role, role), "content": content}
+def _take_messages(key: str, fields: dict[str, Any]) -> list[Message]:
+    value = fields.pop(key)
+    if key in (*_CONVERSATION_KEYS, "messages") or isinstance(value, list):
+        if not isinstance(turns := chat.nested(value), list):
+            raise ValueError(f'"{key}" is not a list')
+        if key == "turns":
+            return [_user(turn, f"turn {number}") for number, turn in enumerate(turns or [""], 1)]
+        return list(chat.messages(turns))
+    question = _user(value, f'"{key}"')
+    if key == "instruction" and (given := chat.content(fields.pop("input", None))).strip():
+        question["content"] += f"\n\n{given}"
+    return [question]
 
 
-def _user(value: Any, what: str) -> dict[str, str]:
-    if not _text(value, what).strip():
+def _user(value: Any, what: str) -> Message:
+    if not chat.text(value, what).strip():
         raise ValueError(f"{what} is empty")
     return {"role": "user", "content": value}
 
 
-def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{what} is not text")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{what} holds half of a surrogate pair") from None
-    return value
+def _with_own_replies(messages: list[Message]) -> list[Message]:
+    """Lenient, since ShareGPT has conversations that begin with an answer or have no question."""
+    kept: list[Message] = []
+    asked = False
+    for message in messages:
+        if message["role"] == "user" and message["content"].strip():
+            kept += [OWN_REPLY, message] if asked and kept[-1]["role"] == "user" else [message]
+            asked = True
+        elif message["role"] == "system" or (asked and message["role"] != "user"):
+            kept.append(message)
+    if not asked:
+        raise NotReplayable("have no question from a human")
+    return kept
 
 
-def _list(value: Any, key: str) -> list[Any]:
-    if not isinstance(value, list):
-        raise ValueError(f'"{key}" is not a list')
-    return value
+def _ends(messages: Messages) -> list[int]:
+    """The places at which it is the assistant's turn."""
+    roles = [*(message["role"] for message in messages), "assistant"]
+    return [
+        end
+        for end, (before, role) in enumerate(itertools.pairwise(roles), 1)
+        if role == "assistant" and before != "assistant" and "user" in roles[:end]
+    ]
+
+
+def _answer(fields: Mapping[str, Any]) -> str:
+    """Spec-Bench lists a reference for each turn, and may list several right ones for a turn."""
+    for key in _ANSWER_KEYS:
+        value = chat.nested(fields.get(key)) if key == "reference" else fields.get(key)
+        while key == "reference" and isinstance(value, list) and value:
+            value = value[0]
+        if isinstance(value, str | int | float):
+            return str(value).strip()
+    return ""

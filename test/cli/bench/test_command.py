@@ -89,6 +89,68 @@ def test_a_warm_cache_prefills_once_and_claims_no_end_to_end_figure(bench, serve
     assert {run.metrics.tokens_per_s for run in runs()} == {None}
 
 
+def write(*records):
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return "--prompts", "p.jsonl", "--in-order"
+
+
+def test_a_logged_request_reaches_the_chat_route_whole(bench, target):
+    logged = {
+        "messages": [{"role": "user", "content": "Where?"}],
+        "tools": [{"type": "function", "function": {"name": "find"}}],
+        "tool_choice": "required",
+        "prediction": {"type": "content", "content": "Here."},
+        "cache_salt": "team",
+        "max_tokens": 7,
+    }
+    completion = {"url": "/v1/completions", "body": {"prompt": "abc", "stop": "."}}
+    assert bench(*write(logged, completion), "--variant", "on")[0] == 0
+    *_, first, second = target.bodies("/v1/chat/completions")
+    assert first.items() >= logged.items()
+    assert "input_ids" not in first
+    assert (len(second["input_ids"]), second["stop"]) == (3, ".")  # with no template
+    assert [timing.output_tokens for timing in runs()[1].requests] == [7, 10]
+    assert runs()[1].metrics.accept_length == 3
+
+
+@pytest.mark.parametrize("cache", [[], ["--warm-cache"]])
+def test_a_conversation_goes_on_from_the_files_reply_or_else_the_servers(bench, target, cache):
+    recorded = [{"from": x, "value": x} for x in ("human", "gpt", "human")]
+    records = [{"turns": ["A", "B"], "stop": "."}, {"conversations": recorded, "stop": "."}]
+    assert bench(*write(*records), *cache)[0] == 0
+    bodies = target.bodies("/v1/chat/completions")
+    reply = list(target.chat_chunks(bodies[-4]))[1:-3]
+    reply = "".join(chunk["choices"][0]["delta"]["content"] for chunk in reply)
+    sent = [[message["content"] for message in body["messages"]] for body in bodies[-4:]]
+    assert sent == [["A"], ["A", reply, "B"], ["human"], ["human", "gpt", "human"]]
+    assert [timing.name for timing in runs()[0].requests[:2]] == ["p.jsonl:1", "p.jsonl:1, turn 2"]
+    assert all((run.metrics.cached_share > 0.9) == bool(cache) for run in runs())
+
+
+@pytest.mark.parametrize("cache", [[], ["--warm-cache"]])
+@pytest.mark.parametrize(("memory", "salt"), [("shared", None), ("salted", "team")])
+def test_no_run_drafts_from_the_answers_of_another(bench, target, cache, memory, salt):
+    target.settings["memory"] = memory
+    prompts = write(*({"turns": [text, "And?"], "cache_salt": salt} for text in "AB"))
+    assert bench(*prompts, "--repeats", 2, *cache)[0] == 0
+    assert (len(target.memory), target.recalled) == (4, 0)
+    assert all((run.metrics.cached_share > 0.9) == bool(cache) for run in runs())
+
+
+def test_every_source_that_the_target_counts_is_shown(bench, target):
+    target.sources = {"remote": 0.4, "oracle": 0.1}
+    lines = [line.split() for line in bench("--variant", "on")[1].splitlines()]
+    assert ["on", "remote", "10", "80%", "40%"] in lines
+    assert ["on", "oracle", "4", "50%", "10%"] in lines
+
+
+def test_a_failure_of_the_drafters_users_ends_the_benchmark_with_its_cause(bench, serve, model):
+    drafter = serve("draft", model, failure="error")
+    status, _, err = bench("--drafter-url", drafter.url, "--tenants", "saturate")
+    assert status == 2
+    assert "failed: the input is too long" in err
+
+
 def test_the_drafters_users_send_the_same_traffic_beside_every_arm(bench, serve, model):
     drafter = serve("draft", model)
     tenants = ["--tenants", "none,0.3,saturate", "--tenant-tokens", 2]

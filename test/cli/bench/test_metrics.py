@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_spec.cli.bench.metrics import measure
+from sglang_spec.cli.bench.metrics import busy_share, measure
 from sglang_spec.cli.generate import Answer, Request
 
 
@@ -40,6 +40,11 @@ def test_decoding_that_was_mostly_held_up_is_not_claimed_unless_the_cache_is_war
     assert measure(answers).decode_tokens_per_s is None
     warm = measure(answers, warm_cache=True)
     assert (warm.decode_tokens_per_s, warm.tokens_per_s, warm.ttft_s) == (1, None, None)
+
+
+def test_time_with_several_requests_in_flight_is_busy_once():
+    answers = [answer(-2, [1]), answer(3, [6]), answer(4, [5]), answer(9, [12]), answer(11, [13])]
+    assert busy_share(answers, 0, 10) == 0.5
 
 
 def test_accept_length_counts_requests_that_got_no_draft():

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from sglang_spec.cli.bench.results import Kind
-from sglang_spec.cli.bench.variants import Variant
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.servers import Server
 
@@ -47,25 +46,3 @@ class Arm:
     def needs_drafter(self) -> bool:
         paused = "paused" in (self.settings.get("state"), self.drafter_settings.get("state"))
         return self.kind == "variant" and self.wait_for_drafter and not paused
-
-
-def standard_arms(
-    variants: Sequence[Variant],
-    target: Endpoint,
-    drafters: Sequence[Endpoint],
-    plain: Endpoint | None,
-    plain_total: Endpoint | None = None,
-) -> list[Arm]:
-    """With no plain server, the baseline is the target, paused.
-
-    The baseline has the drafters too: while it runs they draft nothing, so their own users'
-    traffic in that run is the reference for the others.
-    """
-    if plain:
-        arms = [Arm("plain", "baseline", plain, drafters)]
-    else:
-        arms = [Arm("paused", "baseline", target, drafters, {"state": "paused"})]
-    arms += [Arm(v.name, "variant", target, drafters, v.target, v.drafter) for v in variants]
-    if plain_total:
-        arms.append(Arm("plain-total", "total-baseline", plain_total))
-    return arms

@@ -1,6 +1,5 @@
 """When a ratio of speeds is no evidence that speculation gained or lost."""
 
-import enum
 import math
 import statistics
 from collections.abc import Iterable, Mapping
@@ -10,30 +9,23 @@ _CONFIDENCE = 0.95
 
 Counters = Mapping[str, int | float]  # the change in a target's, over one run
 
-
-class Noise(enum.StrEnum):
-    """The mark that follows a doubtful ratio."""
-
-    WITHIN = "~"
-    UNKNOWN = "?"
-
-
+# By the mark that follows a doubtful ratio.
 LEGEND = {
-    Noise.WITHIN: "is within its noise: the repeats cannot tell it from 1",
-    Noise.UNKNOWN: f"has too few repeats to tell from noise: give --repeats {_FEWEST_REPEATS}",
+    "?": f"has too few repeats to tell from noise: give --repeats {_FEWEST_REPEATS}",
+    "~": "is within its noise: the repeats cannot tell it from 1",
 }
 
 
-def noise(ratios: Iterable[float | None]) -> Noise | None:
-    """Student's t test on the logarithms of the repeats' ratios. None if they differ from 1."""
+def noise(ratios: Iterable[float | None]) -> str:
+    """Student's t test on the logarithms of the repeats' ratios. No mark if they differ from 1."""
     logs = [math.log(ratio) for ratio in ratios if ratio]
     if len(logs) < _FEWEST_REPEATS:
-        return Noise.UNKNOWN
+        return "?"
     from scipy.special import stdtrit  # slow to load
 
     error = statistics.stdev(logs) / math.sqrt(len(logs))
     margin = stdtrit(len(logs) - 1, (1 + _CONFIDENCE) / 2) * error
-    return Noise.WITHIN if abs(statistics.fmean(logs)) <= margin else None
+    return "~" if abs(statistics.fmean(logs)) <= margin else ""
 
 
 def drafted_share(counters: Counters) -> float | None:

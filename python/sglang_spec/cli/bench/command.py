@@ -1,31 +1,32 @@
 """Measure speculative against plain decoding, on your models and prompts."""
 
 import argparse
+import contextlib
 import dataclasses
-import functools
 import hashlib
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from sglang_spec.cli import launch, models, plots, prompts
 from sglang_spec.cli.bench import options, plot, table, tenants
-from sglang_spec.cli.bench.arms import Arm, Endpoint, standard_arms
+from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
-from sglang_spec.cli.bench.sample import SampleSettings, only_tasks, sample
+from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.cli.bench.variants import DEFAULT_VARIANTS
+from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import Load
+from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say
 
 add_arguments = options.add_arguments
 
 _DEFAULT_PROMPTS = 6
-_NOTED = ("tasks", "raw", "tenant_burst", "tenant_tokens", "low_memory")
+_NOTED = ("tasks", "tenant_burst", "tenant_tokens", "low_memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,75 +46,107 @@ def _measure(args: argparse.Namespace) -> Results:
     _check_writable(output)
     if args.prompts and output.resolve() == args.prompts.resolve():
         raise CommandError("--output would overwrite --prompts.")
-    pool = prompts.read_prompts(args.prompts) if args.prompts else prompts.built_in()
-    if args.tasks:
-        pool = only_tasks(pool, args.tasks)
-    _check_enough(args, len(pool))
-    if args.target_url:
-        arms = _running_arms(args)
-        return _benchmark(args, arms, pool, output).run()
-    with launch.from_arguments(args) as setup:
-        benchmark = _benchmark(args, _launched_arms(args, setup), pool, output)
-        models.download(setup.draft_model)
-        models.download(setup.model)
-        _check_context(setup, benchmark.requests)
-        if setup.cores.shared:
-            say("The target and the drafter share cores, so the target has less.", stderr=True)
+    pool = _pool(args)
+    with contextlib.ExitStack() as stack:
+        setup = None if args.target_url else stack.enter_context(launch.from_arguments(args))
+        arms = _launched_arms(args, setup) if setup else _running_arms(args)
+        benchmark = _benchmark(args, arms, pool, output)
+        if setup:
+            models.download(setup.draft_model)
+            models.download(setup.model)
+            if setup.cores.shared:
+                say("The target and the drafter share cores, so the target has less.", stderr=True)
+        say(f"Results go to {output} after each run.", stderr=True)
         return benchmark.run()
+
+
+def _pool(args: argparse.Namespace) -> list[prompts.Prompt]:
+    pool = prompts.read_prompts(args.prompts) if args.prompts else prompts.built_in()
+    known = sorted({prompt.task for prompt in pool})
+    if unknown := [task for task in args.tasks or () if task not in known]:
+        raise CommandError(f"No prompt has the task {unknown[0]!r}. There are: {', '.join(known)}.")
+    return [prompt for prompt in pool if not args.tasks or prompt.task in args.tasks]
 
 
 def _launched_arms(args: argparse.Namespace, setup: launch.Launch) -> list[Arm]:
     flags = args.total_baseline_flags or ()
     differs = flags or setup.cores.total != setup.cores.target
     wanted = differs and not args.no_total_baseline and not all(args.tenants)
-    return standard_arms(
-        args.variant or DEFAULT_VARIANTS,
-        Endpoint.of("target", setup.target()),
-        [Endpoint.of("drafter", setup.drafter())],
-        Endpoint.of("plain", setup.plain()),
-        Endpoint.of("plain-total", setup.plain_total(flags)) if wanted else None,
-    )
+    total = setup.plain_total(flags) if wanted else None
+    return _arms(args, setup.target(), [setup.drafter()], setup.plain(), total)
 
 
 def _running_arms(args: argparse.Namespace) -> list[Arm]:
-    target = Endpoint.of("target", args.target_url)
-    target.client.require("target")
-    drafters = []
-    for number, url in enumerate(args.drafter_url or (), 1):
-        drafters.append(Endpoint.of("drafter" if number == 1 else f"drafter-{number}", url))
-        drafters[-1].client.require("draft")
-    total_url = None if args.no_total_baseline else args.total_baseline_url
-    baselines = (_plain("plain", args.baseline_url), _plain("plain-total", total_url))
-    return standard_arms(args.variant or DEFAULT_VARIANTS, target, drafters, *baselines)
+    baselines = (args.baseline_url, None if args.no_total_baseline else args.total_baseline_url)
+    arms = _arms(args, args.target_url, args.drafter_url or [], *baselines)
+    arms[1].endpoint.client.require("target")
+    for url in filter(None, baselines):
+        status = Client(url).status()
+        if status and status.role == "target" and status.settings.get("state") != "paused":
+            raise CommandError(f"{url} is a speculative target, so it cannot be a baseline.")
+    for drafter in arms[0].drafters:
+        drafter.client.require("draft")
+    return arms
 
 
-def _plain(name: str, url: str | None) -> Endpoint | None:
-    if url is None:
-        return None
-    endpoint = Endpoint.of(name, url)
-    status = endpoint.client.status()
-    if status and status.role == "target" and status.settings.get("state") != "paused":
-        raise CommandError(f"{url} is a speculative target, so it cannot be a baseline.")
-    return endpoint
+def _arms(
+    args: argparse.Namespace,
+    target: Server | str,
+    drafters: Sequence[Server | str],
+    plain: Server | str | None,
+    total: Server | str | None,
+) -> list[Arm]:
+    """With no plain server, the baseline is the target, paused.
+
+    The baseline has the drafters too: while it runs they draft nothing, so their own users'
+    traffic in that run is the reference for the others.
+    """
+    ours = Endpoint.of("target", target)
+    pool = [
+        Endpoint.of("drafter" if number == 1 else f"drafter-{number}", drafter)
+        for number, drafter in enumerate(drafters, 1)
+    ]
+    if plain:
+        arms = [Arm("plain", "baseline", Endpoint.of("plain", plain), pool)]
+    else:
+        arms = [Arm("paused", "baseline", ours, pool, {"state": "paused"})]
+    for variant in args.variant or DEFAULT_VARIANTS:
+        arms.append(Arm(variant.name, "variant", ours, pool, variant.target, variant.drafter))
+    if total:
+        arms.append(Arm("plain-total", "total-baseline", Endpoint.of("plain-total", total)))
+    return arms
 
 
 def _benchmark(
     args: argparse.Namespace, arms: Sequence[Arm], pool: Sequence[prompts.Prompt], output: Path
 ) -> Benchmark:
-    target = next(arm.endpoint for arm in arms if arm.kind == "variant")
-    sampling = SampleSettings(
-        **{f.name: getattr(args, f.name) for f in dataclasses.fields(SampleSettings)}
-    )
-    encode = functools.partial(_tokenizer(args.model, target).encode, raw=args.raw)
+    tokenizer, context = _model(args.model, arms[1].endpoint)
+    given = {**vars(args), "context": context}
+    settings = SampleSettings(**{f.name: given[f.name] for f in dataclasses.fields(SampleSettings)})
+    closed = args.concurrency or ([] if args.rate else [1])
+    needed = max(args.num_prompts or 1, *(users * args.requests_per_user for users in closed), 1)
     size = args.num_prompts or _DEFAULT_PROMPTS
-    requests = sample(pool, max(size, _prompts_needed(args)), encode, sampling)
-    _check_enough(args, len(requests))
+    requests = sample(pool, max(size, needed), tokenizer.encode, settings)
+    if len(requests) < needed:
+        raise CommandError(
+            f"{args.prompts or 'The built-in set'} has {len(requests)} distinct prompts of the "
+            f"tasks and lengths asked for, and this needs {needed}. Give more with --prompts, "
+            "widen the filters, or lower --num-prompts or --concurrency."
+        )
+    if context and not args.target_url:
+        _check_context(requests, context)
     if absent := {prompt.task for prompt in pool} - {request.task for request in requests}:
         say(f"The sample has no prompt of: {', '.join(sorted(absent)[:10])}.", stderr=True)
-    say(f"Results go to {output} after each run.", stderr=True)
+    shapes = [(users, None, max(size, users * args.requests_per_user)) for users in closed]
+    shapes += [(1, rate, size) for rate in args.rate or ()]
+    ids = [list(turn.input_ids) for request in requests for turn in request.turns]
     return Benchmark(
         arms,
-        _loads(args, min(size, len(requests))),
+        [
+            Load(users, rate, min(count, len(requests)), share)
+            for users, rate, count in shapes
+            for share in args.tenants
+        ],
         requests,
         repeats=args.repeats,
         warm_cache=args.warm_cache,
@@ -121,67 +154,38 @@ def _benchmark(
         tenants=_tenants(args, arms[0].drafters[0]) if any(args.tenants) else None,
         seed=args.seed,
         output=output,
-        notes=_notes(args, sampling, requests),
+        notes={
+            "prompts": args.prompts.name if args.prompts else "built-in",
+            "sample_sha256": hashlib.sha256(repr(ids).encode()).hexdigest(),
+            **dataclasses.asdict(settings),
+            **{name: getattr(args, name) for name in _NOTED},
+        },
     )
 
 
-def _loads(args: argparse.Namespace, size: int) -> list[Load]:
-    closed = args.concurrency or ([] if args.rate else [1])
-    shapes = [(users, None, max(size, users * args.requests_per_user)) for users in closed]
-    shapes += [(1, rate, size) for rate in args.rate or ()]
-    return [Load(*shape, tenants=share) for shape in shapes for share in args.tenants]
-
-
-def _tokenizer(model: str | None, endpoint: Endpoint) -> models.Tokenizer:
-    if endpoint.server:
-        return models.Tokenizer(endpoint.server.model)
-    if model:
-        return models.Tokenizer(model)
-    info = endpoint.client.model_info()
+def _model(model: str | None, endpoint: Endpoint) -> tuple[models.Tokenizer, int | None]:
+    """Its tokenizer, and its context length where that is known."""
+    if server := endpoint.server:
+        changed = any(flag.startswith("--context-length") for flag in server.flags)
+        tokenizer = models.Tokenizer(server.model)  # this also fetches its configuration
+        return tokenizer, None if changed else models.context_length(server.model)
+    info = {} if model else endpoint.client.model_info()
+    model = model or str(info.get("tokenizer_path") or info.get("model_path"))
     try:
-        return models.Tokenizer(str(info.get("tokenizer_path") or info.get("model_path")))
+        return models.Tokenizer(model), models.context_length(model)
     except CommandError as error:
         raise CommandError(f"{error} Name a local copy with --model or --draft-model.") from None
 
 
 def _tenants(args: argparse.Namespace, drafter: Endpoint) -> tenants.Tenants:
-    encode = _tokenizer(args.draft_model, drafter).encode
-    requests = tenants.built_in_requests(encode, args.tenant_tokens)
+    tokenizer, _ = _model(args.draft_model, drafter)
+    requests = tenants.built_in_requests(tokenizer.encode, args.tenant_tokens)
     return tenants.Tenants(drafter.client, requests, args.tenant_burst, args.seed)
 
 
-def _notes(
-    args: argparse.Namespace, sampling: SampleSettings, requests: Sequence[Request]
-) -> dict[str, Any]:
-    digest = hashlib.sha256(repr([list(request.input_ids) for request in requests]).encode())
-    return {
-        "prompts": args.prompts.name if args.prompts else "built-in",
-        "sample_sha256": digest.hexdigest(),
-        **dataclasses.asdict(sampling),
-        **{name: getattr(args, name) for name in _NOTED},
-    }
-
-
-def _prompts_needed(args: argparse.Namespace) -> int:
-    users = max(args.concurrency or [0 if args.rate else 1])
-    return int(max(1, args.num_prompts or 0, users * args.requests_per_user))
-
-
-def _check_enough(args: argparse.Namespace, available: int) -> None:
-    if available < (needed := _prompts_needed(args)):
-        raise CommandError(
-            f"{args.prompts or 'The built-in set'} has {available} distinct prompts of the tasks "
-            f"and lengths asked for, and this needs {needed}. Give more with --prompts, widen the "
-            "filters, or lower --num-prompts or --concurrency."
-        )
-
-
-def _check_context(setup: launch.Launch, requests: Sequence[Request]) -> None:
-    if any(flag.startswith("--context-length") for flag in setup.model_flags):
-        return
-    limit = models.context_length(setup.model)
+def _check_context(requests: Sequence[Request], limit: int) -> None:
     for request in requests:
-        if limit and len(request.input_ids) + request.max_new_tokens > limit:
+        if len(request.input_ids) + request.max_new_tokens > limit:
             raise CommandError(
                 f"{request.name} has {len(request.input_ids)} tokens, and with its answer does not "
                 f"fit the model's {limit}. Lower --max-prompt-tokens or --max-new-tokens."

@@ -2,14 +2,13 @@
 
 import bisect
 import itertools
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 
 from sglang_spec.cli.generate import Answer
 
-Span = tuple[float, float]
 # With fewer, the clean steps are mostly the run's tail, where the batch is small.
 _LEAST_DECODE_COVERAGE = 0.5
 
@@ -51,7 +50,7 @@ class Timing(msgspec.Struct):
         return cls(
             answer.request.name,
             answer.request.task,
-            len(answer.request.input_ids),
+            answer.meta_info.get("prompt_tokens") or len(answer.request.input_ids),
             len(answer.output_ids),
             answer.sent - began,
             answer.first - answer.sent,
@@ -66,10 +65,7 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
 
 
 def percentiles(values: Sequence[float]) -> Percentiles | None:
-    if len(values) < 2:
-        return Percentiles(values[0], values[0]) if values else None
-    p99 = statistics.quantiles(values, n=100, method="inclusive")[-1]
-    return Percentiles(statistics.median(values), p99)
+    return Percentiles(*np.percentile(values, [50, 99]).tolist()) if values else None
 
 
 def user_speed(timings: Sequence[Timing]) -> float | None:
@@ -89,9 +85,10 @@ def measure(answers: Sequence[Answer], *, warm_cache: bool = False) -> Metrics:
     seconds = max(answer.last for answer in answers) - began
     timings = [Timing.of(answer, began) for answer in answers]
     tokens = sum(timing.output_tokens for timing in timings)
-    speed, coverage = _decode_speed(answers, [] if warm_cache else _hold_ups(answers))
+    speed, coverage = _decode_speed(answers, prefills=() if warm_cache else answers)
     cached = sum(answer.meta_info.get("cached_tokens", 0) for answer in answers)
-    waits = [(end - start) / n for a in answers for start, end, n in _gaps(a) for _ in range(n)]
+    gaps = (gap for answer in answers for gap in itertools.pairwise(answer.arrivals))
+    waits = [(end - start) / n for (start, _), (end, n) in gaps for _ in range(n)]
     return Metrics(
         output_tokens=tokens,
         seconds=seconds,
@@ -109,8 +106,11 @@ def measure(answers: Sequence[Answer], *, warm_cache: bool = False) -> Metrics:
 
 def busy_share(answers: Sequence[Answer], start: float, end: float) -> float:
     """How much of the time from `start` to `end` had a request in flight."""
-    busy = _union((answer.sent, answer.last) for answer in answers)
-    return _overlap(busy, start, end) / (end - start)
+    busy, counted = 0.0, start
+    for sent, last in sorted((answer.sent, min(answer.last, end)) for answer in answers):
+        busy += max(0, last - max(sent, counted))
+        counted = max(counted, last)
+    return busy / (end - start)
 
 
 def _accept_length(timings: Sequence[Timing]) -> float | None:
@@ -121,55 +121,26 @@ def _accept_length(timings: Sequence[Timing]) -> float | None:
     return ratio(sum(timing.output_tokens - 1 for timing in timings), steps)
 
 
-def _gaps(answer: Answer) -> list[tuple[float, float, int]]:
-    """Each wait for a chunk after the first: its start, its end and the tokens that it brought."""
-    return [(start, end, n) for (start, _), (end, n) in itertools.pairwise(answer.arrivals)]
-
-
-def _hold_ups(answers: Sequence[Answer]) -> list[Span]:
-    """The waits of decoding requests during which the server may have prefilled another.
+def _decode_speed(
+    answers: Sequence[Answer], prefills: Sequence[Answer]
+) -> tuple[float | None, float | None]:
+    """The speed while no prefill held decoding up, and the share of the tokens that came then.
 
     A prefill lies in the wait in which its first token came or, since SGLang's overlap scheduler
     reports a step late, in the one before. A newcomer's earlier time in the queue holds nobody up.
     """
-    prefills = sorted((answer.first, answer.sent) for answer in answers)
-    firsts = [first for first, _ in prefills]
-    spans = []
+    # The run is cut at every arrival, into slices that each have a rate of tokens.
+    edges = np.unique([time for answer in answers for time, _ in answer.arrivals])
+    seconds, rates = np.diff(edges), np.zeros(len(edges) - 1)
+    newcomers = sorted((answer.first, answer.sent) for answer in prefills)
     for answer in answers:
-        times = [time for time, _ in answer.arrivals]
-        low, high = (bisect.bisect_right(firsts, time) for time in (answer.first, answer.last))
-        for first, sent in prefills[low:high]:
-            end = bisect.bisect_left(times, first)
+        times, tokens = np.array(answer.arrivals).T
+        at = np.searchsorted(edges, times)
+        rates[at[0] : at[-1]] += np.repeat(tokens[1:] / np.diff(times), np.diff(at))
+        low, high = (bisect.bisect(newcomers, (time, np.inf)) for time in (times[0], times[-1]))
+        for first, sent in newcomers[low:high]:
+            end = np.searchsorted(times, first)
             start = end - 2 if end >= 2 and sent < times[end - 1] else end - 1
-            spans.append((times[start], times[end]))
-    return _union(spans)
-
-
-def _decode_speed(
-    answers: Sequence[Answer], hold_ups: list[Span]
-) -> tuple[float | None, float | None]:
-    """Drops the hold-ups' time and their tokens alike. Returns the speed and the share kept."""
-    tokens = sum(
-        n * (1 - _overlap(hold_ups, start, end) / (end - start))
-        for answer in answers
-        for start, end, n in _gaps(answer)
-    )
-    decoding = _union((answer.first, answer.last) for answer in answers)
-    seconds = sum(end - start - _overlap(hold_ups, start, end) for start, end in decoding)
-    return ratio(tokens, seconds), ratio(tokens, sum(a.decode_tokens for a in answers))
-
-
-def _union(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged
-
-
-def _overlap(union: list[Span], start: float, end: float) -> float:
-    low = bisect.bisect_right(union, start, key=lambda span: span[1])
-    high = bisect.bisect_left(union, end, key=lambda span: span[0])
-    return sum(min(end, b) - max(start, a) for a, b in union[low:high])
+            seconds[at[start] : at[end]] = 0
+    kept, decoded = float(rates @ seconds), sum(answer.decode_tokens for answer in answers)
+    return ratio(kept, float(seconds[rates > 0].sum())), ratio(kept, decoded)

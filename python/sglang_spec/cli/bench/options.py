@@ -31,19 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
-    text = "Spec-Bench, ShareGPT, OpenAI messages or plain JSONL (default: 12 built-in prompts)."
+    text = "OpenAI requests, a data set, CSV or text, also as .gz (default: 12 built-in prompts)."
     add("--prompts", type=Path, metavar="FILE", help=text)
     text = "Size of the sample, drawn evenly from the tasks (default 6, or all if there are fewer)."
     add("--num-prompts", type=count, metavar="N", help=text)
+    add("--in-order", action="store_true", help="Take the file's first ones instead, in its order.")
+    add("--max-turns", type=count, metavar="N", help="Of each conversation (default: all).")
     add("--tasks", type=listed(str), metavar="TASK[,TASK]", help="Only these tasks.")
     add("--min-prompt-tokens", type=count, default=1, metavar="N", help="Skip shorter prompts.")
     add("--max-prompt-tokens", type=count, metavar="N", help="Skip longer prompts.")
     add("--raw", action="store_true", help="Do not apply the model's chat template.")
-    text = "Longest answer (default 64)."
-    add("--max-new-tokens", type=token_count, default=64, metavar="N", help=text)
+    text = "Longest answer (default: the request's max_tokens, or 64)."
+    add("--max-new-tokens", type=token_count, metavar="N", help=text)
     add("--ignore-eos", action="store_true", help="Make every answer that long.")
-    text = "Sample, with a seed for each request (default 0: greedy)."
-    add("--temperature", type=checked(number(float, 0, 100)), default=0.0, metavar="T", help=text)
+    text = "Sample, with a seed for each request (default: the request's own, or 0: greedy)."
+    add("--temperature", type=checked(number(float, 0, 100)), metavar="T", help=text)
     text = "Of the sample, the requests' seeds and all arrival times (default 0)."
     add("--seed", type=int, default=0, metavar="N", help=text)
 

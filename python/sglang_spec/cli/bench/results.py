@@ -61,6 +61,10 @@ class Run(msgspec.Struct):
     drafters: list[ServerRun] = []
     tenants: TenantRun | None = None
 
+    @property
+    def all_mismatches(self) -> list[Mismatch]:
+        return self.mismatches + (self.tenants.mismatches if self.tenants else [])
+
 
 class ServerInfo(msgspec.Struct):
     """Only a server that we launched has flags, cores, memory and idle use."""
@@ -75,12 +79,11 @@ class ServerInfo(msgspec.Struct):
 
 
 def _machine() -> dict[str, Any]:
-    cpu = platform.processor()
+    names = []
     with contextlib.suppress(OSError):
         names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        cpu = names[0] if names else cpu
     return {
-        "cpu": cpu,
+        "cpu": names[0] if names else platform.processor(),
         "cores": len(allowed_cpus()),
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
@@ -112,7 +115,7 @@ class Results(msgspec.Struct):
 
     @property
     def outputs_equal(self) -> bool:
-        return not any(r.mismatches or (r.tenants and r.tenants.mismatches) for r in self.runs)
+        return not any(run.all_mismatches for run in self.runs)
 
     def write(self, path: Path) -> None:
         """Replaces the file in one step, so that an interrupt leaves the last version whole."""
@@ -128,21 +131,16 @@ class Results(msgspec.Struct):
     @classmethod
     def read(cls, path: Path) -> "Results":
         try:
-            data = path.read_bytes()
-            document = json.loads(data)
+            document = json.loads(path.read_bytes())
         except OSError as error:
             raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
         except ValueError as error:
             raise CommandError(f"{path} is not a result file: {error}.") from None
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CommandError(f"{path} was not written by `sglang-spec bench`.")
-        if isinstance(version := document.get("version"), int) and version != VERSION:
-            raise CommandError(
-                f"{path} has version {version}, and this release reads version "
-                f"{VERSION}: upgrade sglang-spec."
-            )
-        if version is None:
-            raise CommandError(f"{path} is damaged: it has no version.")
+        if (version := document.get("version")) != VERSION:
+            advice = "upgrade sglang-spec" if isinstance(version, int) else "it is damaged"
+            raise CommandError(f"{path} has version {version!s:.20}, and not {VERSION}: {advice}.")
         try:
             return msgspec.convert(document, cls)
         except msgspec.ValidationError as error:

@@ -2,13 +2,12 @@
 
 import asyncio
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sglang_spec.cli.bench import metrics
-from sglang_spec.cli.bench.arms import Arm, Endpoint
+from sglang_spec.cli.bench.arms import Arm
 from sglang_spec.cli.bench.metrics import Timing
 from sglang_spec.cli.bench.results import Mismatch, Results, Run, ServerRun, TenantRun, shareable
 from sglang_spec.cli.bench.stage import Stage
@@ -20,7 +19,7 @@ from sglang_spec.cli.load import SATURATED, Load, offer, together
 from sglang_spec.cli.terminal import progress, say
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Benchmark:
     arms: Sequence[Arm]  # the first is the baseline, whose outputs are the reference
     loads: Sequence[Load]
@@ -42,11 +41,26 @@ class Benchmark:
                 raise ValueError("arms and requests must be there, and have distinct names")
         if self.tenants is None and any(load.tenants for load in self.loads):
             raise ValueError("a load with a tenants' share needs `tenants`")
+        self._stage = Stage(self.arms, low_memory=self.low_memory, idle_s=self.idle_s)
+        self._references: dict[tuple[Load, str], Answer] = {}
 
     def run(self) -> Results:
-        return _Runner(self).run()
+        settings = {**self.notes, "repeats": self.repeats, "warm_cache": self.warm_cache}
+        results = Results(settings=shareable(settings), servers=self._stage.servers)
+        schedule = list(self._schedule())
+        with self._stage.open():
+            for number, (repeat, load, arm) in enumerate(schedule, 1):
+                label = f"[{number}/{len(schedule)}] {arm.name}, {load}"
+                results.runs.append(self._run_one(repeat, load, arm, label))
+                self._stage.after_run(arm)
+                if self.output:
+                    results.write(self.output)
+        results.complete = True
+        if self.output:
+            results.write(self.output)
+        return results
 
-    def schedule(self) -> Iterator[tuple[int, Load, Arm]]:
+    def _schedule(self) -> Iterator[tuple[int, Load, Arm]]:
         """Every second repeat goes backwards, so that a drifting machine favours no arm."""
         for repeat in range(self.repeats):
             arms = list(self.arms)[:: -1 if repeat % 2 else 1]
@@ -59,122 +73,79 @@ class Benchmark:
                 if not (load.tenants and arm.kind == "total-baseline"):
                     yield repeat, load, arm
 
-
-class _Runner:
-    def __init__(self, plan: Benchmark) -> None:
-        self._plan = plan
-        self._stage = Stage(plan.arms, low_memory=plan.low_memory, idle_s=plan.idle_s)
-        settings = {**plan.notes, "repeats": plan.repeats, "warm_cache": plan.warm_cache}
-        self._results = Results(settings=shareable(settings), servers=self._stage.servers)
-        self._references: dict[tuple[Load, str], Answer] = {}
-        self._done = 0
-
-    def run(self) -> Results:
-        schedule = list(self._plan.schedule())
-        with self._stage.open():
-            for number, (repeat, load, arm) in enumerate(schedule, 1):
-                run = self._run_one(repeat, load, arm, f"[{number}/{len(schedule)}]")
-                self._results.runs.append(run)
-                self._stage.after_run(arm)
-                self._save()
-        self._results.complete = True
-        self._save()
-        return self._results
-
-    def _run_one(self, repeat: int, load: Load, arm: Arm, place: str) -> Run:
-        requests = self._plan.requests[: load.requests]
-        drafters = arm.drafters if arm.kind == "variant" else ()
-        self._prepare(load, arm, drafters, requests)
-        watched = [arm.endpoint.client, *(drafter.client for drafter in drafters)]
-        before = [client.status() for client in watched]
-        label, self._done = f"{place} {arm.name}, {load}", 0
-        with progress(label, lambda: f"{self._done} of {len(requests)} answered"):
-            answers, tenant_answers = asyncio.run(self._offer(load, arm, requests))
-        reports = [_change(old, new.status()) for old, new in zip(before, watched, strict=True)]
+    def _run_one(self, repeat: int, load: Load, arm: Arm, label: str) -> Run:
+        requests = self.requests[: load.requests]
+        used = [arm.endpoint, *(arm.drafters if arm.kind == "variant" else ())]
+        self._stage.prepare(arm, requests[0])
+        if self.tenants and load.tenants:
+            if load.tenants < SATURATED:
+                self.tenants.calibrate()
+            for drafter in arm.drafters:  # or only the first run would prefill for its users
+                self._stage.up[drafter].flush()
+        # A drafter reads a prompt while the target does, so a warm target needs a warm drafter.
+        for endpoint in used:
+            if self.warm_cache:
+                self._stage.up[endpoint].cache(requests, drafter=endpoint in arm.drafters)
+            else:
+                self._stage.up[endpoint].flush()
+        before = {endpoint: endpoint.client.status() for endpoint in used}
+        answers, tenant_answers = asyncio.run(self._offer(load, arm, requests, label))
+        target, *drafters = (_change(old, e.client.status()) for e, old in before.items())
         began = min(answer.sent for answer in answers)
-        run = Run(
-            arm.name,
-            arm.kind,
-            load,
-            repeat,
-            metrics.measure(answers, warm_cache=self._plan.warm_cache),
-            [Timing.of(answer, began) for answer in answers],
-            self._compare(load, arm, answers),
-            target=reports[0],
-            drafters=[report for report in reports[1:] if report],
-        )
+        figures = metrics.measure(answers, warm_cache=self.warm_cache)
+        timings = [Timing.of(answer, began) for answer in answers]
+        mismatches = self._compare(load, arm, answers)
+        run = Run(arm.name, arm.kind, load, repeat, figures, timings, mismatches, target)
+        run.drafters = list(filter(None, drafters))
         if load.tenants:
-            ended = began + run.metrics.seconds
-            run.tenants = self._tenant_run(load, arm, tenant_answers, began, ended)
+            ended = began + figures.seconds
+            # A request that outlasted the load had the drafter to itself for a while.
+            timed = [answer for answer in tenant_answers if answer.last <= ended]
+            run.tenants = TenantRun(
+                metrics.busy_share(tenant_answers, began, ended),
+                metrics.measure(timed).itl_s if timed else None,
+                [Timing.of(answer, began) for answer in timed],
+                self._compare(load, arm, tenant_answers),
+            )
         say(f"{label}: {_outcome(run)}", stderr=True)
         return run
 
-    def _prepare(
-        self, load: Load, arm: Arm, drafters: Sequence[Endpoint], requests: Sequence[Request]
-    ) -> None:
-        plan, stage = self._plan, self._stage
-        stage.prepare(arm, requests[0])
-        if plan.tenants and load.tenants:
-            if load.tenants < SATURATED:
-                plan.tenants.calibrate()
-            for drafter in arm.drafters:  # or only the first run would prefill for its users
-                stage.flush(drafter)
-        # A drafter reads a prompt while the target does, so a warm target needs a warm drafter.
-        for endpoint in (arm.endpoint, *drafters):
-            if plan.warm_cache:
-                stage.cache(endpoint, requests)
-            else:
-                stage.flush(endpoint)
-
     async def _offer(
-        self, load: Load, arm: Arm, requests: Sequence[Request]
-    ) -> tuple[list[Answer], list[Answer]]:
+        self, load: Load, arm: Arm, requests: Sequence[Request], label: str
+    ) -> list[list[Answer]]:
         """The answers of the arm's server, and those of the drafter to its own users."""
-        tenants, finished = self._plan.tenants, asyncio.Event()
+        done, total, finished = 0, sum(len(r.turns) for r in requests), asyncio.Event()
 
         async def send(request: Request) -> Answer:
+            nonlocal done
             answer = await generate(session, arm.endpoint.client, request)
-            self._done += 1
+            done += 1
             return answer
 
         async def main_load() -> list[Answer]:
-            answers = await offer(load, requests, send, self._plan.seed)
+            answers = await offer(load, requests, send, self.seed)
             finished.set()
             return answers
 
-        async with open_session() as session:
-            if not (tenants and load.tenants):
-                return await main_load(), []
-            send_own = functools.partial(generate, session, tenants.drafter)
-            both = await together([main_load(), tenants.offer(load.tenants, send_own, finished)])
-            return both[0], both[1]
+        async def own_users() -> list[Answer]:
+            if not (self.tenants and load.tenants):
+                return []
+            return await self.tenants.offer(load.tenants, session, finished)
+
+        with progress(label, lambda: f"{done} of {total} answered"):
+            async with open_session() as session:
+                return await together([main_load(), own_users()])
 
     def _compare(self, load: Load, arm: Arm, answers: Sequence[Answer]) -> list[Mismatch]:
         mismatches = []
         for answer in answers:
             key = (load, answer.request.name)
-            if arm is self._plan.arms[0]:
+            if arm is self.arms[0]:
                 self._references.setdefault(key, answer)
             # A run that outlasts the baseline's gets to tenant requests that have no reference.
             if (position := answer.differs_at(self._references.get(key, answer))) is not None:
                 mismatches.append(Mismatch(answer.request.name, position))
         return mismatches
-
-    def _tenant_run(
-        self, load: Load, arm: Arm, answers: Sequence[Answer], began: float, ended: float
-    ) -> TenantRun:
-        # A request that outlasted the load had the drafter to itself for a while.
-        timed = [answer for answer in answers if answer.last <= ended]
-        return TenantRun(
-            metrics.busy_share(answers, began, ended),
-            metrics.measure(timed).itl_s if timed else None,
-            [Timing.of(answer, began) for answer in timed],
-            self._compare(load, arm, answers),
-        )
-
-    def _save(self) -> None:
-        if self._plan.output:
-            self._results.write(self._plan.output)
 
 
 def _change(before: Status | None, after: Status | None) -> ServerRun | None:

@@ -1,83 +1,112 @@
 """Draws the requests of a benchmark from a set of prompts."""
 
 import dataclasses
+import functools
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.models import Messages
-from sglang_spec.cli.prompts import Prompt
+from sglang_spec.cli.prompts import OWN_REPLY, Prompt, with_replies
+
+Encode = Callable[..., list[int]]  # as `Tokenizer.encode`
+DEFAULT_NEW_TOKENS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class SampleSettings:
     seed: int = 0
-    max_new_tokens: int = 64
-    temperature: float = 0.0
+    max_new_tokens: int | None = None  # these two: None for each request's own
+    temperature: float | None = None
     ignore_eos: bool = False
     min_prompt_tokens: int = 1
     max_prompt_tokens: int | None = None
-
-
-def only_tasks(prompts: Sequence[Prompt], tasks: Sequence[str]) -> list[Prompt]:
-    known = sorted({prompt.task for prompt in prompts})
-    if unknown := [task for task in tasks if task not in known]:
-        raise CommandError(f"No prompt has the task {unknown[0]!r}. There are: {', '.join(known)}.")
-    return [prompt for prompt in prompts if prompt.task in tasks]
+    raw: bool = False
+    in_order: bool = False
+    max_turns: int | None = 1  # None for all
+    context: int | None = None  # a conversation ends before a later turn that would not fit
 
 
 def sample(
-    prompts: Sequence[Prompt],
-    count: int,
-    encode: Callable[[Messages], list[int]],
-    sampling: SampleSettings,
+    prompts: Sequence[Prompt], count: int, encode: Encode, settings: SampleSettings
 ) -> list[Request]:
-    """Up to `count` requests, from each task in turn, so that every prefix is stratified too."""
+    """Up to `count` conversations. Only as much of a large file is tokenized as is needed."""
+    seen: set[tuple[int, ...]] = set()
+
+    def is_wanted(turn: Request) -> bool:
+        """A repeated prompt would be answered from the prefix cache, and from memory."""
+        ids = tuple(turn.input_ids)
+        repeated = ids in seen
+        seen.add(ids)
+        return len(ids) >= settings.min_prompt_tokens and not repeated
+
+    def conversations(task: str, own: list[Prompt]) -> Iterator[Request]:
+        rng = random.Random(f"{settings.seed}/{task}")
+        if not settings.in_order:
+            rng.shuffle(own)
+        for prompt in own:
+            # The server's own replies can be quoted only if every turn before has been asked.
+            select = itertools.takewhile if OWN_REPLY in prompt.conversation else filter
+            turns = _turns(prompt, rng.getrandbits(31), encode, settings)
+            if wanted := list(select(is_wanted, turns)):
+                yield dataclasses.replace(wanted[0], later_turns=tuple(wanted[1:]))
+
     by_task: dict[str, list[Prompt]] = {}
     for prompt in prompts:
-        by_task.setdefault(prompt.task, []).append(prompt)
-    streams = [_requests(task, by_task[task], encode, sampling) for task in sorted(by_task)]
-    return list(itertools.islice(_distinct(_in_turn(streams)), count))
+        by_task.setdefault("" if settings.in_order else prompt.task, []).append(prompt)
+    # From each task in turn, so that every head of the sample is stratified too.
+    rounds = itertools.zip_longest(*itertools.starmap(conversations, sorted(by_task.items())))
+    return list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), count))
 
 
-def _requests(
-    task: str,
-    prompts: list[Prompt],
-    encode: Callable[[Messages], list[int]],
-    sampling: SampleSettings,
+def _turns(
+    prompt: Prompt, seed: int, encode: Encode, settings: SampleSettings
 ) -> Iterator[Request]:
-    """Lazy, so that only as much of a large file is tokenized as is needed."""
-    rng = random.Random(f"{sampling.seed}/{task}")
-    rng.shuffle(prompts)
-    for prompt in prompts:
-        seed = rng.getrandbits(31)
-        try:
-            ids = encode(prompt.messages)
-        except ValueError as error:
-            raise CommandError(f"{prompt.name}: {error}") from None
-        if sampling.min_prompt_tokens <= len(ids) <= (sampling.max_prompt_tokens or len(ids)):
-            yield Request(
-                prompt.name,
-                ids,
-                sampling.max_new_tokens,
-                task,
-                sampling.temperature,
-                seed,
-                sampling.ignore_eos,
-            )
+    for number, messages in enumerate(itertools.islice(prompt.turns(), settings.max_turns), 1):
+        name = prompt.name if number == 1 else f"{prompt.name}, turn {number}"
+        build = functools.partial(_request, name, prompt, messages, seed, encode, settings)
+        turn = build([""] * number)
+        length = len(turn.input_ids)
+        if length > (settings.max_prompt_tokens or length):
+            return
+        answers = 1 + messages.count(OWN_REPLY)
+        if number > 1 and length + answers * turn.max_new_tokens >= (settings.context or math.inf):
+            return
+        yield dataclasses.replace(turn, with_replies=build) if answers > 1 else turn
 
 
-def _in_turn(streams: list[Iterator[Request]]) -> Iterator[Request]:
-    for turn in itertools.zip_longest(*streams):
-        yield from filter(None, turn)
-
-
-def _distinct(requests: Iterable[Request]) -> Iterator[Request]:
-    """A repeated prompt would be answered from the prefix cache."""
-    seen = set()
-    for request in requests:
-        if (ids := tuple(request.input_ids)) not in seen:
-            seen.add(ids)
-            yield request
+def _request(
+    name: str,
+    prompt: Prompt,
+    messages: Messages,
+    seed: int,
+    encode: Encode,
+    settings: SampleSettings,
+    replies: Sequence[str],
+) -> Request:
+    """`replies` are the server's to the turns before."""
+    messages, options = with_replies(messages, replies), dict(prompt.options)
+    raw = settings.raw or prompt.raw
+    try:
+        ids = encode(messages, raw=raw, tools=options.get("tools"))
+    except ValueError as error:
+        raise CommandError(f"{name}: {error}") from None
+    limits = [options.pop("max_tokens", None), settings.max_new_tokens]
+    temperature = options.pop("temperature", 0.0)
+    request = Request(
+        name,
+        ids,
+        min(filter(None, limits), default=DEFAULT_NEW_TOKENS),
+        prompt.task,
+        temperature if settings.temperature is None else settings.temperature,
+        options.pop("seed", seed),
+        options.pop("ignore_eos", False) or settings.ignore_eos,
+        custom_params=options.pop("custom_params", None),
+    )
+    if not options and all(message.keys() == {"role", "content"} for message in messages):
+        return request
+    chat = {"messages": messages, **options, "input_ids": ids if raw else None}
+    return dataclasses.replace(request, chat=chat)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from sglang_spec.cli.bench import metrics
 from sglang_spec.cli.bench.metrics import Percentiles, Timing, ratio
-from sglang_spec.cli.bench.results import Kind, Results, Run
+from sglang_spec.cli.bench.results import Kind, Results, Run, ServerRun
 from sglang_spec.cli.load import Load
 
 Figure = Callable[[Run], float | None]
@@ -69,6 +70,10 @@ class Row:
     def repeats(self) -> "list[Row]":
         return [dataclasses.replace(self, runs=[run]) for run in self.runs]
 
+    @property
+    def targets(self) -> list[ServerRun]:
+        return [run.target for run in self.runs if run.target]
+
     def tenant_latency(
         self, latency: Callable[[list[Timing]], Percentiles | None]
     ) -> tuple[Percentiles, Percentiles] | None:
@@ -87,6 +92,14 @@ class Row:
     def _pairs(self, kind: Kind) -> list[tuple[Run, Run]]:
         bases = {run.repeat: run for run in self.baselines if run.kind == kind}
         return [(run, bases[run.repeat]) for run in self.runs if run.repeat in bases]
+
+
+def summed(servers: Iterable[ServerRun]) -> dict[str, float]:
+    """Their counters."""
+    totals: Counter[str] = Counter()
+    for server in servers:
+        totals.update(server.counters)
+    return dict(totals)
 
 
 def summarize(results: Results) -> list[Row]:

@@ -1,12 +1,13 @@
 """Results as tables."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sglang_spec.cli import cores
 from sglang_spec.cli.bench import caveats, metrics
 from sglang_spec.cli.bench.metrics import Percentiles, ratio
-from sglang_spec.cli.bench.results import Kind, Results, Run, ServerRun
+from sglang_spec.cli.bench.results import Kind, Results, Run
 from sglang_spec.cli.bench.summary import (
     Figure,
     Row,
@@ -16,11 +17,13 @@ from sglang_spec.cli.bench.summary import (
     of_task,
     per_user,
     summarize,
+    summed,
 )
 from sglang_spec.cli.client import wants_drafters
 from sglang_spec.cli.terminal import say, show_table
 
 _BASELINES: dict[Kind, str] = {"baseline": "same target", "total-baseline": "same total"}
+_SPEEDS: dict[str, Figure] = {"decoding": decoding, "per user": per_user, "end to end": end_to_end}
 _SPINNING = 0.2  # of a core
 _WARM = 0.8  # share of prompt tokens that a warm cache should hold
 
@@ -40,13 +43,10 @@ def show(results: Results, *, counters: bool = False) -> None:
         say(f"\n== {load} ({size}) ==", "bold")
         _speeds(group)
         if variants := [row for row in group if row.kind == "variant"]:
-            marks = _Marks()
-            _speedups(variants, marks)
-            _tasks(variants, marks)
+            _speedups(variants)
+            _sources(variants)
             if load.tenants:
-                _tenants(variants, marks)
-            for note in (*marks.legend(), *_unspeculated(variants)):
-                say(note, "yellow")
+                _tenants(variants)
             if counters:
                 _counters(variants)
     _servers(results)
@@ -56,39 +56,22 @@ def show(results: Results, *, counters: bool = False) -> None:
     _verdict(results)
 
 
-class _Marks:
-    """Marks doubtful ratios, and explains the marks that it has used."""
-
-    def __init__(self) -> None:
-        self._used: set[caveats.Noise] = set()
-
-    def on(self, text: str, ratios: Iterable[float | None]) -> str:
-        if text == "-" or (mark := caveats.noise(ratios)) is None:
-            return text
-        self._used.add(mark)
-        return f"{text} {mark}"
-
-    def legend(self) -> list[str]:
-        return [f"A ratio marked {mark} {caveats.LEGEND[mark]}." for mark in sorted(self._used)]
+def _ratios(title: str, header: Sequence[str], body: Sequence[Sequence[str]]) -> None:
+    """A table that explains the marks in it."""
+    show_table(title, header, body)
+    words = {word for _, *cells in body for text in cells for word in text.split()}
+    for mark in sorted(words & caveats.LEGEND.keys()):
+        say(f"A ratio marked {mark} {caveats.LEGEND[mark]}.", "yellow")
 
 
-def _plain_runs(row: Row) -> list[ServerRun]:
-    targets = (run.target for run in row.runs if run.target)
-    return [target for target in targets if not caveats.speculated(target.counters)]
+def _marked(text: str, ratios: Iterable[float | None]) -> str:
+    return text if text == "-" else f"{text} {caveats.noise(ratios)}".strip()
 
 
 def _label(row: Row) -> str:
     """So that the caveat stays with a ratio that is quoted."""
-    return row.arm + (" (nothing speculated)" if len(_plain_runs(row)) == len(row.runs) else "")
-
-
-def _unspeculated(rows: Sequence[Row]) -> Iterator[str]:
-    for row in rows:
-        if plain := _plain_runs(row):
-            yield (
-                f"{row.arm}: nothing was speculated in {len(plain)} of {len(row.runs)} repeats "
-                f"({caveats.why_plain(plain[-1].counters)}), so their ratios are no gain from it."
-            )
+    plain = row.targets and not caveats.speculated(summed(row.targets))
+    return row.arm + (" (nothing speculated)" if plain else "")
 
 
 def _drafted_share(run: Run) -> float | None:
@@ -134,30 +117,45 @@ def _speeds(rows: Sequence[Row]) -> None:
     show_table("Speed: median (lowest-highest) of the repeats", header, body)
 
 
-def _speedups(rows: Sequence[Row], marks: _Marks) -> None:
-    def speedup(row: Row, figure: Figure, kind: Kind) -> str:
-        return marks.on(_spread(row.speedup(figure, kind), "x"), row.ratios(figure, kind))
+def _speedups(rows: Sequence[Row]) -> None:
+    def show(title: str, figures: dict[str, Figure], over: Kind, text: Callable[..., str]) -> None:
+        def speedup(row: Row, figure: Figure) -> str:
+            return _marked(text(row.speedup(figure, over), "x"), row.ratios(figure, over))
 
-    figures = (decoding, per_user, end_to_end)
+        body = [[_label(row), *(speedup(row, f) for f in figures.values())] for row in rows]
+        _ratios(title, ["", *figures], body)
+
     for kind, hardware in _BASELINES.items():
         if base := next((run.arm for run in rows[0].baselines if run.kind == kind), None):
-            body = [[_label(row), *(speedup(row, f, kind) for f in figures)] for row in rows]
-            header = ["", "decoding", "per user", "end to end"]
-            show_table(f"Speedup over {base}, {hardware} hardware", header, body)
-
-
-def _tasks(rows: Sequence[Row], marks: _Marks) -> None:
-    def speedup(row: Row, figure: Figure) -> str:
-        return marks.on(_median(row.speedup(figure), "x"), row.ratios(figure))
-
+            show(f"Speedup over {base}, {hardware} hardware", _SPEEDS, kind, _spread)
     tasks = Counter(timing.task for timing in rows[0].runs[0].requests)
     if len(tasks) > 1:
-        body = [[_label(row), *(speedup(row, of_task(t)) for t in tasks)] for row in rows]
-        header = ["", *(f"{task}\nn={count}" for task, count in tasks.items())]
-        show_table("Speedup per user by task, same target hardware", header, body)
+        figures = {f"{task}\nn={count}": of_task(task) for task, count in tasks.items()}
+        show("Speedup per user by task, same target hardware", figures, "baseline", _median)
+    for row in rows:
+        if plain := [t.counters for t in row.targets if not caveats.speculated(t.counters)]:
+            where = f"{len(plain)} of {len(row.runs)} repeats ({caveats.why_plain(plain[-1])})"
+            note = f"nothing was speculated in {where}, so their ratios are no gain from it"
+            say(f"{row.arm}: {note}.", "yellow")
 
 
-def _tenants(rows: Sequence[Row], marks: _Marks) -> None:
+def _sources(rows: Sequence[Row]) -> None:
+    """The target names its sources, so one of a later release is shown too."""
+    body = []
+    for row in rows:
+        counters, output = summed(row.targets), sum(t.output_tokens for t in row.timings)
+        for name, accepted in counters.items():
+            if match := re.fullmatch(r"source_tokens\.(.+)\.accepted", name):
+                verified = accepted + counters.get(f"source_tokens.{match[1]}.rejected", 0)
+                shares = [cell(ratio(accepted, whole), ".0%") for whole in (verified, output)]
+                if verified:
+                    body.append([row.arm, match[1], f"{verified:.0f}", *shares])
+    if body:
+        header = ["", "source", "drafts\nverified", "accepted", "share of the\nanswers' tokens"]
+        show_table("What each source of drafts brings, over all repeats", header, body)
+
+
+def _tenants(rows: Sequence[Row]) -> None:
     body = []
     for row in rows:
         busy = row.spread(lambda run: run.tenants.busy_share if run.tenants else None)
@@ -167,14 +165,14 @@ def _tenants(rows: Sequence[Row], marks: _Marks) -> None:
             if pair := row.tenant_latency(latency):
                 repeats = filter(None, (one.tenant_latency(latency) for one in row.repeats()))
                 changes = zip(*(_change(*each) for each in (pair, *repeats)), strict=True)
-                texts = (marks.on(cell(pooled, ".2f", "x"), each) for pooled, *each in changes)
+                texts = (_marked(cell(pooled, ".2f", "x"), each) for pooled, *each in changes)
                 cells += [_ms(pair[0]), " / ".join(texts)]
             else:
                 cells += ["-", "-"]
         body.append(cells)
     against = "against\nno drafting"
     header = ["", "busy", "requests", "per token, ms\nmedian / p99", against]
-    show_table("The drafter's own users", [*header, "first token, ms\nmedian / p99", against], body)
+    _ratios("The drafter's own users", [*header, "first token, ms\nmedian / p99", against], body)
 
 
 def _change(ours: Percentiles, idle: Percentiles) -> tuple[float | None, float | None]:
@@ -190,17 +188,11 @@ def _counters(rows: Sequence[Row]) -> None:
 
 
 def _server_figures(row: Row) -> Iterator[tuple[str, float | None]]:
-    servers: dict[str, list[ServerRun]] = {}
-    for run in row.runs:
-        servers.setdefault("target", []).extend([run.target] if run.target else [])
-        for number, drafter in enumerate(run.drafters, 1):
-            servers.setdefault(f"drafter {number}", []).append(drafter)
-    for server, reports in servers.items():
+    drafters = enumerate(zip(*(run.drafters for run in row.runs), strict=False), 1)
+    for server, reports in [("target", row.targets), *((f"drafter {n}", r) for n, r in drafters)]:
+        yield from ((f"{server}: {name}", count) for name, count in summed(reports).items())
         for report in reports:
-            for name in report.counters:
-                yield f"{server}: {name}", sum(r.counters.get(name, 0) for r in reports)
-            for name, estimate in report.estimates.items():
-                yield f"{server} estimates: {name}", estimate
+            yield from ((f"{server} estimates: {name}", x) for name, x in report.estimates.items())
 
 
 def _servers(results: Results) -> None:
@@ -231,17 +223,14 @@ def _notes(results: Results) -> Iterator[str]:
             yield f"{where}: prefills held up most of the decoding. Use --warm-cache to time it."
         if warm and (run.metrics.cached_share or 0) < _WARM:
             yield f"{where}: the prompts did not stay cached, so prefills count as decoding."
-        if run.kind == "variant" and run.target and _lacks_drafter(run.target):
+        target = run.target if run.kind == "variant" else None
+        if target and not target.drafters_up and wants_drafters(target.estimates):
             yield f"{where}: no drafter was up at the end of a run."
-
-
-def _lacks_drafter(target: ServerRun) -> bool:
-    return not target.drafters_up and wants_drafters(target.estimates)
 
 
 def _verdict(results: Results) -> None:
     for run in results.runs:
-        if mismatches := run.mismatches + (run.tenants.mismatches if run.tenants else []):
+        if mismatches := run.all_mismatches:
             some = ", ".join(f"{m.request} after {m.position} tokens" for m in mismatches[:3])
             where = f"{run.arm}, {run.load}, repeat {run.repeat + 1}"
             say(f"Outputs DIFFER from the baseline's ({len(mismatches)}) in {where}: {some}", "red")

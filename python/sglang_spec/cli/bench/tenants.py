@@ -7,10 +7,12 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 
+import aiohttp
+
 from sglang_spec.cli import samples
 from sglang_spec.cli.client import Client
-from sglang_spec.cli.generate import Answer, Request
-from sglang_spec.cli.load import SATURATED, Send, ask, cancel, together, warm_up
+from sglang_spec.cli.generate import Answer, Request, generate
+from sglang_spec.cli.load import SATURATED, ask, warm_up
 from sglang_spec.cli.models import Messages
 
 _POOL = 512
@@ -51,36 +53,32 @@ class Tenants:
         for index in itertools.count():
             yield index * period + rng.uniform(0, period - self.burst_s)
 
-    async def offer(self, share: float, send: Send, stop: asyncio.Event) -> list[Answer]:
+    async def offer(
+        self, share: float, session: aiohttp.ClientSession, stop: asyncio.Event
+    ) -> list[Answer]:
         """Sends until `stop` is set, then lets the requests in flight finish."""
+        started, answers = asyncio.get_running_loop().time(), []
         numbered = (
             dataclasses.replace(request, name=f"tenant:{number}")
             for number, request in enumerate(itertools.cycle(self.requests))
         )
-        if share < SATURATED:
-            return await self._in_bursts(share, numbered, send, stop)
-        answers = []
 
         async def user() -> None:
-            while not stop.is_set():
-                answers.append(await send(next(numbered)))
+            """One request in a burst. Under saturation, one after the other."""
+            while True:
+                answers.append(await generate(session, self.drafter, next(numbered)))
+                if share < SATURATED or stop.is_set():
+                    return
 
-        await together(user() for _ in range(self.burst))
-        return answers
-
-    async def _in_bursts(
-        self, share: float, requests: Iterator[Request], send: Send, stop: asyncio.Event
-    ) -> list[Answer]:
-        started = asyncio.get_running_loop().time()
-        tasks: list[asyncio.Task[Answer]] = []
         try:
-            for offset in self.burst_times(share):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(started + offset):
-                        await stop.wait()
-                if stop.is_set() or any(task.done() and task.exception() for task in tasks):
-                    break
-                tasks += [asyncio.create_task(send(next(requests))) for _ in range(self.burst)]
-            return await together(tasks)
-        finally:
-            await cancel(tasks)
+            async with asyncio.TaskGroup() as users:
+                for offset in self.burst_times(share) if share < SATURATED else [0]:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout_at(started + offset):
+                            await stop.wait()
+                            break
+                    for _ in range(self.burst):
+                        users.create_task(user())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return answers

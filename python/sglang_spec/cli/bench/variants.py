@@ -6,15 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang_spec.config.declare import number
+from sglang_spec.config.live import LIVE
 from sglang_spec.config.options import FLAGS, MAX_NUM_STEPS
 
-_PARSE = {flag.name: flag.parse for flag in FLAGS if flag.parse}
-_TARGET = ("state", "mode", "lookup", "tree", "guesses", "verify_budget", "prompt_keep")
-_SETTINGS: dict[str, Callable[[str], Any]] = {
-    **{name: _PARSE[name] for name in _TARGET},
-    "num_steps": number(int, 1, MAX_NUM_STEPS),
-    **{f"drafter.{name}": _PARSE[name] for name in ("state", "tenant_slowdown")},
-}
+_PARSE: dict[str, Callable[[str], Any]] = {flag.name: flag.parse for flag in FLAGS if flag.parse}
+_PARSE["num_steps"] = number(int, 1, MAX_NUM_STEPS)
+_KEYS = (*LIVE["target"], *(f"drafter.{name}" for name in LIVE["draft"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +30,11 @@ class Variant:
         for item in filter(str.strip, items.split(",")):
             key, _, value = item.partition("=")
             key = key.strip().replace("-", "_")
-            if key not in _SETTINGS:
-                raise ValueError(f"{key!r} is none of {', '.join(_SETTINGS)}")
+            if key not in _KEYS:
+                raise ValueError(f"{key!r} is none of {', '.join(_KEYS)}")
             role, _, setting = key.rpartition(".")
             try:
-                settings[role][setting] = _SETTINGS[key](value.strip())
+                settings[role][setting] = _PARSE[setting](value.strip())
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
         return cls(name, settings[""], settings["drafter"])
