@@ -19,7 +19,7 @@ _NEEDED = re.compile(
     r"|[^/]*\.(model|jinja|safetensors)"
 )
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
@@ -37,14 +37,16 @@ class Tokenizer:
             except Exception as error:  # the Hub, its HTTP client and tokenizers share no base
                 raise _unavailable(model, error) from None
 
-    def encode(self, messages: Messages, *, raw: bool = False) -> list[int]:
+    def encode(
+        self, messages: Messages, *, raw: bool = False, tools: Sequence[object] | None = None
+    ) -> list[int]:
         """The prompt that asks for the next answer. Raises ValueError if the template refuses."""
         tokenizer = self._tokenizer
         if raw or not tokenizer.chat_template:
             return list(tokenizer.encode("\n\n".join(turn["content"] for turn in messages)))
         try:
             text = tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
+                list(messages), tools=tools, add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the model's chat template refuses it: {error}") from None

@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _split(args: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
-    prompts = read_prompts(args.examples)
+    prompts = read_prompts(args.examples, uses_options=False)
     if bare := next((prompt for prompt in prompts if not prompt.answer), None):
         raise CommandError(f'{bare.name} has no "answer", and no reply to its question.')
     # A prompt that came twice would count as two pieces of evidence.

@@ -36,7 +36,7 @@ MOST_PROMPT_TOKENS = 4096
 
 
 def train(args: argparse.Namespace) -> None:
-    prompts = read_prompts(args.prompts)[: args.num_prompts]
+    prompts = read_prompts(args.prompts, uses_options=False)[: args.num_prompts]
     if (args.output / WEIGHTS_FILE).exists() and not (args.output / PLAN_FILE).exists():
         raise CommandError(f"{args.output} holds a finished model: give another --output.")
     target, folder = TargetModel.fetch(args.model), args.cache or args.output / "cache"
