@@ -1,6 +1,7 @@
 # Each target first sets up what it needs, in .venv and .tools. Pass more arguments in ARGS.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install $(PIP_FLAGS) --editable
 BUILT_FROM := pyproject.toml setup.py $(wildcard python/sglang_spec/cpu/csrc/*)
 
 .PHONY: demo test lint differential paced gpu gpu-bundle
@@ -10,7 +11,7 @@ demo: .venv/.product
 
 test: .venv/.tools
 	deploy/fetch-tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -35,9 +36,9 @@ $(BIN)/pip:
 
 .venv/.product: $(BUILT_FROM) | $(BIN)/pip
 	@echo "Installing SGLang and the plugin. The first time, this takes minutes and 11 GB of disk."
-	$(BIN)/pip install --editable .
+	$(INSTALL) .
 	@touch $@
 
 .venv/.tools: $(BUILT_FROM) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.product

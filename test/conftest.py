@@ -1,5 +1,7 @@
 import pytest
 
+LONGEST = ("serving", "families", "launch", "srt", "deploy")
+
 
 def pytest_addoption(parser):
     parser.addoption("--requests", type=int, default=60, help="size of the differential test")
@@ -11,7 +13,23 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes on a CPU; runs with --slow")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadScopeScheduling
+
+    class ByFolder(LoadScopeScheduling):
+        """A folder's tests share servers, so one process runs them all."""
+
+        def _split_scope(self, nodeid):
+            return nodeid.split("/")[1].partition("::")[0]
+
+    config.option.loadscopereorder = False
+    return ByFolder(config, log)
+
+
 def pytest_collection_modifyitems(config, items):
+    # The longest folders start first, so that both processes end at about the same time.
+    items.sort(key=lambda item: (*LONGEST, item.path.parent.name).index(item.path.parent.name))
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="takes minutes on a CPU: pass --slow"))
