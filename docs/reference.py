@@ -26,7 +26,7 @@ A target also reads two of SGLang's own flags.
 | Flag | Default | Meaning |
 |---|---|---|
 | `--speculative-num-steps N` | {steps} | A model's longest draft, up to {most_steps}. \
-Live, as `num_steps`. |
+A value below the default bounds every draft. Live, as `num_steps`. |
 | `--speculative-num-draft-tokens N` | {most_rows}; 16 with DP attention, an all-to-all MoE \
 backend or ragged verifies | The most rows that one request has in a verify, up to {most_rows}. \
 A sure match in [known text](known-text.md) may fill them. |

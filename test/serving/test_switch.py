@@ -34,26 +34,30 @@ def test_pausing_either_role_stops_the_drafts_and_resuming_brings_them_back(targ
         with target.counting() as counters:
             return target.generate(PROMPT)["text"], counters
 
+    def drafters_state():
+        return target.status()["drafters"][0]["state"]
+
     # Left to choose, a target does not ask a drafter that a busy CPU has made slow.
     with target.settings(lookup="off", verify_budget="full", num_steps=3):
         for server in (target, drafter):
             with server.settings(state="paused"):
                 eventually(lambda s=server: s.metric("sglang_spec_state", state="paused") == 1)
+                eventually(lambda s=server: s is target or drafters_state() == "paused")
                 paused_text, counters = ask()
             assert counters["rounds.plain"] == 31
             assert counters["fallbacks.drafter_busy"] == 0
-            text, counters = ask()
-            assert counters["draft_tokens.accepted"] > 0
-            assert text == paused_text
+            # On a busy machine the drafter may take longer over the prompt than one answer does.
+            eventually(lambda: ask()[1]["draft_tokens.accepted"])
+            assert ask()[0] == paused_text
 
 
 def test_shadow_verifies_no_draft_but_tells_the_gain(target):
     with target.settings(state="paused"):
         target.generate(PROMPT, 60, ignore_eos=True)
     idle = target.status()["estimates"]["speedup"]
-    with target.settings(state="shadow"), target.counting() as counters:
-        target.generate("one, two, three, " * 8, 40, ignore_eos=True)
-    assert counters["fallbacks.shadow"] == counters["rounds.plain"] == 39
+    with target.settings(state="shadow", verify_budget="full"), target.counting() as counters:
+        target.generate("one, two, three, " * 8, 60, ignore_eos=True)
+    assert counters["fallbacks.shadow"] == counters["rounds.plain"] == 59
     assert target.status()["estimates"]["speedup"] > idle + 0.1
 
 

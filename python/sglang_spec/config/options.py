@@ -267,6 +267,11 @@ class Options:
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
 
     @property
+    def longest_draft(self) -> int:
+        """Of a sure match in known text. An operator who shortens drafts means all of them."""
+        return self.num_steps if self.num_steps < DEFAULT_NUM_STEPS else self.num_draft_tokens - 1
+
+    @property
     def judging(self) -> Judging:
         return Judging(*(getattr(self, f"parse_{name}") for name in Judging.__struct_fields__))
 

@@ -182,7 +182,9 @@ class Controller:
         if grammars:
             constraints = Constraints(
                 grammars,
-                sizes=np.minimum(shape.sizes, self.requests.room(rows)),
+                sizes=np.minimum(shape.sizes, self.requests.room(rows)).clip(
+                    0, options.longest_draft
+                ),
                 floor=round_.asking_price + round_.rate * VISIT_S * (round_.share is None),
                 propose_after=lambda at, path: self.known.propose_after(rows[at], path, options),
             )

@@ -29,7 +29,7 @@ class KnownText:
     def propose(self, rows: Array, options: Options) -> list[Chains]:
         """Where several name a token, it counts for the last of them."""
         room = self._requests.room(rows)
-        longest = options.num_steps, options.num_draft_tokens - 1
+        longest = options.num_steps, options.longest_draft
         depths = Depths(*(np.minimum(most, room) for most in longest))
         proposals = (
             self._lookup.propose(rows, depths) if options.lookup == "on" else None,
