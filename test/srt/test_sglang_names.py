@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from sglang_spec.srt import audit
+from sglang_spec.srt import audit, version
 
 SAMPLER = "sglang.srt.layers.sampler"
 
@@ -17,7 +17,7 @@ def test_the_pinned_release_has_every_name(capsys):
 
 
 def test_hooks_overrides_and_imports_are_all_found():
-    uses = audit.names_in_use(audit.installed())
+    uses = audit.names_in_use(audit.installed(), version.release())
     assert uses[f"{SAMPLER}.create_sampler"] == "hooked"
     assert uses[f"{SAMPLER}.Sampler._sample_from_probs"] == "overridden"
     assert uses[f"{SAMPLER}.Sampler"] == "imported"

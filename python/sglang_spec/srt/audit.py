@@ -10,7 +10,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from sglang_spec.srt.patches import PATCHES
+from sglang_spec.srt import version
+from sglang_spec.srt.patches import patches_for
+from sglang_spec.srt.releases.targets import RELEASES, release_of
 from sglang_spec.srt.sources import Sources, parameters
 
 _OURS = Path(__file__).parents[2]
@@ -22,10 +24,11 @@ def installed() -> Sources:
     return Sources(Path(next(iter(spec.submodule_search_locations or ()))).parent)
 
 
-def names_in_use(pinned: Sources) -> dict[str, str]:
-    """Each name, with how we use it. `pinned` tells our overrides from our own methods."""
+def names_in_use(pinned: Sources, pin: str) -> dict[str, str]:
+    """Each name, with how we use it. `pinned`, of version `pin`, tells which methods override."""
     uses: dict[str, str] = {}
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
+    others = {release.module for release in RELEASES.values()} - {release_of(pin).module}
+    for file in sorted(f for f in Path(__file__).parent.rglob("*.py") if f.stem not in others):
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
         imported = {
             alias.asname or alias.name: f"{node.module}.{alias.name}"
@@ -38,7 +41,7 @@ def names_in_use(pinned: Sources) -> dict[str, str]:
             for base in filter(None, (imported.get(ast.unparse(base)) for base in node.bases)):
                 methods = (f"{base}.{m.name}" for m in node.body if isinstance(m, ast.FunctionDef))
                 uses |= dict.fromkeys(filter(pinned.find, methods), "overridden")
-    return uses | {patch.target: "hooked" for patch in PATCHES}
+    return uses | {patch.target: "hooked" for patch in patches_for(pin)}
 
 
 def _takes(hook: ast.AST, target: ast.AST) -> bool:
@@ -54,15 +57,15 @@ def _takes(hook: ast.AST, target: ast.AST) -> bool:
     return bool(ours.kwarg or ((ours.vararg or named >= len(theirs.args)) and not keywords))
 
 
-def problems(release: Sources, pinned: Sources) -> Iterator[str]:
+def problems(release: Sources, pinned: Sources, pin: str) -> Iterator[str]:
     ours = Sources(_OURS)
-    for name, use in sorted(names_in_use(pinned).items()):
+    for name, use in sorted(names_in_use(pinned, pin).items()):
         now, before = release.find(name), pinned.find(name)
         if now is None:
             yield f"{name} ({use}) is missing"
         elif before and parameters(now[1]) != parameters(before[1]):
             yield f"{name} ({use}) takes ({parameters(now[1])}), not ({parameters(before[1])})"
-    for patch in PATCHES:
+    for patch in patches_for(pin):
         hook, target = ours.find(patch.hook.replace(":", ".")), release.find(patch.target)
         if target and not (hook and _takes(hook[1], target[1])):
             yield f"{patch.hook} cannot take the arguments of {patch.target}"
@@ -78,14 +81,17 @@ def _download(folder: str) -> Path:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", nargs="?", help="`newest`, or a wheel (default: as installed).")
-    choice, pinned = parser.parse_args(argv).release, installed()
+    choice, pinned, pin = parser.parse_args(argv).release, installed(), version.release()
     with tempfile.TemporaryDirectory() as folder:
         wheel = _download(folder) if choice == "newest" else choice and Path(choice)
         if wheel and not zipfile.is_zipfile(wheel):
             parser.error(f"{wheel} is not a wheel")
-        found = list(problems(Sources(wheel) if wheel else pinned, pinned))
+        release = Sources(wheel) if wheel else pinned
+        if wheel and (known := RELEASES.keys() & wheel.stem.split("-")):
+            pinned, pin = release, known.pop()
+        found, names = list(problems(release, pinned, pin)), names_in_use(pinned, pin)
     title = wheel.name if wheel else "installed"
-    print(*found, f"{title}: {len(names_in_use(pinned))} names, {len(found)} problems", sep="\n")
+    print(*found, f"{title}: {len(names)} names, {len(found)} problems", sep="\n")
     return 1 if found else 0
 
 

@@ -7,14 +7,16 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.srt import version
-from sglang_spec.srt.patches import PATCHES, Process, Scope
+from sglang_spec.srt.patches import Process, Scope, patches_for
 
 _requested: set[tuple[str, str]] = set()
 
 
 def apply(scopes: Collection[Scope], process: Process) -> list[str]:
     """Returns the targets that could not be patched; SGLang itself only logs those."""
-    patches = [p for p in PATCHES if p.scope in scopes and p.process == process]
+    patches = [
+        p for p in patches_for(version.release()) if p.scope in scopes and p.process == process
+    ]
     failed = set()
     for patch in patches:
         if (patch.target, patch.hook) in _requested:
@@ -38,5 +40,5 @@ def require(scopes: Collection[Scope], process: Process) -> None:
     if failed := apply(scopes, process):
         raise ConfigError(
             f"sglang-spec could not hook {', '.join(failed)}. "
-            f"Install an unmodified sglang=={version.SUPPORTED}."
+            f"Install an unmodified {version.requirement()}."
         )

@@ -1,13 +1,22 @@
-"""The one SGLang release whose internals our patches are tested against."""
+"""The SGLang releases whose internals our patches are tested against."""
 
 from importlib.metadata import version
 
-SUPPORTED = "0.5.23"
+SUPPORTED = ("0.5.23", "1.0.1")
 
 
 def installed() -> str:
     return version("sglang")
 
 
+def release() -> str:
+    """Without the name of the build."""
+    return installed().partition("+")[0]
+
+
 def is_supported() -> bool:
-    return installed().partition("+")[0] == SUPPORTED
+    return release() in SUPPORTED
+
+
+def requirement() -> str:
+    return " or ".join(f"sglang=={name}" for name in SUPPORTED)
