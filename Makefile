@@ -1,7 +1,8 @@
 # Each target first sets up what it needs, in .venv and .tools. Pass more arguments in ARGS.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install $(PIP_FLAGS) --editable
+# Our CPU platform has run on this release's own dependencies, such as its torch.
+INSTALL := $(BIN)/pip install $(PIP_FLAGS) sglang==0.5.23 --editable
 BUILT_FROM := pyproject.toml setup.py $(wildcard python/sglang_spec/cpu/csrc/*)
 
 .PHONY: demo test lint differential paced gpu gpu-bundle

@@ -1,5 +1,8 @@
 import pytest
 
+from sglang_spec.srt import version
+from support import releases
+
 LONGEST = ("serving", "families", "launch", "srt", "deploy")
 
 
@@ -7,10 +10,12 @@ def pytest_addoption(parser):
     parser.addoption("--requests", type=int, default=60, help="size of the differential test")
     parser.addoption("--seed", type=int, default=0, help="seed of the random requests")
     parser.addoption("--slow", action="store_true", help="also run tests that take many minutes")
+    parser.addoption("--sglang", choices=version.SUPPORTED, help="run on this release of SGLang")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes on a CPU; runs with --slow")
+    releases.use(config.getoption("--sglang") or releases.INSTALLED)
 
 
 @pytest.hookimpl(optionalhook=True)

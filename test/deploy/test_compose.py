@@ -71,7 +71,7 @@ def test_grafana_is_pointed_at_the_dashboards():
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def test_an_image_has_the_pinned_sglang_and_copies_what_the_context_holds(kind):
     text = (DEPLOY / f"docker/{kind}.Dockerfile").read_text()
-    assert re.findall(r"sglang(?:==|:v)(\S+)", text) == [SUPPORTED]
+    assert re.findall(r"sglang(?:==|:v)(\S+)", text) == [SUPPORTED[0]]
     copied = {name for line in re.findall(r"(?m)^COPY (.*) \S+$", text) for name in line.split()}
     assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
     assert all((ROOT / name).exists() for name in copied)

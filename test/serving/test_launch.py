@@ -15,7 +15,7 @@ LAUNCH = "import runpy; runpy.run_module('sglang.launch_server', run_name='__mai
     [
         ("pass", ["--enable-mixed-chunk"], "remove --enable-mixed-chunk"),
         (
-            "from sglang_spec.srt import version; version.SUPPORTED = '0.0.1'",
+            "from sglang_spec.srt import version; version.SUPPORTED = ['0.0.1']",
             [],
             "needs sglang==0.0.1",
         ),

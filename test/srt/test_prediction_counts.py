@@ -20,7 +20,7 @@ TEXT = list(range(100, 140))
         (TEXT[:1], 1),
         ([], 0),
     ],
-    ids="same cut inserted replaced moved repeated unrelated short empty".split(),
+    ids=["same", "cut", "inserted", "replaced", "moved", "repeated", "unrelated", "short", "empty"],
 )
 def test_the_tokens_that_came_in_runs_are_counted_once(answer, expected):
     assert count_accepted(TEXT, answer) == expected

@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 # With these, a server parses the `<think>` and `<tool_call>` that some requests force it to write.
-FLAGS = ["--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"]
+FLAGS = ["--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"]
 FLAGS += ["--default-chat-template-kwargs", '{"enable_thinking": false}']
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 

@@ -10,10 +10,10 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.runtime_context import get_parallel
-from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.releases.current import keep_requests, require_mlp_sync, require_mlp_tp_gather
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,9 @@ class _Nobody:
     lora_id: None = None
     token_type_ids: None = None
     extend_end: int = 0
+    extend_is_final: bool = True
     full_untruncated_fill_ids: tuple[()] = ()
+    kv = types.SimpleNamespace(kv_committed_len=0)
 
 
 def bare_batch(
@@ -65,11 +67,7 @@ def _counts_of_all_ranks(mode: Any, requests: int, tokens: int) -> dict[str, Any
 def part_of(batch: ScheduleBatch, places: list[int]) -> ScheduleBatch:
     """Some of the requests of a batch that is in its forward pass. The batch stays as it is."""
     part = copy.copy(batch)
-    # By now the penalties are out of the batch, but filtering still turns to them.
-    nobody = types.SimpleNamespace(filter=lambda _places: None)
-    part.sampling_info = dataclasses.replace(batch.sampling_info, penalizer_orchestrator=nobody)
-    part.filter_batch(keep_indices=places)
-    part.sampling_info.penalizer_orchestrator = None
+    keep_requests(part, places)
     return part
 
 

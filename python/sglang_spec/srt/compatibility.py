@@ -43,6 +43,12 @@ _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
     "dwdp_size": ((1,), "draft", _NO_STEP_ALONE),
     "dcp_size": ((1,), "draft", "it ties each KV slot to a position, and a tree's slots are not"),
     "enable_two_batch_overlap": ((), None, "SGLang can split only its own batches and EAGLE's"),
+    "cp_kv_layout": ((), None, "its KV cannot be addressed token by token"),
+    "training_free_loop": ((), None, "its repeated layers cannot run a step of drafts"),
+    "uocr_doc_split": ((), None, "it changes requests' tokens and KV between steps"),
+    "enable_prefill_weight_versions": ((), None, "it cannot follow the KV that drafts move"),
+    "cuda_graph_persistence": ((), None, "its archive lacks the graphs of our other widths"),
+    "checkpoint_prepare_on_startup": ((), None, "connections to peers cannot be restored"),
     "speculative_draft_model_path": ((), None, _NO_DRAFT_MODEL),
     "speculative_adaptive": ((), None, "--spectre-verify-budget auto already sets draft lengths"),
     "speculative_accept_threshold_single": ((1.0,), None, _NO_RELAXING),
@@ -75,7 +81,7 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     if not on_cpu and args.attention_backend is None and _needs_flashinfer(options):
         args.attention_backend = "flashinfer"
     if options.role == "target":
-        in_step = groups > 1 or args.moe_a2a_backend != "none" or args.moe_dense_tp_size
+        in_step = groups > 1 or args.moe_a2a_backend not in (None, "none") or args.moe_dense_tp_size
         if in_step and options.parse != "off":
             raise ConfigError("PARSE cannot go with DP attention or an all-to-all MoE backend.")
         if args.disaggregation_mode == "prefill":

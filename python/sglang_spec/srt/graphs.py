@@ -15,10 +15,11 @@ from sglang.srt.model_executor.model_runner_components.attention_backend_setup i
 )
 from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-from sglang.srt.utils.common import ceil_align, require_mlp_sync
+from sglang.srt.utils.common import ceil_align
 
 from sglang_spec.config.options import MAX_DRAFT_TOKENS
 from sglang_spec.policy.cost import MAX_ROWS
+from sglang_spec.srt.releases.current import bind_backend, require_mlp_sync
 from sglang_spec.verify.device import is_asynchronous
 
 logger = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ class StepGraphs:
             own |= dict.fromkeys(_BACKEND_NAMES, backend)
         with get_spec().override(**settings), swapped(runner, **own):
             attention = build_attention_backends(model_runner=runner).attn_backend
-            runner.kv_index_translator.bind_and_verify_backends([attention])
+            bind_backend(runner, attention)
             own["attn_backend"] = attention
             with swapped(runner, attn_backend=attention):
                 logger.info("sglang-spec: preparing steps of %d rows a request", width)

@@ -13,6 +13,7 @@ from sglang_spec.srt.compatibility import adapt_server_args, check_backends
 from sglang_spec.srt.cpu import footprint, platform
 from sglang_spec.srt.options import attach, options_of
 from sglang_spec.srt.patches import Scope
+from sglang_spec.srt.releases.targets import release_of
 
 Original = Callable[..., Any]
 
@@ -37,7 +38,7 @@ def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> An
             return original(cls, args)
         if not version.is_supported():
             raise ConfigError(
-                f"this release needs sglang=={version.SUPPORTED}, not {version.installed()}."
+                f"this release needs {version.requirement()}, not {version.installed()}."
             )
         if options.role is not None:
             _check_front_end(args)
@@ -78,7 +79,7 @@ def _check_front_end(args: argparse.Namespace) -> None:
     from sglang.srt.environ import envs
 
     given = {
-        "--smg-grpc-mode": args.smg_grpc_mode,
+        "--smg-grpc-mode": getattr(args, "smg_grpc_mode", False),
         "--grpc-mode": args.grpc_mode,
         "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
     }
@@ -91,7 +92,7 @@ def _check_front_end(args: argparse.Namespace) -> None:
         raise ConfigError(
             "remove --use-ray: Ray's actors load no plugins. Use --nnodes to span machines."
         )
-    if args.tokenizer_worker_num > 1 and args.api_key:
+    if args.tokenizer_worker_num > 1 and args.api_key and not release_of().workers_check_keys:
         raise ConfigError(
             "SGLang's tokenizer workers take no --api-key: remove it or --tokenizer-worker-num."
         )

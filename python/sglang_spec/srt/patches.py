@@ -8,6 +8,8 @@ A launch with no flag of ours gets only the `always` patches, plus the `cpu`, `r
 import dataclasses
 from typing import Literal
 
+from sglang_spec.srt.releases.targets import release_of
+
 Scope = Literal[
     "always", "cpu", "requests", "sampling", "roles", "target", "features", "parse", "draft"
 ]
@@ -83,6 +85,8 @@ PATCHES = (
          "Which of equally likely tokens it lists depends on the rest of the batch."),
         ("layers.logprob_processor.get_top_logprobs_chunk", "break_ties",
          "The same holds for a prompt's tokens."),
+        ("layers.logprob_processor.compute_spec_logprobs", "break_ties",
+         "The same holds for a verify's tokens."),
     ),
     *_group("requests", "tokenizer", "validation",
         (f"{_TOKENIZER}.generate_request", "check_request",
@@ -99,12 +103,30 @@ PATCHES = (
     *_group("sampling", "scheduler", "sampler",
         ("layers.sampler.create_sampler", "create_sampler",
          "Stock noise goes by sorted rank, so a seeded text depends on the rest of the batch."),
+    ),
+    *_group("sampling", "scheduler", "releases.v0_5",
         ("sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch", "prepare_sampling",
          "Seeds are ignored by default, and a retracted request forgets its penalties."),
         ("sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator.apply", "apply_penalties",
          "Without the overlap scheduler, penalties apply in an order that varies by launch."),
         (f"{_SCHEDULER}.update_running_batch", "count_latest_tokens",
          "With the overlap scheduler, penalties lag by a token, or not, as prefills come."),
+    ),
+    *_group("sampling", "scheduler", "releases.v1_0",
+        ("sampling.sampling_params_pool._deterministic", "seed_every_row",
+         "Seeds are ignored under speculation, and elsewhere depend on the rest of the batch."),
+        ("sampling.sampling_params_pool._seed", "our_seed",
+         "A drafter must be told the seed, also of a request that came without one."),
+    ),
+    *_group("sampling", "tokenizer", "releases.v1_0",
+        ("sampling.sampling_params.SamplingParams.for_sample", "share_params",
+         "The n samples of a seeded request must be the same on every release."),
+    ),
+    *_group("target", "scheduler", "releases.v1_0",
+        (f"{_COMPONENTS}.batch_result_processor.SchedulerBatchResultProcessor.resolve_output_ids",
+         "settle_first", "A block of tokens must end at its stop before SGLang reads it."),
+        ("mem_cache.allocation_sizing.get_req_to_token_row_width", "widen_table",
+         "It goes by the KV that a step reserves, but padding needs columns too."),
     ),
     *_group("sampling", "tokenizer", "sampler",
         (f"{_TOKENIZER}._send_one_request", "vary_seeds",
@@ -226,3 +248,14 @@ PATCHES = (
     ),
 )
 # fmt: on
+
+
+def patches_for(version: str) -> list[Patch]:
+    """Those that a release of SGLang needs, with the names that it has for their targets."""
+    release, patches = release_of(version), []
+    for patch in PATCHES:
+        is_for_another = ".releases." in patch.hook and f".{release.module}:" not in patch.hook
+        name = patch.target.removeprefix("sglang.srt.")
+        if not is_for_another and (target := release.moved.get(name, name)):
+            patches.append(dataclasses.replace(patch, target=f"sglang.srt.{target}"))
+    return patches

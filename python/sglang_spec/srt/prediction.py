@@ -81,15 +81,18 @@ def count_accepted(prediction: Sequence[int], answer: Sequence[int]) -> int:
     return (Counter(answer[place] for place in places) & Counter(prediction)).total()
 
 
-def add_to_meta_info(original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
+def add_to_meta_info(
+    original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any
+) -> Any:
     """For each sample of a request. Their sums are kept with the HTTP request, if there is one."""
-    outputs = original(manager, obj, request)
+    outputs = original(manager, obj, request, **kwargs)
     if not (prediction := (obj.sampling_params.get("custom_params") or {}).get(IDS_FIELD)):
         return outputs
     sums = Counter[str]()
     if request is not None:
         sums = request.state.spectre_usage = getattr(request.state, "spectre_usage", sums)
-    return _counted(outputs, prediction, manager.rid_to_state[obj.rid], sums)
+    state = kwargs.get("state") or manager.rid_to_state[obj.rid]
+    return _counted(outputs, prediction, state, sums)
 
 
 async def _counted(

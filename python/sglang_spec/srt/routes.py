@@ -10,11 +10,11 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import SetInternalStateReq
-from sglang.srt.utils.auth import AuthLevel, auth_level
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
 from sglang_spec.srt.options import options_of
+from sglang_spec.srt.releases.current import add_admin_route
 from sglang_spec.srt.role import SETTINGS_PREFIX
 
 MAX_BODY_BYTES = 4096
@@ -62,7 +62,7 @@ async def change(request: Request) -> JSONResponse:
 def install() -> None:
     app = http_server.app
     app.add_api_route("/spectre", status, methods=["GET"])
-    app.add_api_route("/spectre", auth_level(AuthLevel.ADMIN_OPTIONAL)(change), methods=["POST"])
+    add_admin_route(app, "/spectre", change)
 
 
 def drain(original: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> None:

@@ -114,7 +114,9 @@ def _check_lists(obj: Any) -> None:
             raise ValueError(f"{name}: a list needs a batch, and one value for each prompt.")
 
 
-def check_prompt(original: Original, manager: Any, obj: Any, input_ids: list[int] | None) -> None:
+def check_prompt(
+    original: Original, manager: Any, obj: Any, input_ids: list[int] | None, **kwargs: Any
+) -> None:
     """For each prompt of a request, once it is tokenized: what depends on the model."""
     config = manager.model_config
     in_vocabulary = Meta(ge=0, lt=config.vocab_size)
@@ -141,7 +143,7 @@ def check_prompt(original: Original, manager: Any, obj: Any, input_ids: list[int
             _require_known(
                 "custom_labels", obj.custom_labels or {}, manager.metrics_collector.labels
             )
-    original(manager, obj, input_ids)
+    original(manager, obj, input_ids, **kwargs)
 
 
 def _require_known(name: str, given: dict[str, Any], known: dict[str, Any]) -> None:

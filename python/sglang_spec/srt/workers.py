@@ -9,6 +9,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.utils.auth import add_api_key_middleware
 
 from sglang_spec.srt.options import options_of
+from sglang_spec.srt.releases.targets import release_of
 
 Original = Callable[..., Any]
 
@@ -26,7 +27,8 @@ def equip(server_args: Any) -> None:
     # uvicorn would replace, again and again, a worker that takes over 10 s to import SGLang.
     os.environ.setdefault("SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT", "300")
     # SGLang's workers ignore the admin key, so anyone could change our settings.
-    if options_of(server_args).role is not None and server_args.admin_api_key:
+    is_exposed = server_args.admin_api_key and not release_of().workers_check_keys
+    if options_of(server_args).role is not None and is_exposed:
         from sglang.srt.entrypoints.http_server import app
 
         app.middleware_stack = None  # the first request builds it again

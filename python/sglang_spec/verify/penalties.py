@@ -28,10 +28,15 @@ class Penalties(NamedTuple):
     stop_tokens: Sequence[int]
 
 
-def apply(logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]) -> None:
-    """logits: [the step's rows, vocabulary]. `rows` [requests, width] places the layout there."""
+def apply(
+    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties], summed: bool = True
+) -> None:
+    """logits: [the step's rows, vocabulary]. `rows` [requests, width] places the layout there.
+
+    A `summed` frequency penalty is added once for each occurrence, which rounds unlike a product.
+    """
     if repeating := [r for r in requests if r.frequency or r.presence or r.repetition != 1]:
-        _penalise_repeats(logits, layout, rows, repeating)
+        _penalise_repeats(logits, layout, rows, repeating, summed)
     held_rows, held_tokens = [], []
     for r in requests:
         if (missing := r.min_new_tokens - len(r.output)) > 0:
@@ -44,16 +49,16 @@ def apply(logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalt
 
 
 def _penalise_repeats(
-    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
+    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties], summed: bool
 ) -> None:
     places, lengths = np.array([(r.place, len(r.output)) for r in requests]).T
     owners, own = layout.real[places].nonzero()
     drafted = layout.seen[places[owners], own]
     drafted[:, 0] = False  # the output has that token
     settings = np.array([(r.frequency, r.presence, r.repetition) for r in requests], np.float32)
-    # SGLang adds the frequency penalty once for each occurrence, which rounds unlike a product.
     sums = np.zeros((len(requests), lengths.max() + layout.width), np.float32)
-    sums[:, 1:] = settings[:, :1]
+    sums[:, 1:] = settings[:, :1] if summed else 1
+    sums = sums.cumsum(1) * (1 if summed else settings[:, :1])
     # Only these tokens can have a penalty. One that is listed twice gets the same result twice.
     texts = np.zeros((len(requests), lengths.max() + layout.width), np.int64)
     texts[ragged(lengths)] = np.concatenate([r.output for r in requests])
@@ -61,7 +66,7 @@ def _penalise_repeats(
     paths = np.where(drafted, layout.tokens[places[owners]], -1)
     parts = texts, lengths, owners, rows[places[owners], own], paths
     tokens, length, owner, chosen, path = upload(parts, logits.device)
-    by_count, setting = upload((sums.cumsum(1), settings[owners]), logits.device, np.float32)
+    by_count, setting = upload((sums, settings[owners]), logits.device, np.float32)
 
     in_output = torch.arange(texts.shape[1], device=logits.device) < length[:, None]
     counts = torch.zeros(len(requests), logits.shape[1], dtype=torch.int32, device=logits.device)

@@ -8,17 +8,16 @@ from sglang.srt.runtime_context import get_server_args
 
 from sglang_spec.protocol.messages import MAX_NODES
 from sglang_spec.srt.options import options_of
+from sglang_spec.srt.releases.current import ROW_WIDTH
 
 Original = Callable[..., Any]
 
 
-def add_draft_rows(
-    original: Original, pool: Any, size: int, max_context_len: int, *args: Any, **kwargs: Any
-) -> None:
+def add_draft_rows(original: Original, pool: Any, size: int, **kwargs: Any) -> None:
     """The table gets a row for each draft request, after those that SGLang hands out."""
     rows = options_of(get_server_args()).max_batch_size
-    original(pool, size + rows, max_context_len + MAX_NODES, *args, **kwargs)
-    pool.size, pool._alloc_size, pool.max_context_len = size, size + 1, max_context_len
+    original(pool, size + rows, **kwargs | {ROW_WIDTH: kwargs[ROW_WIDTH] + MAX_NODES})
+    vars(pool).update({"size": size, "_alloc_size": size + 1, ROW_WIDTH: kwargs[ROW_WIDTH]})
     pool.clear()
 
 
@@ -34,9 +33,9 @@ def flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -
     return original(scheduler, *args, **kwargs)
 
 
-def token_info(original: Original, observer: Any) -> Any:
+def token_info(original: Original, observer: Any, *args: Any) -> Any:
     """Draft KV counts as free, which it is: it goes as soon as a user's request needs it."""
-    stats = original(observer)
+    stats = original(observer, *args)
     held = getattr(observer.token_to_kv_pool_allocator, "held_by_drafts", 0)
     used = stats.full_num_used - held
     return dataclasses.replace(

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.utils.common import async_d2h
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_spec.config import limits
 from sglang_spec.config.options import Options
@@ -31,6 +31,7 @@ from sglang_spec.srt.drafter.slots import Slots
 from sglang_spec.srt.guard import survived
 from sglang_spec.srt.profile import load_or_measure
 from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.releases.current import async_d2h
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Peer
 from sglang_spec.verify.beam import Beam
@@ -66,7 +67,10 @@ class DraftService:
             fingerprint_of(scheduler.tokenizer),
             Capacity(options.max_batch_size, context, 0, 0),
         )
-        self._reqs, self._lag = self._sessions.reqs, int(scheduler.enable_overlap)
+        self._reqs, self._lag = (
+            self._sessions.reqs,
+            int(not get_schedule().disable_overlap_schedule),
+        )
         self._budget = TenantBudget(options, lag=2 * self._lag)
         self._drafts = DraftScheduler(self._sessions, cost, self._budget, self._runner.device)
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.releases.current import is_paused
 
 # Like SGLang's own admission, count on no more of an answer than this.
 _LONGEST_ANSWER = 4096
@@ -42,4 +43,4 @@ def kv_demand(requests: set[Any], page_size: int) -> int:
 
 def is_suspended(scheduler: Any) -> bool:
     """The owner has paused the engine, or given its memory away, as for a weight update."""
-    return bool(scheduler._engine_paused or scheduler.weight_updater.offload_tags)
+    return is_paused(scheduler) or bool(scheduler.weight_updater.offload_tags)

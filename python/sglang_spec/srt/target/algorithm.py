@@ -48,6 +48,8 @@ class Spectre(CustomSpecAlgo):
     def supports_grammar_overlap(self) -> bool:
         return True
 
+    supports_sampling_barrier = supports_grammar_overlap
+
     def build_disagg_draft_input(self, *_args: Any, **_kwargs: Any) -> Any:
         """Given None, a decode server would store the first token as NGRAM's, and fail."""
         return NO_STATE

@@ -5,10 +5,10 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
-from sglang.srt.utils.common import is_gfx95_supported, require_mlp_sync
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
+from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_sync
 
 _MASKED = ("flashinfer", "triton", "aiter")
 _RAGGED = ("fa3", "fa4")

@@ -25,6 +25,7 @@ from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.guard import survived
 from sglang_spec.srt.profile import load_or_measure
 from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.releases.current import last_result
 from sglang_spec.srt.target import kv
 from sglang_spec.srt.target.grammar_drafts import GrammarDrafts, RequestGrammar
 from sglang_spec.srt.target.network import DrafterNetwork
@@ -64,7 +65,7 @@ class DraftCoordinator:
         self._grammar_drafts = GrammarDrafts(tokenizer)
         self._rows: dict[Any, int] = {}  # in the table, by SGLang's request
         self._guard = functools.partial(survived, self._stats, self._forget)
-        self._is_asynchronous = is_asynchronous(scheduler.device) and scheduler.enable_overlap
+        self._is_asynchronous = is_asynchronous(scheduler.device) and bool(kv.lag())
         self._launch_blocks = True
         # The round under way.
         self._round: Round | None = None
@@ -87,8 +88,7 @@ class DraftCoordinator:
         self._controller.known.memory.forget()
 
     def in_flight(self) -> StepInFlight | None:
-        queue = self._scheduler.result_queue if self._scheduler.enable_overlap else ()
-        return queue[-1][1].__dict__.get("spectre_step") if queue else None
+        return getattr(last_result(self._scheduler), "spectre_step", None)
 
     def turn(self) -> None:
         if not self._ranks.is_leader:

@@ -21,11 +21,13 @@ _MOST_UNREAD = 64  # tokens
 _TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
 
 
-def add_head_kv(original: Callable[..., int], sizer: Any, pool: Any, *args: Any) -> int:
+def add_head_kv(
+    original: Callable[..., int], sizer: Any, pool: Any, *args: Any, **kwargs: Any
+) -> int:
     """The bytes of a token in the KV pool. The head keeps its own for each."""
     path = options_of(pool.server_args).dspark_path
     own = bytes_per_slot(config.read(config.locate(path))[0]) if path else 0
-    return original(sizer, pool, *args) + own
+    return original(sizer, pool, *args, **kwargs) + own
 
 
 class HeadServer:

@@ -5,23 +5,17 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_spec
 
+from sglang_spec.srt.releases.current import commit_verify
+
 Original = Callable[..., Any]
 
 
-def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any) -> Any:
+def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any, *rest: Any) -> Any:
     step = result.__dict__.pop("spectre_step")
     processor.model_worker.settle(step)
-    # SGLang keeps no accounts of a round for a request that it takes for retracted.
-    absent = [
-        req for req, count in zip(batch.reqs, result.accept_lens.tolist(), strict=True) if not count
-    ]
-    hidden = [req for req in absent if not req.is_retracted]
-    for req in hidden:
-        req.is_retracted = True
+    absent = [place for place, count in enumerate(result.accept_lens.tolist()) if not count]
     result.cap_lens = result.cap_lens * (result.accept_lens > 0)
-    tokens, count = original(processor, result, batch), 0
-    for req in hidden:
-        req.is_retracted = False
+    tokens, count = commit_verify(original, processor, result, batch, absent, *rest), 0
     for place, kept in step.judged.items():
         if not ((req := batch.reqs[place]).finished() or req.is_retracted):
             tokens[place], count = kept, count + len(kept)

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import MAX_COUNT, Sampling
-from sglang_spec.srt.sampler import seed_of
+from sglang_spec.srt.seeds import seed_of
 
 
 def describe(req: Any, secret: bytes) -> TargetReq:

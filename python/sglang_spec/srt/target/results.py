@@ -16,6 +16,7 @@ from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
 
 from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import Array, look_up
+from sglang_spec.srt.releases.current import hand_over
 from sglang_spec.srt.target.stops import until_stop
 from sglang_spec.verify.device import upload
 
@@ -65,7 +66,6 @@ class StepInFlight:
         result = GenerationBatchResult(output, next_token_ids=none)
         result.accept_lens = result.cap_lens = none
         result.speculative_output_stride = result.speculative_num_draft_tokens = 1
-        result.grammar_advanced = True
         return cls(reqs, result, {place: judged.get(place, []) for place in range(len(reqs))})
 
     @property
@@ -109,7 +109,7 @@ class StepInFlight:
                 verified[place] = until_stop(req, blocks[place][: verified[place]])
                 del blocks[place][verified[place] :]
         self.result.accept_lens = torch.tensor(verified)
-        self.result.grammar_retained_tokens = blocks
+        hand_over(self.result, blocks)
         self._yielded = Block(tokens, np.array(verified))
         return self._yielded
 

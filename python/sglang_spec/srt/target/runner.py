@@ -8,13 +8,13 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_grid
-from sglang.srt.utils.common import require_mlp_sync
 
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.batches import bare_batch, to_forward
 from sglang_spec.srt.graphs import StepGraphs, most_verify_rows
 from sglang_spec.srt.inputs import VerifyInput, no_rows
+from sglang_spec.srt.releases.current import require_mlp_sync
 from sglang_spec.srt.target.backends import abilities_of
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous, send, upload

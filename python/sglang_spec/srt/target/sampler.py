@@ -1,15 +1,14 @@
 """Picks the token after each row of a step exactly as plain decoding would, with no read."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.layers.sampler import apply_custom_logit_processor
 
+from sglang_spec.srt.releases import current as release
 from sglang_spec.srt.target import grammars
 from sglang_spec.srt.target.results import Block
 from sglang_spec.srt.target.runner import Loaded
@@ -17,7 +16,7 @@ from sglang_spec.srt.target.stops import stop_tokens
 from sglang_spec.verify import accept, penalties
 from sglang_spec.verify.device import is_asynchronous, upload
 
-_BY_REQUEST = ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seed")
+_BY_REQUEST = ("temperatures", "top_ks", "top_ps", "min_ps", release.SEEDS)
 
 
 def has_penalties(req: Any) -> bool:
@@ -39,7 +38,7 @@ class VerifySampler:
         """
         layout = loaded.layout
         self._adjust(batch, loaded, logits, unseen)
-        if is_asynchronous(logits.device) or batch.sampling_info.is_all_greedy:
+        if is_asynchronous(logits.device) or release.is_all_greedy(batch.sampling_info):
             picks = self._draw(batch, loaded, logits, slice(None))
         else:  # drawing for every row would cost a CPU more than looking which are reached
             picks, reached = torch.zeros(len(logits), dtype=torch.int64), loaded.rows[:, 0]
@@ -53,31 +52,31 @@ class VerifySampler:
     def _adjust(self, batch: Any, loaded: Loaded, logits: torch.Tensor, unseen: Block) -> None:
         """In SGLang's order."""
         info, layout = batch.sampling_info, loaded.layout
-        if info.acc_additive_penalties is not None:  # some request has or had one
+        if release.may_have_penalties(info):
             penalised = [
                 _penalties(req, place, unseen)
                 for place, req in enumerate(batch.reqs)
                 if has_penalties(req)
             ]
-            penalties.apply(logits, layout, loaded.rows, penalised)
+            penalties.apply(logits, layout, loaded.rows, penalised, release.SUMS_FREQUENCY_PENALTY)
         if batch.has_grammar:
             grammars.apply(logits, batch.reqs, layout, loaded.rows)
         if info.logit_bias is not None:
-            logits += info.logit_bias[loaded.owners]
-        if info.has_custom_logit_processor:  # those requests have no drafts
+            logits += release.logit_bias(info, logits)[loaded.owners]
+        if release.has_logit_processor(info):  # those requests have no drafts
             (firsts,) = upload((loaded.rows[:, 0],), logits.device)
             own = logits[firsts]
             with _caught_up(batch.reqs, unseen):
-                apply_custom_logit_processor(own, info)
+                release.apply_custom_logit_processor(own, info)
             logits[firsts] = own
 
     def _draw(self, batch: Any, loaded: Loaded, logits: torch.Tensor, rows: Any) -> torch.Tensor:
         info, logits, changes = batch.sampling_info, logits[rows], {}
-        if not info.is_all_greedy:
+        if not release.is_all_greedy(info):
             changes = {name: getattr(info, name)[loaded.owners[rows]] for name in _BY_REQUEST}
             # The sampler overwrites logits with probabilities, and logprobs are yet to be read.
             logits = logits.clone() if batch.return_logprob else logits
-        info = dataclasses.replace(info, has_custom_logit_processor=False, **changes)
+        info = release.for_sampler(info, logits, changes)
         output = LogitsProcessorOutput(next_token_logits=logits)
         tokens: torch.Tensor = self._runner.sampler(
             output, info, False, [], [], loaded.positions[rows]

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_serving
-from sglang.utils import find_printable_text
+
+from sglang_spec.srt.releases.current import find_printable_text
 
 _CONTEXT = 6  # a token's spelling can depend on the few before it
 _INCOMPLETE = "\ufffd"

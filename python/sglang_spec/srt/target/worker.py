@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 
@@ -13,6 +12,7 @@ from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.batches import part_of, require_plain_kv
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.releases import current as release
 from sglang_spec.srt.target.coordinator import DraftCoordinator
 from sglang_spec.srt.target.head import HeadServer
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture
@@ -54,11 +54,9 @@ class SpectreWorker(BaseSpecWorker):
     def init_cuda_graphs(self) -> None:
         self.runner.capture()
 
-    def forward_batch_generation(
-        self, batch: Any, grammar_barrier: Callable[[], None] | None = None, **_pipeline: Any
-    ) -> GenerationBatchResult:
+    def forward_batch_generation(self, batch: Any, **extras: Any) -> GenerationBatchResult:
         if batch.forward_mode.is_decode():
-            return self._round(batch, grammar_barrier).result
+            return self._round(batch, release.grammar_barrier(self.target_worker, extras)).result
         if batch.forward_mode.is_idle():
             idle = self.runner.idle(batch)
             result = self.target_worker.forward_batch_generation(None, idle, is_verify=True)
@@ -147,9 +145,9 @@ def _report(result: Any, batch: Any, active: list[int], layout: Layout, accepted
         (index,) = upload((places,), batch.device)
         sizes, tokens, counts, rows = sizes[places], tokens[index], counts[index], rows[index]
     result.next_token_ids, result.accept_lens = tokens.flatten(), counts
-    result.cap_lens, result.grammar_advanced = torch.from_numpy(sizes), True
+    result.cap_lens = torch.from_numpy(sizes)
     result.speculative_output_stride = result.speculative_num_draft_tokens = tokens.shape[1]
     if batch.return_logprob:
         output = result.logits_output
         output.next_token_logits = output.next_token_logits[rows.flatten()]
-        compute_spec_logprobs(batch, output, result.next_token_ids, chain_stride=tokens.shape[1])
+        release.compute_logprobs(batch, output, tokens)
