@@ -47,12 +47,16 @@ def assert_drafts_change_nothing(server, front=None, cases=range(5)):
             eventually(is_drafted_for)
 
 
-def assert_computes_what_transformers_does(server):
+def assert_computes_what_transformers_does(server, changes=None, **fields):
+    """`changes` are what the adapter that `fields` name adds to each weight."""
     tokens = torch.arange(1000, 1040)
-    meta = server.generate(tokens.tolist(), 1, {"return_logprob": True, "logprob_start_len": 0})
+    fields |= {"return_logprob": True, "logprob_start_len": 0}
+    meta = server.generate(tokens.tolist(), 1, fields)
     actual = torch.tensor([entry[0] for entry in meta["meta_info"]["input_token_logprobs"][1:]])
     model = transformers.AutoModelForCausalLM.from_pretrained(server.model, dtype=torch.float32)
     with torch.no_grad():
+        for name, change in (changes or {}).items():
+            model.get_parameter(name).add_(change)
         logprobs = model(tokens[None, :-1]).logits[0].log_softmax(1)
     # The median, since rounding to bf16 can send a token to another expert.
     assert (actual - logprobs.gather(1, tokens[1:, None])[:, 0]).abs().median() < 0.04

@@ -21,9 +21,9 @@ def target_flags(drafter, folder):
 
 
 @contextlib.contextmanager
-def target_of(model, drafter, folder, *flags):
+def target_of(model, drafter, folder, *flags, env=None):
     flags = [*target_flags(drafter, folder), *flags]
-    with Served(model, flags, log=folder / "target.log") as server:
+    with Served(model, flags, log=folder / "target.log", env=env) as server:
         drafter.wait_ready()
         server.wait_ready()
         eventually(server.drafters_up)

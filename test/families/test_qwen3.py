@@ -112,9 +112,9 @@ class TestDpAttentionWithExpertParallelism:
             eventually(lambda: ask(target, 0, {"routed_dp_rank": group})[1])
 
 
-def test_a_recurrent_model_is_refused_before_its_weights_are_read(tmp_path):
-    flags = role("target", f"zmq://{HOST}:{free_port()}")
-    with Server(tiny_models.recurrent(tmp_path), flags, log=tmp_path / "log") as server:
+def test_a_recurrent_drafter_is_refused_before_its_weights_are_read(tmp_path):
+    flags = role("draft", f"zmq://{HOST}:{free_port()}")
+    with Server(tiny_models.qwen3_next(tmp_path), flags, log=tmp_path / "log") as server:
         with pytest.raises(ServerError):
             server.wait_ready()
         assert "cannot be rolled back after a rejected draft" in server.log_tail(1)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_spec.cpu import machine
 from sglang_spec.srt.cpu.layers import stored_layout
+from sglang_spec.srt.graphs import swapped
 
 Original = Callable[..., Any]
 
@@ -40,6 +42,21 @@ def free_memory(_original: Original) -> int:
 
 def last_slots(_original: Original, *args: Any) -> Any:
     return get_last_loc_torch(*args)
+
+
+def build_without_cuda(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with swapped(torch.cuda, current_device=torch.cpu.current_device):
+        return original(*args, **kwargs)
+
+
+def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> Any:
+    if (config := hybrid_gdn_config(runner.model_config)) is None:
+        return original(runner, full_attn_backend)
+    from sglang_spec.srt.cpu import recurrent
+
+    recurrent.adopt(runner.model)
+    linear = recurrent.CpuDeltaRule(runner)
+    return recurrent.CpuHybridAttention(full_attn_backend, linear, config.full_attention_layer_ids)
 
 
 def with_stored_layout(original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,6 +43,17 @@ def _is_usual(layer: Any) -> bool:
 def _forward(experts: list[Expert], layer: Any, dispatch_output: Any) -> Any:
     shares, choices, _ = dispatch_output.topk_output
     return StandardCombineInput(mix(dispatch_output.hidden_states, experts, choices, shares))
+
+
+def add_shared_expert(
+    _original: Callable[..., None],
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    shared: torch.Tensor,
+    total: torch.Tensor,
+) -> None:
+    """x, shared, total: [tokens, width]; gate: [width]."""
+    total += shared * ops.linear(x, ops.Weight(gate[None])).sigmoid()
 
 
 def mix(

@@ -11,10 +11,13 @@ from sglang_spec.srt.cpu import footprint
 from sglang_spec.verify.device import is_asynchronous
 
 ATTENTION_BACKEND = "sglang_spec_cpu"
+LORA_BACKEND = ATTENTION_BACKEND
 # SGLang would take nearly all of RAM, but a CPU is shared, and too slow to fill much of a pool.
 KV_POOL_BYTES = 2**28
 MAX_DEFAULT_CONTEXT = 32768
 MAX_RUNNING_REQUESTS = 256
+# A recurrent state takes 20 MB or more. SGLang wants five for each request, and a verify its own.
+RECURRENT_RUNNING_REQUESTS, STATES_PER_REQUEST = 4, 5
 # A prefill chunk stops everyone else's decoding, and larger ones are no faster on a CPU.
 PREFILL_CHUNK = 512
 
@@ -26,8 +29,12 @@ class CpuPlatform(CpuSRTPlatform):
         from sglang.srt.arg_groups.model_override_base import model_config_of
         from sglang.srt.configs.model_config import AttentionArch
 
+        from sglang_spec.srt import register
+        from sglang_spec.srt.batches import is_recurrent
+
         library()
         model = model_config_of(args._cfg)
+        _refuse_missing_kernels(model)
         footprint.skip_other_models(model.hf_config.architectures or [])
         if args.attention_backend in ("intel_amx", "torch_native"):
             ours = model.attention_arch == AttentionArch.MHA and not model.is_encoder_decoder
@@ -38,6 +45,12 @@ class CpuPlatform(CpuSRTPlatform):
         args.sleep_on_idle = True
         if args.chunked_prefill_size is None:
             args.chunked_prefill_size = PREFILL_CHUNK
+        args.lora_backend, args.enable_lora_overlap_loading = LORA_BACKEND, False
+        if is_recurrent(model):
+            register.require({"cpu"}, "every")
+            args.max_running_requests = args.max_running_requests or RECURRENT_RUNNING_REQUESTS
+            if args.max_mamba_cache_size is None:
+                args.max_mamba_cache_size = STATES_PER_REQUEST * args.max_running_requests
         if args.max_running_requests is None:
             args.max_running_requests = MAX_RUNNING_REQUESTS
         if args.max_total_tokens is None and args.mem_fraction_static is None:
@@ -54,9 +67,30 @@ class CpuPlatform(CpuSRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang_spec.srt.cpu import attention, layers
 
+        # SGLang's scheduler and its LoRA pin tensors unasked, which needs a GPU's driver.
+        torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign, assignment, misc]
         attention.register(ATTENTION_BACKEND)
         layers.adopt(model)
         footprint.shrink()
+
+
+def _refuse_missing_kernels(model: Any) -> None:
+    from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
+
+    if model.quantization:
+        raise SystemExit(
+            f"sglang-spec: the CPU platform has no kernels for {model.quantization} quantization. "
+            "Serve the model's unquantized weights, without --quantization."
+        )
+    if mambaish_config(model) is not None and hybrid_gdn_config(model) is None:
+        raise SystemExit(
+            f"sglang-spec: the CPU platform has no kernels for the recurrent layers of "
+            f"{model.model_path}. It has those of Qwen3-Next and Qwen3.5."
+        )
+
+
+def tracks_states(_original: Any) -> bool:
+    return True
 
 
 def is_active() -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from sglang_spec.cpu.ops import AttentionStep
 from sglang_spec.cpu.tape import CAPACITY, NotRecordable, Tape
+from sglang_spec.srt.batches import is_recurrent
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +25,9 @@ class ReplayedBody:
     @classmethod
     def install(cls, runner: Any, step: Callable[[], AttentionStep]) -> None:
         body = getattr(runner.model, "model", None)
-        # With adapters, the operators differ from batch to batch.
-        if isinstance(body, torch.nn.Module) and runner.lora_manager is None:
+        # With adapters or recurrent layers, the operators differ from batch to batch.
+        varies = runner.lora_manager is not None or is_recurrent(runner.model_config)
+        if isinstance(body, torch.nn.Module) and not varies:
             body.forward = cls(body.forward, step)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
-from sglang_spec.srt.cpu import operators
+from sglang_spec.srt.cpu import gated_attention, operators
 
 
 class _Operators(ModuleType):
@@ -50,3 +50,4 @@ def install() -> None:
     for name in ("sgl_kernel.scalar_type", "flashinfer", "cutlass"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     sys.meta_path.insert(0, _Finder())
+    gated_attention.install()

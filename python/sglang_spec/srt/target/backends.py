@@ -7,6 +7,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.srt.batches import is_recurrent
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
 from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_sync
 
@@ -40,10 +41,12 @@ def require_verifier(name: str) -> None:
 
 def abilities_of(runner: Any) -> Abilities:
     name = verify_backend(runner)
-    # Ranks that exchange tokens in each layer count them as requests times one width.
-    in_step = require_mlp_sync()
+    # Adapters, recurrent layers and ranks that exchange tokens in each layer all count the rows as
+    # requests times one width. SGLang sets recurrent layers up for chains, as `topk` is 1.
+    recurrent = is_recurrent(runner.model_config)
+    padded = require_mlp_sync() or recurrent or runner.lora_manager is not None
     if name == ATTENTION_BACKEND:
-        return Abilities(trees=True, needs_mask=False, ragged=not in_step, fixed_width=False)
+        return Abilities(not recurrent, needs_mask=False, ragged=not padded, fixed_width=recurrent)
     require_verifier(name)
     if name == "flashinfer" and runner.sliding_window_size:
         raise ConfigError(
@@ -51,14 +54,14 @@ def abilities_of(runner: Any) -> Abilities:
             "tokens instead of the last: use --attention-backend fa3 or triton."
         )
     ragged = ragged_verify_compact_enabled()
-    if ragged and (name not in _RAGGED or in_step):
+    if ragged and (name not in _RAGGED or padded):
         raise ConfigError(
             "Unset SGLANG_RAGGED_VERIFY_MODE. It needs --attention-backend fa3 or fa4, with "
-            "neither DP attention nor an all-to-all MoE backend."
+            "no LoRA, recurrent layers, DP attention or all-to-all MoE backend."
         )
     # Latent attention ignores the mask, a window counts rows instead of depths, KV that is split
     # by position cannot be moved, and AMD's verify kernels take each draft for a chain.
-    chains_only = runner.use_mla_backend or runner.sliding_window_size
+    chains_only = recurrent or runner.use_mla_backend or runner.sliding_window_size
     chains_only = chains_only or get_parallel().attn_dcp_size > 1
     chains_only = chains_only or name == "aiter" or is_gfx95_supported()
     masked = name in _MASKED

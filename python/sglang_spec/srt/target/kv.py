@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.mem_cache.allocation import alloc_for_spec_decode
-from sglang.srt.runtime_context import get_schedule, get_spec
+from sglang.srt.runtime_context import get_exec, get_schedule, get_spec, mamba_track_grid
 
 from sglang_spec.protocol.arrays import Array
 
@@ -37,6 +37,8 @@ def prepare_for_decode(_original: Callable[..., None], batch: Any) -> None:
     committed, held, prompts, most = np.array(facts).T
     allocator, width = batch.token_to_kv_pool_allocator, get_spec().speculative_num_draft_tokens
     page = allocator.page_size
+    if get_exec().mamba.enable_mamba_extra_buffer_lazy:
+        batch.mamba_lazy_spec_prepare(mamba_track_grid(batch.tree_cache.page_size), width)
     needed = np.maximum(held, -((committed + 1 + lag()) // -page) * page)
     wanted = np.minimum(committed + width + lag() * (width + 1), prompts + most)
     free = allocator.available_size() + batch.tree_cache.evictable_size() - (needed - held).sum()

@@ -9,14 +9,16 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.srt.batches import part_of, require_plain_kv
+from sglang_spec.srt.batches import is_recurrent, part_of, require_plain_kv
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases import current as release
 from sglang_spec.srt.target.coordinator import DraftCoordinator
 from sglang_spec.srt.target.head import HeadServer
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture
+from sglang_spec.srt.target.mixed import MixedStep
 from sglang_spec.srt.target.recorder import Recorder
+from sglang_spec.srt.target.recurrent import RecurrentState
 from sglang_spec.srt.target.results import NO_STATE, Progress, StepInFlight
 from sglang_spec.srt.target.runner import VerifyRunner
 from sglang_spec.srt.target.sampler import VerifySampler
@@ -40,10 +42,13 @@ class SpectreWorker(BaseSpecWorker):
         layers = self.head.layers if self.head else self._options.record_layers
         self.hidden_states = HiddenStateCapture(self.model_runner, layers)
         self._recorder: Recorder | None = None
+        self._recurrent: RecurrentState | None = None
 
     def init_attention_backends(self) -> None:
         require_plain_kv(self.model_runner)
         self.runner = VerifyRunner(self.model_runner)
+        if is_recurrent(self.model_runner.model_config):
+            self._recurrent = RecurrentState(self.target_worker, self.runner)
         if self.head and self._leads:
             self.head.reserve()
             self.hidden_states.sinks.append(self.head)
@@ -63,9 +68,23 @@ class SpectreWorker(BaseSpecWorker):
             result.next_token_ids, result.next_draft_input = torch.zeros(0), NO_STATE
             return result
         prefill_s = self.coordinator.before_prefill(batch)
-        result = self.target_worker.forward_batch_generation(batch)
+        if batch.forward_mode.is_mixed():
+            result = self._mixed_step(batch, grammar_barrier)
+        else:
+            result = self.target_worker.forward_batch_generation(batch)
         self.hidden_states.after_prefill(batch, result.logits_output)
         StepInFlight(batch.reqs, result, {}).ends_at += prefill_s
+        return result
+
+    def _mixed_step(self, batch: Any, grammar_barrier: Callable[[], None] | None) -> Any:
+        """SGLang's sampler lacks the running requests' penalties, so ours picks every token."""
+        step = MixedStep(batch, last := self.coordinator.in_flight(), grammar_barrier)
+        result = self.target_worker.forward_batch_generation(batch, is_verify=True)
+        self.settle(last)
+        step.progress.advance_grammars()
+        logits = result.logits_output.next_token_logits
+        picked = self._sampler.sample(batch, step.loaded, logits, step.unseen())
+        result.next_token_ids = picked.tokens[:, 0]
         return result
 
     def _round(self, whole: Any, grammar_barrier: Callable[[], None] | None) -> StepInFlight:
@@ -88,6 +107,8 @@ class SpectreWorker(BaseSpecWorker):
             return StepInFlight.without_rows(whole.reqs, judged)
         layout, on_device = _layout(contexts, roots, drafts)
         loaded = self.runner.load(batch, layout, progress.allocated, roots=on_device)
+        if self._recurrent:
+            self._recurrent.track(batch)
         with coordinator.launching(progress), self.runner.graphs(loaded):
             result = self.target_worker.forward_batch_generation(batch, is_verify=True)
 
@@ -97,6 +118,8 @@ class SpectreWorker(BaseSpecWorker):
         logits = result.logits_output.next_token_logits[: len(loaded.owners)]
         accepted = self._sampler.sample(batch, loaded, logits, progress.read())
         self.runner.keep(batch, layout, accepted)
+        if self._recurrent:
+            self._recurrent.commit(batch, loaded, accepted)
         self.hidden_states.after_verify(batch, loaded, accepted, result.logits_output)
         _report(result, whole, active, layout, accepted)
         return coordinator.launched(StepInFlight(whole.reqs, result, judged))
@@ -104,11 +127,15 @@ class SpectreWorker(BaseSpecWorker):
     def settle(self, step: StepInFlight | None) -> None:
         """Call before the next step's tokens are picked, and before SGLang takes this one's."""
         if step and not step.is_settled:
-            self.coordinator.account(step, step.settle())
+            self.coordinator.account(step, kept := step.settle())
+            if self._recurrent:
+                self._recurrent.settle(step, kept)
 
     def prepare_for_kv_cache_release(self, req: Any) -> None:
         if self._recorder:
             self._recorder.save(req)
+        if self._recurrent:
+            self._recurrent.release(req)
 
     def clear_cache_pool(self) -> None:
         self.coordinator.forget_answers()
@@ -137,7 +164,7 @@ def _layout(
 
 
 def _report(result: Any, batch: Any, active: list[int], layout: Layout, accepted: Accepted) -> None:
-    """SGLang reads tokens and logprobs padded to one stride, for every request of the batch."""
+    """SGLang reads each request's tokens, logprobs and hidden states, padded to one stride."""
     sizes, tokens, counts, rows = layout.counts, accepted.tokens, accepted.counts, accepted.rows
     if len(active) < len(batch.reqs):  # what the others get here is not read
         places = np.zeros(len(batch.reqs), np.int64)
@@ -147,7 +174,9 @@ def _report(result: Any, batch: Any, active: list[int], layout: Layout, accepted
     result.next_token_ids, result.accept_lens = tokens.flatten(), counts
     result.cap_lens = torch.from_numpy(sizes)
     result.speculative_output_stride = result.speculative_num_draft_tokens = tokens.shape[1]
+    output = result.logits_output
+    if batch.return_hidden_states:
+        output.hidden_states = output.hidden_states[rows.flatten()]
     if batch.return_logprob:
-        output = result.logits_output
         output.next_token_logits = output.next_token_logits[rows.flatten()]
         release.compute_logprobs(batch, output, tokens)

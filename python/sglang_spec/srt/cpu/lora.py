@@ -1,0 +1,130 @@
+"""LoRA on our kernels. SGLang's torch backend pins memory, and rounds differently by batch size."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.lora.backend.base_backend import BaseLoRABackend
+from sglang.srt.lora.backend.lora_registry import register_lora_backend
+from sglang.srt.lora.layers import ParallelLMHeadWithLoRA, VocabParallelEmbeddingWithLoRA
+from sglang.srt.lora.utils import generate_sequence_lengths, get_lm_head_pruned_lens
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sglang_spec.config.declare import ConfigError
+from sglang_spec.cpu import ops
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.cpu.platform import LORA_BACKEND
+
+
+@dataclasses.dataclass
+class RowAdapters:
+    slots: Array  # of each row's adapter
+    ranks: list[int]  # by slot, like `scalings`. The base model's is 0.
+    scalings: list[float]
+
+
+class CpuLoraBackend(BaseLoRABackend):
+    name, skip_inactive_lora_batches = LORA_BACKEND, True
+    batch_info: RowAdapters
+    lm_head_batch_info: RowAdapters | None
+    lm_head_pass_batch_infos: list[RowAdapters] | None
+
+    def __init__(self, max_loras_per_batch: int, device: torch.device, **_: Any) -> None:
+        super().__init__(max_loras_per_batch, device)
+
+    def validate_lora_targets(self, base_model: torch.nn.Module, target_modules: set[str]) -> None:
+        has_experts = any(isinstance(module, FusedMoE) for module in base_model.modules())
+        if has_experts and {"gate_up_proj", "down_proj"} <= target_modules:
+            raise ConfigError("The CPU platform of sglang-spec cannot apply adapters to experts.")
+
+    def prepare_lora_batch(
+        self,
+        forward_batch: Any,
+        weight_indices: list[int],
+        lora_ranks: list[int],
+        scalings: list[float],
+        *_graphs: Any,
+        **_prefill_graphs: Any,
+    ) -> None:
+        def rows(slots: list[int], counts: Any) -> RowAdapters:
+            return RowAdapters(np.repeat(slots, counts), lora_ranks, scalings)
+
+        self.reset_batch_state()
+        self.batch_info = rows(weight_indices, generate_sequence_lengths(forward_batch).tolist())
+        # A prefill computes only some rows' logits, and may take several passes for them.
+        if (counts := get_lm_head_pruned_lens(forward_batch)) is not None:
+            self.lm_head_batch_info = rows(weight_indices, counts)
+            passes = self._get_lm_head_pass_segments(weight_indices, counts)
+            self.lm_head_pass_batch_infos = passes and [rows(*one) for one in passes]
+
+    def forward_with_base(
+        self,
+        layer: Any,
+        x: Tensor,
+        base_fn: Callable[[], Tensor],
+        lora_a: Tensor,
+        lora_b: Tensor,
+        _offsets_on_device: Tensor,
+        offsets: Sequence[int],
+        *,
+        all_reduce: Callable[[Tensor], Tensor] | None = None,
+        pruned_batch_info: RowAdapters | None = None,
+        **_kind: Any,
+    ) -> Tensor:
+        """lora_a: [slots, parts * rank, inputs]; lora_b: [slots, outputs, rank].
+
+        The outputs are in parts, such as queries, keys and values, which begin at `offsets`.
+        """
+        y, adapters = base_fn(), pruned_batch_info or self.batch_info
+        for slot in np.unique(adapters.slots):
+            if not (rank := adapters.ranks[slot]):
+                continue
+            rows = torch.from_numpy((adapters.slots == slot).nonzero()[0])
+            for part, (start, end) in enumerate(itertools.pairwise(offsets)):
+                down = lora_a[slot, part * rank : (part + 1) * rank]
+                embeds = isinstance(layer, VocabParallelEmbeddingWithLoRA)
+                low = down.T[x[rows]] if embeds else _product(x[rows], down).to(down.dtype)
+                change = _product(low, lora_b[slot, start:end, :rank]) * adapters.scalings[slot]
+                y[rows, start:end] = (y[rows, start:end] + change).to(y.dtype)
+        return all_reduce(y) if all_reduce else y
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    even = 0, x.shape[1] % 2  # the kernel takes its inputs in pairs
+    return ops.linear(pad(x, even), ops.Weight(pad(weight, even).contiguous()), fp32=True)
+
+
+class _Unpinned(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
+
+
+def wrap_layers(original: Callable[..., None], runner: Any) -> None:
+    register_lora_backend(LORA_BACKEND)(lambda: CpuLoraBackend)
+    with _Unpinned():
+        original(runner)
+    for head in runner.model.modules():
+        if isinstance(head, ParallelLMHeadWithLoRA):
+            packed = (w for w in runner.model.packed_weights if w.tensor is head.weight)
+            head.forward = functools.partial(_logits, head, next(packed, ops.Weight(head.weight)))
+
+
+def _logits(head: Any, weight: ops.Weight, x: Tensor) -> Tensor:
+    """SGLang's wrapper would multiply by the weight itself, which our kernels have reordered."""
+    logits = ops.linear(x, weight, getattr(head, "bias", None), fp32=True)
+    if not head.lora_active:
+        return logits
+    backend, index = head.lora_backend, head.lora_backend._lm_head_pass_idx
+    passes = index is not None and backend.lm_head_pass_batch_infos
+    rows = passes[index] if passes else backend.lm_head_batch_info
+    buffers = head.lm_head_A_buffer, head.lm_head_B_buffer, head.output_offset, head.lora_offsets
+    adapted: Tensor = backend.forward_with_base(
+        head, x, lambda: logits, *buffers, pruned_batch_info=rows
+    )
+    return adapted

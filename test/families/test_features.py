@@ -1,0 +1,192 @@
+"""Recurrent layers, LoRA, mixed chunks and hidden states, on targets that combine them.
+
+A target takes several requests at once, and is held against a plain server that takes them singly.
+"""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from families.answers import CHAINS, SAMPLINGS, TREES, assert_computes_what_transformers_does
+from families.servers import SMALL_POOL, drafter_of, target_of
+
+from sglang_spec.cli.servers import HOST, free_port
+from sglang_spec.verify.device import AS_GPU_VARIABLE
+from support import tiny_models
+from support.served import Served, at_once, eventually
+
+STATE_EVERY = 64  # tokens, at which a recurrent state goes to the prefix cache
+MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", "72")
+EVERY_LAYER = f"{tiny_models.PROJECTIONS} embed_tokens lm_head"
+PARAMS = (
+    *SAMPLINGS,
+    {"regex": "[a-z ]{200}"},
+    {"repetition_penalty": 1.3, "min_new_tokens": 12, "stop_token_ids": list(range(3, 9000))},
+)
+
+
+def prompt_of(case, length):
+    rng = random.Random(case)
+    return [rng.randrange(100, 49000) for _ in range(length)]
+
+
+def ask(server, case, **fields):
+    """The answer with all that came with it, and its `meta_info`. Every other has the adapter."""
+    if case % 2 and "--lora-paths" in server.flags:
+        fields["lora_path"] = "own"
+    params = PARAMS[case % len(PARAMS)]
+    reply = server.generate(prompt_of(case, 45 + 11 * case), 24, fields, **params)
+    meta = reply["meta_info"]
+    states = meta.get("hidden_states")
+    if fields.get("return_hidden_states") is True:
+        states[0] = states[0][-1]  # SGLang returns only those of a prompt's last chunk
+        assert len(states) == len(reply["output_ids"])
+    return (reply["output_ids"], meta.get("output_token_logprobs"), states), meta
+
+
+def accepted(meta):
+    return meta.get("spec_num_correct_drafts", 0)
+
+
+def from_mixed_steps(meta):
+    """Each other token came from the prefill or from a round."""
+    return meta["completion_tokens"] - 1 - meta.get("spec_verify_ct", 0) - accepted(meta)
+
+
+def assert_answers_as_plain(target, signs, cases=range(6), **fields):
+    """Tries until each of the `signs` has shown, with the adapter and without it."""
+    expected = [ask(target.plain, case, **fields)[0] for case in cases]
+
+    def have_shown():
+        target.flush()
+        answers, metas = zip(
+            *at_once(lambda case: ask(target, case, **fields), cases, 3), strict=True
+        )
+        assert list(answers) == expected
+        return all(any(map(sign, metas[odd::2])) for sign in signs for odd in (0, 1))
+
+    eventually(have_shown)
+
+
+@pytest.fixture(scope="module")
+def drafter(tmp_path_factory):
+    """It has room for one adapter, which drafts push out."""
+    folder, link = tmp_path_factory.mktemp("drafter"), f"zmq://{HOST}:{free_port()}"
+    model = tiny_models.qwen3(folder)
+    adapter, changes = tiny_models.adapter_for(model, folder / "adapter", EVERY_LAYER)
+    flags = ["--lora-paths", f"own={adapter}", "--max-loras-per-batch", "1"]
+    with drafter_of(model, link, folder, *flags, "--spectre-draft-priority") as server:
+        server.changes = changes
+        yield server
+
+
+@pytest.fixture(scope="class")
+def target(request, drafter, tmp_path_factory):
+    folder, kind = tmp_path_factory.mktemp("target"), request.cls
+    model, both, changes = kind.model(folder), [*kind.both], None
+    if kind.adapted:
+        adapter, changes = tiny_models.adapter_for(model, folder / "adapter", kind.adapted, rank=4)
+        both += ["--lora-paths", f"own={adapter}"]
+    env = {AS_GPU_VARIABLE: kind.as_gpu}
+    with (
+        Served(model, [*SMALL_POOL, *both], log=folder / "plain.log") as plain,
+        target_of(model, drafter, folder, *both, *MIXED, *kind.flags, env=env) as server,
+        server.settings(**CHAINS),
+    ):
+        plain.wait_ready()
+        server.plain, server.changes = plain, changes
+        yield server
+        server.assert_nothing_leaked()
+        assert not server.status()["counters"].get("errors")
+
+
+class Combined:
+    both, flags, adapted, as_gpu = ("--enable-return-hidden-states",), (), None, None
+
+    def test_it_computes_what_transformers_does(self, target):
+        assert_computes_what_transformers_does(target)
+        if self.adapted:
+            assert_computes_what_transformers_does(target, target.changes, lora_path="own")
+            with pytest.raises(AssertionError):
+                assert_computes_what_transformers_does(target, lora_path="own")
+
+    def test_drafts_change_no_logprob(self, target):
+        with target.settings(**TREES):
+            assert_answers_as_plain(target, [accepted], return_logprob=True)
+
+    def test_drafts_and_mixed_chunks_change_no_hidden_state(self, target):
+        assert_answers_as_plain(target, [accepted, from_mixed_steps], return_hidden_states=True)
+
+    def test_the_last_hidden_state_is_returned_alone(self, target):
+        def last_state(server, case):
+            body = {"model": "base", "prompt": prompt_of(case, 80), "max_tokens": 4 + 3 * case}
+            body |= {"temperature": 0, "return_hidden_states": "last"}
+            return server.post("/v1/completions", body).json()["choices"][0]["hidden_states"]
+
+        expected = [last_state(target.plain, case) for case in range(4)]
+        assert len(expected[0]) == tiny_models.SHAPE["hidden_size"]
+        assert at_once(lambda case: last_state(target, case), range(4), 3) == expected
+
+
+class Recurrent(Combined):
+    @pytest.mark.parametrize("state", ["on", "paused"])
+    def test_a_next_turn_goes_on_from_the_right_cached_state(self, target, state):
+        """The first turns end at a stop token, which is often in the middle of a verify's rows."""
+
+        def first_turn(case):
+            prompt = prompt_of(case, STATE_EVERY - 7)
+            whole = target.plain.generate(prompt, 14)["output_ids"]
+            answer = target.generate(prompt, 30, stop_token_ids=whole[-1:])["output_ids"]
+            return [*prompt, *answer, 7, 8, 9]
+
+        def go_on(server, text):
+            meta = server.generate(text, 2, {"return_logprob": True})["meta_info"]
+            return meta["output_token_logprobs"], meta["cached_tokens"]
+
+        target.flush()
+        with target.settings(state=state):
+            texts = [first_turn(case) for case in range(2)] + at_once(first_turn, range(2, 5))
+        target.plain.flush()
+        actual, cached = zip(*(go_on(target, text) for text in texts), strict=True)
+        assert list(actual) == [go_on(target.plain, text)[0] for text in texts]
+        assert max(cached) >= STATE_EVERY or (state == "on" and not self.as_gpu)
+
+
+class TestQwen35WithAnAdapterAsOnAGpu(Recurrent):
+    """With the overlap scheduler, SGLang caches states that it has saved along the way."""
+
+    model, as_gpu = staticmethod(tiny_models.qwen3_5), "1"
+    adapted, flags = f"{tiny_models.PROJECTIONS} out_proj", ("--mamba-track-interval", "64")
+
+    def test_a_drafter_drafts_while_its_users_use_an_adapter(self, target, drafter):
+        assert_computes_what_transformers_does(drafter, drafter.changes, lora_path="own")
+        drafter.flush()
+        alone, _ = ask(drafter, 1, return_logprob=True)
+
+        def both_are_served():
+            with ThreadPoolExecutor(1) as pool:
+                drafted = pool.submit(ask, target, 0)
+                while not drafted.done():
+                    assert ask(drafter, 1, return_logprob=True)[0] == alone
+            return accepted(drafted.result()[1])
+
+        eventually(both_are_served)
+
+
+class TestQwen3Next(Recurrent):
+    """Without it, SGLang caches the state that a request has ended with."""
+
+    model = staticmethod(tiny_models.qwen3_next)
+
+
+@pytest.mark.slow
+class TestQwen3NextWithLazyStatesOnTwoRanks(Recurrent):
+    model, as_gpu = staticmethod(tiny_models.qwen3_next), "1"
+    both = (*Combined.both, "--tp-size", "2")
+    flags = ("--mamba-track-interval", "64", "--mamba-radix-cache-strategy", "extra_buffer_lazy")
+
+
+@pytest.mark.slow
+class TestTreesWithAnAdapterOnTwoRanks(Combined):
+    model, as_gpu = staticmethod(tiny_models.qwen3), "1"
+    both, adapted = (*Combined.both, "--tp-size", "2"), EVERY_LAYER
