@@ -69,7 +69,7 @@ class SpectreWorker(BaseSpecWorker):
             return result
         prefill_s = self.coordinator.before_prefill(batch)
         if batch.forward_mode.is_mixed():
-            result = self._mixed_step(batch, grammar_barrier)
+            result = self._mixed_step(batch, release.grammar_barrier(self.target_worker, extras))
         else:
             result = self.target_worker.forward_batch_generation(batch)
         self.hidden_states.after_prefill(batch, result.logits_output)
