@@ -13,7 +13,7 @@ LAUNCH = "import runpy; runpy.run_module('sglang.launch_server', run_name='__mai
 @pytest.mark.parametrize(
     ("damage", "flags", "cause"),
     [
-        ("pass", ["--enable-mixed-chunk"], "remove --enable-mixed-chunk"),
+        ("pass", ["--enable-pdmux"], "remove --enable-pdmux"),
         (
             "from sglang_spec.srt import version; version.SUPPORTED = ['0.0.1']",
             [],

@@ -25,7 +25,7 @@ POSITIONS = 8
 _OUTCOMES = ("accepted", "rejected")
 FALLBACKS = (
     *("no_drafter", "drafter_busy", "drafter_prefill", "not_worth_it", "kv_full"),
-    *("paused", "shadow", "opt_out", "lora", "multimodal", "logit_processor", "routed_experts"),
+    *("paused", "shadow", "opt_out", "multimodal", "logit_processor", "routed_experts"),
     *("drafter_paused", "grammar", "undescribable"),
 )
 SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")

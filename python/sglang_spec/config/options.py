@@ -265,6 +265,7 @@ class Options:
     # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
     num_steps: int = DEFAULT_NUM_STEPS
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
+    may_narrow: bool = False  # the second was not given, so the model may call for fewer
 
     @property
     def longest_draft(self) -> int:

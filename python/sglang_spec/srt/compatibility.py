@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import (
@@ -26,6 +27,7 @@ _TOKEN_BACKENDS = {ATTENTION_BACKEND, "flashinfer", "triton", "torch_native"}
 _NO_OWN_LOOP = "it replaces the scheduler loop that drafts are exchanged in"
 _NO_DRAFT_MODEL = "the draft model runs in another server; name that with --spectre-drafters"
 _NO_STEP_ALONE = "its groups step together, so none can take a draft step alone"
+_NO_RING = "steps with and without drafts take turns, and would keep recurrent state differently"
 _NO_RELAXING = "a draft token counts only if it is the target's own token"
 
 # SGLang's option: (the values that are fine, the role it is refused for or None for both, why).
@@ -59,11 +61,29 @@ _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
     "speculative_num_draft_tokens": ((), "draft", "each target says how far to draft for it"),
     "dp_size": ((1,), "draft", "replicas cannot share a port; run each as its own drafter"),
     "enable_watermark": ((), "target", "its state advances by one token a step"),
-    "enable_mixed_chunk": ((), "target", "a verify step cannot share a batch with a prefill"),
-    "enable_return_hidden_states": ((), "target", "a verify step returns no hidden states"),
-    "return_hidden_states_mode": ((), "target", "a verify step returns no hidden states"),
+    "enable_linear_replayssm": ((), "target", _NO_RING),
+    "enable_linear_replayssm_spec": ((), "target", _NO_RING),
     "rl_on_policy_target": ((), "target", "it has a sampler of its own"),
 }
+
+# SGLang's options that a target cannot combine with some of ours: (its, ours, why).
+_CLASHES = (
+    (("enable_lora", "lora_paths"), ("parse",), "it reads drafts without an adapter"),
+    (
+        ("enable_mixed_chunk",),
+        ("parse",),
+        "requests that wait for a draft would decode in prefills",
+    ),
+    (
+        (
+            "enable_return_hidden_states",
+            "return_hidden_states_mode",
+            "enable_return_aux_hidden_states",
+        ),
+        ("parse", "dspark_path", "record_path"),
+        "clients would get the states of other layers, or of only some tokens",
+    ),
+)
 
 
 def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: bool) -> Options:
@@ -81,6 +101,7 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     if not on_cpu and args.attention_backend is None and _needs_flashinfer(options):
         args.attention_backend = "flashinfer"
     if options.role == "target":
+        _refuse_clashes(args, options)
         in_step = groups > 1 or args.moe_a2a_backend not in (None, "none") or args.moe_dense_tp_size
         if in_step and options.parse != "off":
             raise ConfigError("PARSE cannot go with DP attention or an all-to-all MoE backend.")
@@ -97,6 +118,7 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
 
         # Ragged steps have graphs only for multiples of the width.
         is_modest = in_step or ragged_verify_compact_enabled()
+        options = dataclasses.replace(options, may_narrow=args.speculative_num_draft_tokens is None)
         steps, width = _size_drafts(args, MODEST_DRAFT_TOKENS if is_modest else MAX_DRAFT_TOKENS)
         return dataclasses.replace(options, num_steps=steps, num_draft_tokens=width)
     # Any algorithm at all would make SGLang replace the worker that serves the drafter's users.
@@ -104,6 +126,14 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     if args.chunked_prefill_size is None:
         args.chunked_prefill_size = DRAFTER_PREFILL_CHUNK[on_cpu]
     return options
+
+
+def _refuse_clashes(args: argparse.Namespace, options: Options) -> None:
+    for theirs, ours, why in _CLASHES:
+        for name, own in itertools.product(theirs, ours):
+            if getattr(args, name, None) and getattr(options, own) not in (None, "off"):
+                flags = f"--{name} cannot go with --spectre-{own}".replace("_", "-")
+                raise ConfigError(f"{flags}: {why}.")
 
 
 def _needs_flashinfer(options: Options) -> bool:

@@ -105,7 +105,7 @@ def _check_model(server_args: Any, options: Options) -> None:
     from sglang_spec.srt.batches import require_rollback
 
     try:
-        require_rollback(model := model_config_of(server_args))
+        require_rollback(model := model_config_of(server_args), options)
         check_backends(options)
         if options.dspark_path:
             head.check_target(

@@ -77,8 +77,23 @@ PATCHES = (
          "It counts cached model files against a container, and knows only the root cgroup."),
         ("mem_cache.allocation.get_last_loc", "last_slots",
          "It picks Triton for every attention backend that it does not know by name."),
+        ("model_loader.loader._initialize_model", "build_without_cuda",
+         "Qwen3-Next asks for the current device of whatever accelerator torch was built for."),
+        ("layers.attention.attention_registry.attn_backend_wrapper", "with_delta_rule",
+         "Its linear attention needs Triton, or the operators of SGLang's CPU build."),
         *((target, "with_stored_layout", "Our kernels keep weights in another order.")
           for target in _WEIGHT_ACCESS),
+    ),
+    Patch("cpu", "scheduler",
+          "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add",
+          "sglang_spec.srt.cpu.moe:add_shared_expert", "It is a Triton kernel, even on a CPU."),
+    *_group("cpu", "every", "cpu.platform",
+        ("arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer", "tracks_states",
+         "It asks only a platform that is no CPU whether it can cache recurrent states."),
+    ),
+    *_group("cpu", "scheduler", "cpu.lora",
+        ("model_executor.model_runner.ModelRunner.init_lora_manager", "wrap_layers",
+         "Its layers pin memory, and its output head reads a weight that our kernels reorder."),
     ),
     *_group("cpu", "scheduler", "cpu.logprobs",
         ("layers.logprob_processor.get_top_logprobs_raw", "break_ties",
@@ -165,6 +180,15 @@ PATCHES = (
     *_group("roles", "scheduler", "memory",
         ("distributed.bootstrap.measure_pre_model_load_memory", "require_room",
          "It would fill what another server has left of a GPU, and one would fail under load."),
+    ),
+    *_group("target", "every", "target.algorithm",
+        ("arg_groups.lora_hook.check_lora_speculative_compatibility", "allow_lora",
+         "It allows LoRA only with the algorithms that it names."),
+    ),
+    *_group("target", "scheduler", "target.mixed",
+        (f"{_COMPONENTS}.batch_result_processor.SchedulerBatchResultProcessor."
+         "_append_prefill_hidden_states", "append_hidden_states",
+         "It returns a token's states from a mixed batch in the form of a prompt's."),
     ),
     *_group("target", "scheduler", "target.stops",
         ("managers.schedule_batch.Req.update_finish_state", "update_finish_state",
@@ -257,5 +281,5 @@ def patches_for(version: str) -> list[Patch]:
         is_for_another = ".releases." in patch.hook and f".{release.module}:" not in patch.hook
         name = patch.target.removeprefix("sglang.srt.")
         if not is_for_another and (target := release.moved.get(name, name)):
-            patches.append(dataclasses.replace(patch, target=f"sglang.srt.{target}"))
+            patches.append(dataclasses.replace(patch, target=patch.target.replace(name, target)))
     return patches

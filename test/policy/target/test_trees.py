@@ -40,7 +40,7 @@ def trained():
 
 def chance(calibrated_as, kind, confidence, depth, source, first, opposed):
     whose = calibration.LOOKUP if source == "lookup" else calibrated_as
-    kind = ((SOURCES.index(source) * 2 + first) * 2 + opposed) * 4 + kind
+    kind = ((SOURCES.index(source) * 2 + first) * 2 + opposed) * 8 + kind
     confidences = np.array([confidence])
     return trained().chances(confidences, Calibrator.cells(whose, kind, depth, confidences))[0]
 
@@ -73,7 +73,7 @@ def random_case(seed):
     floor, branch = rng.choice([0, 0.02, 0.2]), rng.random() < 0.7
     shape = trees.Shape(column(1, 99), column(0, 12), column(0, DEPTH), floor, branch)
     roots, forest = random_guesses(rng, shape.lengths)
-    whose, kinds = column(calibration.HEAD, calibration.DRAFTERS + DRAFTERS - 1), column(0, 3)
+    whose, kinds = column(calibration.HEAD, calibration.DRAFTERS + DRAFTERS - 1), column(0, 7)
     lookups = [
         [(rng.randrange(TOKENS), rng.uniform(0.2, 0.8)) for _ in range(depth * rng.randint(0, 1))]
         for depth in shape.depths

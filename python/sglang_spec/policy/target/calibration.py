@@ -7,7 +7,7 @@ from sglang_spec.protocol.arrays import Array
 
 # Whose counts apply. Each drafter has its own, from `DRAFTERS` on by the number of its link.
 LOOKUP, MEMORY, PREDICTION, GRAMMAR, HEAD, DRAFTERS = range(6)
-KINDS = 16 * len(SOURCES)  # of draft token, which the caller tells apart
+KINDS = 32 * len(SOURCES)  # of draft token, which the caller tells apart
 _BINS = 8
 _DEEP = 2  # positions beyond the second behave alike
 _CELLS = KINDS * (_DEEP + 1) * (_BINS + 1)

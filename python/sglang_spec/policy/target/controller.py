@@ -197,7 +197,7 @@ class Controller:
             requests.drafts(rows),
             trees.REMOTE,
             calibration.DRAFTERS + requests.link[rows],
-            2 * requests.is_sampled[rows] + (requests.skipped[rows] > 0),
+            requests.kind[rows] + (requests.skipped[rows] > 0),
         )
         grown = trees.grow(remote, chains, shape, self.pool.calibration)
         choice = round_.budget.choose(grown.survivals, round_.share)
@@ -262,7 +262,7 @@ class Controller:
         started_at = self._network.now()
         forest = head(places, round_.options.num_steps, price)
         head_s = self._network.now() - started_at
-        kinds = 2 * self.requests.is_sampled[round_.rows]
+        kinds = self.requests.kind[round_.rows]
         drafts = ModelDrafts(forest, trees.HEAD, np.full(len(kinds), calibration.HEAD), kinds)
         grown = trees.grow(drafts, chains, shape, self.pool.calibration)
         self._head.note(grown.survivals[places], head_s)

@@ -30,6 +30,7 @@ class TargetReq:
     scope: int = NO_SCOPE  # equal for the requests that may learn from each other's answers
     is_salted: bool = False  # the client has named its scope
     prediction: Array | None = None
+    has_adapter: bool = False
 
 
 class RequestTable(RemoteReqs):
@@ -38,7 +39,7 @@ class RequestTable(RemoteReqs):
         self.arrived_as: dict[int, TargetReq] = {}
         self.max_length = self.column(0)
         self.exclusion = self.column(NOT_EXCLUDED)  # a place in `FALLBACKS`
-        self.is_sampled = self.column(False)
+        self.kind = self.column(0)  # for the calibration: 2 if it is sampled, and 4 with an adapter
         self.prefix = self.column(-1)  # a checksum
         self.losses, self.retry_at = self.column(0), self.column(0.0)  # of a drafter
         self.indexed = self.column(0)  # tokens that the lookup has seen
@@ -47,7 +48,7 @@ class RequestTable(RemoteReqs):
     def admit(self, request: TargetReq) -> int:
         row = self.add(request.text)
         self.arrived_as[row] = request
-        self.is_sampled[row] = request.sampling is not None
+        self.kind[row] = 2 * (request.sampling is not None) + 4 * request.has_adapter
         if request.exclusion:
             self.exclusion[row] = FALLBACKS.index(request.exclusion)
         else:

@@ -26,7 +26,7 @@ class ModelDrafts(NamedTuple):
     forest: Forest
     source: int
     calibrated_as: Array
-    kind: Array  # from 0 to 3: whatever else about the request bears on acceptance
+    kind: Array  # from 0 to 7: whatever else about the request bears on acceptance
 
 
 class Shape(NamedTuple):
@@ -166,7 +166,7 @@ def _candidates(model: ModelDrafts, chains: Sequence[Chains], shape: Shape) -> C
         depth = forest.position - shape.lengths[forest.owner]
     first, calibrated_as = np.ones(len(forest), bool), _CALIBRATED_AS[source]
     first[:by_model], calibrated_as[:by_model] = is_first, whose
-    kinds = ((source * 2 + first) * 2 + opposed) * 4 + model.kind[forest.owner]
+    kinds = ((source * 2 + first) * 2 + opposed) * 8 + model.kind[forest.owner]
     cells = Calibrator.cells(calibrated_as, kinds, depth, forest.confidence)
     return Candidates(forest, depth, source, first, cells, by_model)
 

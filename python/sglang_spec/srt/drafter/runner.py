@@ -21,8 +21,8 @@ from sglang_spec.protocol.draft_reqs import NO_SLOT, DraftReqs
 from sglang_spec.srt.batches import bare_batch, require_plain_kv, to_forward
 from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
-from sglang_spec.srt.graphs import StepGraphs
 from sglang_spec.srt.inputs import VerifyInput
+from sglang_spec.srt.step_buffers import step_graphs
 from sglang_spec.verify import candidates
 from sglang_spec.verify.beam import Beam, BeamStep
 from sglang_spec.verify.device import is_asynchronous, upload
@@ -40,7 +40,7 @@ class DraftRunner:
         self.model_runner, self._table = runner, runner.req_to_token_pool.req_to_token
         self._first_row = runner.req_to_token_pool.size + 1  # see `hooks.add_draft_rows`
         backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
-        self._graphs = StepGraphs(runner)
+        self._graphs = step_graphs(runner)
         self.width, self.widths = MAX_WIDTH, _TREE_WIDTHS * _has_tree_backend(runner)
         self._graphs.add_masked(self.widths, _TREE_BACKEND, MOST_ROWS)
         trees = bool(self.widths) or backends == {platform.ATTENTION_BACKEND}

@@ -79,8 +79,9 @@ class DraftCoordinator:
 
     @options.setter
     def options(self, options: Options) -> None:
-        tree = options.tree if self._worker.runner.takes_trees else "off"
-        self._controller.options = dataclasses.replace(options, tree=tree)
+        runner = self._worker.runner
+        tree, width = options.tree if runner.takes_trees else "off", runner.width
+        self._controller.options = dataclasses.replace(options, tree=tree, num_draft_tokens=width)
         if options.memory == "off":
             self._controller.known.memory.corpus.clear()
 

@@ -34,6 +34,7 @@ def describe(req: Any, secret: bytes) -> TargetReq:
         scope=1 + _digest(secret, req.extra_key, cache_salt, req.lora_id),
         is_salted=bool(cache_salt),
         prediction=_prediction(req),
+        has_adapter=req.lora_id is not None,
     )
 
 
@@ -64,7 +65,6 @@ def _exclusion(req: Any) -> str | None:
     custom = req.sampling_params.custom_params
     reasons = {
         "opt_out": isinstance(custom, dict) and custom.get("spectre") in (False, "off"),
-        "lora": req.lora_id is not None,
         "multimodal": req.multimodal_inputs is not None or req.input_embeds is not None,
         "logit_processor": req.custom_logit_processor is not None,
         "routed_experts": req.return_routed_experts,

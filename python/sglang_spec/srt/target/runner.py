@@ -12,9 +12,10 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_gr
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.batches import bare_batch, to_forward
-from sglang_spec.srt.graphs import StepGraphs, most_verify_rows
+from sglang_spec.srt.graphs import most_verify_rows
 from sglang_spec.srt.inputs import VerifyInput, no_rows
 from sglang_spec.srt.releases.current import require_mlp_sync
+from sglang_spec.srt.step_buffers import step_graphs
 from sglang_spec.srt.target.backends import abilities_of
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous, send, upload
@@ -38,7 +39,7 @@ class VerifyRunner:
 
     def __init__(self, runner: Any) -> None:
         self.model_runner, self._abilities = runner, abilities_of(runner)
-        self._graphs = StepGraphs(runner)
+        self._graphs = step_graphs(runner)
         self.width: int = get_spec().speculative_num_draft_tokens
         self.takes_trees = self._abilities.trees
         # Ranks that exchange tokens in each layer must all take the same kind of step.
