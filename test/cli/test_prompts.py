@@ -125,13 +125,13 @@ def test_an_alpaca_instruction_is_followed_by_its_input(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_reads_the_same_however_it_was_saved(read, delimiter, above, encoding):
     long = 'Say "a, b; c"\n' + "d" * 200_000
-    header = ["", " Prompt", "Max Tokens", "tools"]
-    rows = [header, [0, long, "9.0", repr([TOOL])], [], ["", "", ""], header, [1, TEXT]]
+    header = ["", " Prompt", "Max Tokens", "top_p", "tools"]
+    rows = [header, [0, long, "9.0", "0,5", repr([TOOL])], [], ["", "", ""], header, [1, TEXT]]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
     first, second = read((above + text.getvalue()).encode(encoding), "P.CSV")
     assert (first.messages[0]["content"], first.options) == (
         long,
-        {"max_tokens": 9, "tools": [TOOL]},
+        {"max_tokens": 9, "top_p": 0.5, "tools": [TOOL]},
     )
     assert (second.messages, second.options) == ([USER], {})
     assert second.name == f"P.CSV:{7 + above.count(chr(10))}"
@@ -191,6 +191,7 @@ def test_prompts_are_named_by_their_place(read):
         ('{"prompt": "a", "max_tokens": "secret"}', 'line 1: "max_tokens": Expected `int`'),
         ('{"prompt": "a", "tools": ["secret"]}', 'line 1: "tools": Expected `object`'),
         ('{"messages": [{"role": "assistant", "tool_calls": ["secret"]}]}', "a tool call needs"),
+        ('{"prompt": "a", "temperature": NaN}', "must be from 0 to 100"),
         ("secret", "must end in .csv"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('"a"\n"secret café"'.encode("cp1252"), "line 2: this is not UTF-8"),
@@ -262,6 +263,7 @@ def test_flags_cap_a_requests_length_and_replace_its_temperature(read, settings,
     [
         ({"question": "Q", "Answer": 0}, "0"),
         ({"prompt": "Q"}, ""),
+        ({"prompt": "Q", "reference": '["A"]'}, '["A"]'),
         ({"turns": ["Q"], "reference": ["A", "B"]}, "A"),
         ({"turns": ["Q"], "reference": [["A", "a"]]}, "A"),
         (

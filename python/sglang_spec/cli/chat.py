@@ -5,7 +5,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -13,17 +13,15 @@ Message = dict[str, Any]
 
 # The fields of SGLang's chat route that shape an answer, with their types.
 OPTIONS: dict[str, Any] = {
-    "max_tokens": Annotated[int, msgspec.Meta(ge=1)],
-    "temperature": Annotated[float, msgspec.Meta(ge=0, le=100)],
     "tools": list[dict[str, Any]],
     "tool_choice": str | dict[str, Any],
     "reasoning_effort": str | float,
     **dict.fromkeys(("stop", "stop_regex"), str | list[str]),
     "stop_token_ids": list[int],
-    **dict.fromkeys(("seed", "top_k", "min_tokens", "top_logprobs"), int),
-    **dict.fromkeys(("top_p", "min_p"), float),
+    **dict.fromkeys(("max_tokens", "seed", "top_k", "min_tokens", "top_logprobs"), int),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
-    **dict.fromkeys(("regex", "ebnf", "cache_salt", "lora_path"), str),
+    **dict.fromkeys(("regex", "ebnf", "cache_salt", "extra_key", "lora_path"), str),
     **dict.fromkeys(("parallel_tool_calls", "continue_final_message"), bool),
     **dict.fromkeys(("ignore_eos", "logprobs"), bool),
     **dict.fromkeys(("response_format", "prediction", "logit_bias"), dict[str, Any]),
@@ -57,15 +55,19 @@ def take_options(fields: dict[str, Any]) -> dict[str, Any]:
         name = _OTHER_NAMES.get(key, key)
         if key not in fields or (key in _ALSO_COLUMNS and isinstance(nested(fields[key]), str)):
             continue
-        value = fields.pop(key)
-        if name not in ("regex", "ebnf", "cache_salt"):
-            value = nested(value)
-        if name == "max_tokens" and isinstance(value, str) and re.search(r"\.\d{3}", value):
-            raise ValueError(f'"{key}" must be written without a separator of thousands')
+        value, kind = fields.pop(key), OPTIONS[name]
+        if isinstance(value, str) and kind is not str:  # a table's cell
+            if kind is int and re.fullmatch(r"\d+([.,]\d{3})+", value):
+                raise ValueError(f'"{key}" must be written without a separator of thousands')
+            value = value.replace(",", ".") if kind is float else nested(value)
         try:
-            options[name] = msgspec.convert(value, OPTIONS[name], strict=False)
+            options[name] = msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError as error:
             raise ValueError(f'"{key}": {error}') from None
+    if options.get("max_tokens", 1) < 1:  # some clients' way to set no limit
+        del options["max_tokens"]
+    if not 0 <= options.get("temperature", 0) <= 100:
+        raise ValueError('"temperature" must be from 0 to 100')
     if tools := options.pop("tools", None):
         options["tools"] = list(map(_tool, tools))
     return options

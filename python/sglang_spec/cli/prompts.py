@@ -131,11 +131,12 @@ def _take_prompt(name: str, fields: dict[str, Any]) -> Prompt:
     """Leaves in `fields` what it does not use."""
     key = next((key for key in _PROMPT_KEYS if key in fields), None)
     if key is None:
-        raise ValueError(f"found none of {', '.join(_PROMPT_KEYS)}")
+        raise ValueError(f"found none of {', '.join(_PROMPT_KEYS)} with a value")
     labels = [str(fields.pop(label, "")).strip() for label in ("category", "task")]
     task = next(filter(None, labels), "all")
-    if key == "turns" and task.lower() in _MT_BENCH:
-        task = "chat"
+    if key == "turns":
+        task = "chat" if task.lower() in _MT_BENCH else task
+        fields["reference"] = _first(chat.nested(fields.get("reference")))
     options = chat.take_options(fields)
     raw = str(fields.pop("url", "")).endswith("/v1/completions")
     system = chat.content(fields.pop("system", None) or fields.pop("system_prompt", None))
@@ -199,12 +200,13 @@ def _ends(messages: Messages) -> list[int]:
     ]
 
 
-def _answer(fields: Mapping[str, Any]) -> str:
+def _first(value: Any) -> Any:
     """Spec-Bench lists a reference for each turn, and may list several right ones for a turn."""
-    for key in _ANSWER_KEYS:
-        value = chat.nested(fields.get(key)) if key == "reference" else fields.get(key)
-        while key == "reference" and isinstance(value, list) and value:
-            value = value[0]
-        if isinstance(value, str | int | float):
-            return str(value).strip()
-    return ""
+    return _first(value[0]) if isinstance(value, list) and value else value
+
+
+def _answer(fields: Mapping[str, Any]) -> str:
+    values = (fields.get(key) for key in _ANSWER_KEYS)
+    return next(
+        (str(value).strip() for value in values if isinstance(value, str | int | float)), ""
+    )

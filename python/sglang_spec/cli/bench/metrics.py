@@ -135,7 +135,7 @@ def _decode_speed(
     newcomers = sorted((answer.first, answer.sent) for answer in prefills)
     for answer in answers:
         times, tokens = np.array(answer.arrivals).T
-        at = np.searchsorted(edges, times)
+        at = np.searchsorted(edges, list(times))
         rates[at[0] : at[-1]] += np.repeat(tokens[1:] / np.diff(times), np.diff(at))
         low, high = (bisect.bisect(newcomers, (time, np.inf)) for time in (times[0], times[-1]))
         for first, sent in newcomers[low:high]:

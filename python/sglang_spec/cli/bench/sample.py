@@ -11,6 +11,7 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.models import Messages
 from sglang_spec.cli.prompts import OWN_REPLY, Prompt, with_replies
+from sglang_spec.cli.terminal import say
 
 Encode = Callable[..., list[int]]  # as `Tokenizer.encode`
 DEFAULT_NEW_TOKENS = 64
@@ -74,6 +75,7 @@ def _turns(
             return
         answers = 1 + messages.count(OWN_REPLY)
         if number > 1 and length + answers * turn.max_new_tokens >= (settings.context or math.inf):
+            say(f"{name} would not fit the model, so its conversation ends early.", stderr=True)
             return
         yield dataclasses.replace(turn, with_replies=build) if answers > 1 else turn
 
