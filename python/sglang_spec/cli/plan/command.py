@@ -103,8 +103,10 @@ def _check_output(args: argparse.Namespace) -> None:
 
 
 def _options(variant: Variant, inputs: Inputs) -> Options:
-    if variant.drafter or "state" in variant.target:
-        raise CommandError(f"--variant {variant.name}: state and drafter.* are not simulated.")
+    if variant.drafter or variant.target.keys() & {"state", "memory"}:
+        raise CommandError(
+            f"--variant {variant.name}: state, memory and drafter.* are not simulated."
+        )
     return inputs.options(variant.target, f"--variant {variant.name}")
 
 
