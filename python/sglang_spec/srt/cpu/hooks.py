@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_spec.cpu import machine
 from sglang_spec.srt.cpu.layers import stored_layout
+from sglang_spec.srt.cpu.platform import ignore_pinning
 from sglang_spec.srt.graphs import swapped
 
 Original = Callable[..., Any]
@@ -54,6 +55,7 @@ def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> 
         return original(runner, full_attn_backend)
     from sglang_spec.srt.cpu import recurrent
 
+    ignore_pinning()
     recurrent.adopt(runner.model)
     linear = recurrent.CpuDeltaRule(runner)
     return recurrent.CpuHybridAttention(full_attn_backend, linear, config.full_attention_layer_ids)

@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.cpu import ops
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.srt.cpu.platform import LORA_BACKEND
+from sglang_spec.srt.cpu.platform import LORA_BACKEND, ignore_pinning
 
 
 @dataclasses.dataclass
@@ -107,6 +107,7 @@ class _Unpinned(torch.overrides.TorchFunctionMode):
 
 def wrap_layers(original: Callable[..., None], runner: Any) -> None:
     register_lora_backend(LORA_BACKEND)(lambda: CpuLoraBackend)
+    ignore_pinning()
     with _Unpinned():
         original(runner)
     for head in runner.model.modules():

@@ -67,8 +67,6 @@ class CpuPlatform(CpuSRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang_spec.srt.cpu import attention, layers
 
-        # SGLang's scheduler and its LoRA pin tensors unasked, which needs a GPU's driver.
-        torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign, assignment, misc]
         attention.register(ATTENTION_BACKEND)
         layers.adopt(model)
         footprint.shrink()
@@ -87,6 +85,11 @@ def _refuse_missing_kernels(model: Any) -> None:
             f"sglang-spec: the CPU platform has no kernels for the recurrent layers of "
             f"{model.model_path}. It has those of Qwen3-Next and Qwen3.5."
         )
+
+
+def ignore_pinning() -> None:
+    """For LoRA and for recurrent states SGLang pins tensors unasked, which needs a GPU's driver."""
+    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]
 
 
 def tracks_states(_original: Any) -> bool:
