@@ -35,6 +35,7 @@ class DrafterLink(msgspec.Struct):
     room: int | None = None  # requests that it takes at once
     state: str | None = None  # up, paused, refusing or down; release 0.1.0 does not say
     limit: Limit | None = None
+    translated: bool = False  # it has another tokenizer
 
     @property
     def incompatible(self) -> bool:

@@ -89,6 +89,13 @@ def test_a_warm_cache_prefills_once_and_claims_no_end_to_end_figure(bench, serve
     assert {run.metrics.tokens_per_s for run in runs()} == {None}
 
 
+def test_a_drafter_with_another_tokenizer_is_not_sent_the_targets_tokens(bench, serve, target):
+    drafter = serve("draft")
+    target.drafters[0]["translated"] = True
+    assert bench("--warm-cache", "--drafter-url", drafter.url)[0] == 0
+    assert drafter.bodies("/generate") == []
+
+
 def write(*records):
     Path("p.jsonl").write_text("\n".join(map(json.dumps, records)))
     return "--prompts", "p.jsonl", "--in-order"
