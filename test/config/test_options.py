@@ -1,11 +1,15 @@
 import argparse
+import json
+import os
 
 import pytest
+import yaml
 
 from sglang_spec.config.address import Address
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import LIVE, changed, settings_of
-from sglang_spec.config.options import Options, add_flags, read_options
+from sglang_spec.config.options import FLAGS, Options, add_flags, read_options
+from sglang_spec.config.values import take_flags
 
 SPECTRE = "--speculative-algorithm SPECTRE"
 TARGET, DRAFT = (f"{SPECTRE} --spectre-role {role}" for role in ("target", "draft"))
@@ -102,3 +106,61 @@ def test_a_servers_settings_can_be_put_back_as_they_were_read(role):
 def test_a_bad_change_to_a_running_server_is_refused(role, settings, advice):
     with pytest.raises(ConfigError, match=advice):
         changed(Options(role=role, num_steps=3, num_draft_tokens=4), settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("spectre-state: on", "--spectre-state=on"),
+        ("spectre_lookup: Off", "--spectre-lookup=off"),
+        ("spectre-tree: false", "--spectre-tree=off"),
+        ("spectre-draft-priority: false", "--no-spectre-draft-priority"),
+        ("spectre-draft-priority: 'No'", "--no-spectre-draft-priority"),
+        ("no-spectre-draft-priority: true", "--no-spectre-draft-priority"),
+        ("spectre-insecure: yes", "--spectre-insecure"),
+        ("spectre-insecure: 'false'", ""),
+        ("spectre-drafters:\n- zmq://a:1\n- zmq://b:2", "--spectre-drafters=zmq://a:1,zmq://b:2"),
+        ("spectre-record-layers: [0, 2]", "--spectre-record-layers=0,2"),
+        ("spectre-token-file: ~/token", f"--spectre-token-file={os.path.expanduser('~/token')}"),
+        ("spectre-parse-question: |\n  -Right?\n", "--spectre-parse-question=-Right?"),
+        ("spectre-guesses:", ""),
+    ],
+)
+def test_a_config_file_is_read_as_people_write_it(text, words):
+    config = yaml.safe_load(f"port: 1\n{text}")
+    assert take_flags(config, FLAGS) == words.split()
+    assert config == {"port": 1}
+
+
+@pytest.mark.parametrize("flag", FLAGS, ids=lambda flag: flag.name)
+def test_every_default_and_every_choice_can_be_written_in_a_config_file(flag):
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_flags(parser)
+
+    def written(text):
+        config = yaml.safe_load(f"{flag.spelling[2:]}: {text}")
+        value = getattr(parser.parse_args(take_flags(config, FLAGS)), flag.dest)
+        return flag.default if value is None else value
+
+    if flag.parse is None:
+        assert (written("true"), written("false")) == (True, False)
+    elif isinstance(flag.default, tuple):
+        assert not flag.default or written(list(map(str, flag.default))) == flag.default
+    else:
+        assert written(json.dumps(flag.default)) == flag.default
+    for word in filter(str.islower, (flag.metavar or "").split("|")):
+        assert written(word) == word
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("spectre-insecure: maybe", "spectre-insecure: expected true or false"),
+        ("spectre-parse-verdicts: [Yes, No]", "in quotes"),
+        ("spectre-token-file: [a, b]", "spectre-token-file: expected FILE"),
+        ("spectre-drafters: [{host: a}]", "spectre-drafters: expected URL"),
+    ],
+)
+def test_a_value_of_the_wrong_shape_is_named(text, advice):
+    with pytest.raises(ConfigError, match=advice):
+        take_flags(yaml.safe_load(text), FLAGS)

@@ -44,9 +44,10 @@ def pair(request, folder, link, model):
     small, config = tiny_models.qwen3(folder / "small"), ["--config", str(folder / "drafter.yaml")]
     flags = [*role("target", link), "--spectre-parse", "request", "--tokenizer-worker-num", "2"]
     flags += ["--spectre-cost-profile", str(folder / "cost.json"), *SMALL_POOL]
+    env = {"OMP_NUM_THREADS": "1"}  # the two share their cores
     with (
-        Served(model, flags, log=folder / "target.log") as target,
-        Served(small, [*config, *SMALL_POOL], log=folder / "drafter.log") as drafter,
+        Served(model, flags, log=folder / "target.log", env=env) as target,
+        Served(small, [*config, *SMALL_POOL], log=folder / "drafter.log", env=env) as drafter,
     ):
         for server, count in ((target, 2), (drafter, workers)):
             server.wait_ready()

@@ -57,9 +57,15 @@ class TestEachWorker:
             assert server.post("/spectre", {"state": "paused"}).status_code == 401
             assert server.admin("/spectre", {"state": "on"}).json()["settings"]["state"] == "on"
 
-    def test_the_admin_key_is_not_shown(self, pair):
+    def test_no_route_and_no_log_shows_the_admin_key(self, pair):
         for server in pair:
-            assert ADMIN_KEY not in server.get("/server_info").text + server.log.read_text()
+            paths = server.get("/openapi.json").json()["paths"]
+            # The health checks say nothing, and take a second each.
+            readable = (path for path in paths if "get" in paths[path] and "health" not in path)
+            said = {path: server.get(path).text for path in readable}
+            assert "--admin-api-key <redacted>" in said["/server_info"]
+            assert [path for path, text in said.items() if ADMIN_KEY in text] == []
+            assert ADMIN_KEY not in server.log.read_text()
 
     def test_a_bad_value_is_refused(self, pair):
         for server in pair:

@@ -1,25 +1,76 @@
 """SGLang's own machinery keeps working on both servers while drafts flow."""
 
+import contextlib
 import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from families.answers import CHAINS
+from safetensors.torch import safe_open, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import cached_file
 
 from support import surface
-from support.served import MEDIUM, NO_END, SMALL, at_once, eventually
+from support.served import NO_END, SMALL, TIMEOUT_S, eventually
 
 CHATS = [f"<|im_start|>user\n{p}<|im_end|>\n<|im_start|>assistant\n" for p in surface.PROMPTS]
 
 
-def endless(server, **fields):
-    """A stream that has begun to speculate, and would go on for long."""
-    params = {"max_new_tokens": 580, "temperature": 0, "ignore_eos": True}
-    body = {"text": CHATS[0], "sampling_params": params, "stream": True, **fields}
-    response = server.post("/generate", body, stream=True)
-    events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith(b"data: {"))
-    next(event for event in events if event["meta_info"]["completion_tokens"] > 8)
-    return response, events
+class Endless:
+    """A stream that the drafter holds KV for, and that would go on for long."""
+
+    def __init__(self, target, drafter, **fields):
+        params = {"max_new_tokens": 580, "temperature": 0, "ignore_eos": True}
+        body = {"text": CHATS[0], "sampling_params": params, "stream": True, **fields}
+        self.response = target.post("/generate", body, stream=True)
+        lines = self.response.iter_lines()
+        self.events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+        self.read_until(lambda _: drafter.status()["kv_tokens"])
+
+    def read_until(self, condition):
+        return next(filter(condition, self.events))
+
+
+@pytest.fixture
+def waiting(target):
+    """The target waits for whole chains, so that how fast the machine is decides nothing."""
+    with target.settings(**CHAINS):
+        yield
+
+
+@contextlib.contextmanager
+def held(server):
+    """Its requests stand still."""
+    server.admin("/pause_generation", {"mode": "in_place"})
+    try:
+        yield
+    finally:
+        server.admin("/continue_generation", {})
+
+
+@contextlib.contextmanager
+def other_weights(server, folder):
+    """Changes the first layer's values, and so makes all KV from before stale."""
+    name = "model.layers.0.self_attn.v_proj.weight"
+    with safe_open(cached_file(server.model, "model.safetensors"), "pt") as weights:
+        save_file({name: weights.get_tensor(name) * 1.5}, folder / "model.safetensors")
+    AutoConfig.from_pretrained(server.model).save_pretrained(folder)
+    server.admin("/update_weights_from_disk", {"model_path": str(folder)})
+    try:
+        yield
+    finally:
+        server.admin("/update_weights_from_disk", {"model_path": server.model})
+
+
+def logprobs(server):
+    answer = server.generate(CHATS[1], 12, {"return_logprob": True})
+    return answer["meta_info"]["output_token_logprobs"]
+
+
+def assert_uses_new_weights_only(server, old):
+    new = logprobs(server)
+    server.flush()
+    assert new == logprobs(server) != old
 
 
 def test_the_cpu_platform_computes_what_transformers_computes(drafter):
@@ -45,58 +96,70 @@ def test_the_prefix_cache_hits_as_often_as_without_a_drafter(target, plain):
     assert cached > 24
 
 
+@pytest.mark.usefixtures("waiting")
 def test_an_aborted_or_dropped_request_frees_both_servers(target, drafter):
-    _, events = endless(target, rid="doomed")
-    assert drafter.status()["kv_tokens"] > 0
+    stream = Endless(target, drafter, rid="doomed")
     target.admin("/abort_request", {"rid": "doomed"})
-    assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert list(stream.events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
     drafter.assert_nothing_leaked()
 
-    endless(target)[0].close()
+    Endless(target, drafter).response.close()
     drafter.assert_nothing_leaked()
     target.assert_nothing_leaked()
 
 
-@pytest.mark.parametrize(
-    ("path", "body"), [("/flush_cache", None), ("/update_weights_from_disk", {"model_path": SMALL})]
-)
-def test_a_drafter_may_flush_or_reload_in_the_middle_of_an_answer(
-    target, drafter, plain, path, body
+@pytest.mark.usefixtures("waiting")
+@pytest.mark.parametrize("new_weights", [False, True])
+def test_a_drafter_may_flush_or_take_new_weights_in_the_middle_of_an_answer(
+    target, drafter, plain, tmp_path, new_weights
 ):
-    response, events = endless(target)
-    own = drafter.generate(CHATS[1], 8)["text"]
-    with drafter.counting() as counters:
-        drafter.admin(path, body)
-    assert counters["refusals.flush"] == 1
-    eventually(lambda: drafter.status()["kv_tokens"])
-    last = next(event for event in events if event["meta_info"]["completion_tokens"] > 60)
-    response.close()
+    old, stream = logprobs(drafter), Endless(target, drafter)
+    with contextlib.ExitStack() as changes:
+        with held(target):
+            eventually(lambda: drafter.status()["kv_tokens"])
+            with drafter.counting() as counters:
+                if new_weights:
+                    changes.enter_context(other_weights(drafter, tmp_path))
+                else:
+                    drafter.flush()
+            assert counters["refusals.flush"] == 1
+            if new_weights:
+                assert_uses_new_weights_only(drafter, old)
+            eventually(target.drafters_up)
+        stream.read_until(lambda _: drafter.status()["kv_tokens"])
+        last = stream.read_until(lambda event: len(event["output_ids"]) > 60)
+        stream.response.close()
     assert last["output_ids"][:60] == plain.generate(CHATS[0], 60, ignore_eos=True)["output_ids"]
-    assert drafter.generate(CHATS[1], 8)["text"] == own
+    assert logprobs(drafter) == old
     drafter.assert_nothing_leaked()
 
 
-def test_a_target_takes_new_weights_and_goes_on_speculating(target, plain):
-    target.flush()
-    target.admin("/update_weights_from_disk", {"model_path": MEDIUM})
-    answer = target.generate(CHATS[0])
-    assert answer["text"] == plain.generate(CHATS[0])["text"]
-    assert answer["meta_info"]["spec_num_correct_drafts"] > 0
+@pytest.mark.usefixtures("waiting")
+def test_a_target_takes_new_weights_and_goes_on_speculating(target, tmp_path):
+    old = logprobs(target)
+    with other_weights(target, tmp_path):
+        assert_uses_new_weights_only(target, old)
+        eventually(lambda: target.generate(CHATS[0])["meta_info"]["spec_num_correct_drafts"])
+    assert logprobs(target) == old
 
 
 def test_requests_retracted_for_lack_of_kv_end_as_if_nothing_had_happened(
     tight_target, tight_drafter, plain
 ):
-    params = [{}, {"frequency_penalty": 0.5}, {"temperature": 0.7, "sampling_seed": 3}] * 3
+    kinds = [{}, {"frequency_penalty": 0.5}, {"temperature": 0.7, "sampling_seed": 3}] * 3
+    params = [{"temperature": 0, "max_new_tokens": 56, **NO_END, **kind} for kind in kinds]
+    batch = {"text": CHATS[: len(params)], "sampling_params": params}
+    expected = [answer["output_ids"] for answer in plain.post("/generate", batch).json()]
 
-    def ask_all(server):
-        ask = lambda i: server.generate(CHATS[i], 56, **NO_END, **params[i])  # noqa: E731
-        return at_once(ask, range(len(params)))
+    def both_run_short():
+        """As one batch, the requests arrive together however busy the machine is."""
+        with tight_drafter.counting() as counters:
+            answers = tight_target.post("/generate", batch).json()
+        assert [answer["output_ids"] for answer in answers] == expected
+        retracted = any(answer["meta_info"]["num_retractions"] for answer in answers)
+        return retracted and counters["refusals.memory"]
 
-    with tight_target.settings(verify_budget=0.15), tight_drafter.counting() as counters:
-        answers = ask_all(tight_target)
-    assert [a["output_ids"] for a in answers] == [a["output_ids"] for a in ask_all(plain)]
-    assert sum(a["meta_info"]["num_retractions"] for a in answers) > 0
-    assert counters["refusals.memory"] > 0
+    with tight_target.settings(verify_budget=0.15):
+        eventually(both_run_short, TIMEOUT_S)
     tight_target.assert_nothing_leaked()
     tight_drafter.assert_nothing_leaked()

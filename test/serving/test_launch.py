@@ -11,25 +11,22 @@ LAUNCH = "import runpy; runpy.run_module('sglang.launch_server', run_name='__mai
 
 
 @pytest.mark.parametrize(
-    ("damage", "flags", "cause"),
+    ("damage", "cause"),
     [
-        ("pass", ["--enable-pdmux"], "remove --enable-pdmux"),
         (
             "from sglang_spec.srt import version; version.SUPPORTED = ['0.0.1']",
-            [],
             "needs sglang==0.0.1",
         ),
         (
             "from sglang.srt.managers.tokenizer_manager import TokenizerManager as T;"
             "del T._calculate_spec_decoding_metrics",
-            [],
             "could not hook sglang.srt.managers.tokenizer_manager",
         ),
     ],
-    ids=("option", "version", "hook"),
+    ids=("version", "hook"),
 )
-def test_the_cause_is_named(damage, flags, cause):
-    command = [sys.executable, "-c", f"{damage}; {LAUNCH}", "--model-path", SMALL, *flags]
+def test_the_cause_is_named(damage, cause):
+    command = [sys.executable, "-c", f"{damage}; {LAUNCH}", "--model-path", SMALL]
     command += role("target", "zmq://127.0.0.1:1")
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode != 0

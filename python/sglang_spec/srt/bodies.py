@@ -1,0 +1,23 @@
+"""A request's JSON as the client sent it, with the fields that SGLang's request models drop."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+_over_grpc: ContextVar[dict[str, Any]] = ContextVar("body")
+
+
+def body_of(request: Any) -> dict[str, Any]:
+    """Empty for a request that came in no JSON."""
+    return getattr(request, "_json", None) or _over_grpc.get({})
+
+
+async def keep_grpc_body(
+    original: Callable[..., Any], handle: Any, key: str, body: bytes, *args: Any, **kwargs: Any
+) -> None:
+    """Each call has a task, and so a context, of its own."""
+    with contextlib.suppress(ValueError, RecursionError):  # SGLang is about to refuse it
+        _over_grpc.set(json.loads(body))
+    await original(handle, key, body, *args, **kwargs)

@@ -1,0 +1,53 @@
+"""`sglang_spec.Engine` as a target, for offline batches and RL rollouts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from launch import rollouts
+
+from support.served import TIMEOUT_S
+
+
+@pytest.fixture(scope="module")
+def seen(pair, link, folder):
+    models = [server.model for server in pair]
+    command = [sys.executable, rollouts.__file__, *models, link, str(folder / "cost.json")]
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=TIMEOUT_S)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_importing_the_package_stays_light(seen):
+    assert seen["light"]
+
+
+@pytest.mark.parametrize("cause", [*rollouts.REFUSED, "input_ids"])
+def test_what_cannot_work_raises_with_the_cause(seen, cause):
+    assert cause in seen["errors"][cause]
+
+
+def test_keywords_are_settings(seen):
+    settings = seen["status"]["settings"]
+    assert (settings["lookup"], settings["verify_budget"]) == ("off", "full")
+
+
+def test_rollouts_are_a_servers_plain_answers_with_the_latest_weights(seen, target, drafter):
+    def plain(server):
+        params = rollouts.SAMPLING | {"custom_params": {"spectre": False}}
+        answer = server.generate(rollouts.PROMPT, fields={"return_logprob": True}, **params)
+        return answer["meta_info"]["output_token_logprobs"]
+
+    first, second = plain(target), plain(drafter)
+    assert first != second
+    for stage, expected in {"at_first": first, "from_tensors": second, "from_disk": first}.items():
+        assert all(meta["output_token_logprobs"] == expected for meta in seen[stage]), stage
+
+
+def test_a_prediction_is_counted(seen):
+    assert seen["at_first"][0]["rejected_prediction_tokens"] == 2
