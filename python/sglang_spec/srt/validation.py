@@ -17,6 +17,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 
 from sglang_spec.srt import custom_params, prediction
+from sglang_spec.srt.bodies import body_of
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
@@ -49,7 +50,7 @@ _INTERNAL = """lora_id http_worker_ipc positional_embed_overrides multi_item_del
 
 def check_request(original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
     if isinstance(obj, GenerateReqInput):
-        body = getattr(request, "_json", {})  # as the route parsed it, if there is one
+        body = body_of(request)
         try:
             _check_fields(obj, body)
             params = obj.sampling_params or {}
