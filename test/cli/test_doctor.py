@@ -60,7 +60,7 @@ def test_a_list_of_plugins_that_leaves_no_platform_fails(command, monkeypatch):
     [
         (80, False, 0, "ok   The drafter's weights are 8%"),
         (600, False, 0, "choose a smaller drafter"),
-        (80, True, 1, "another tokenizer"),
+        (80, True, 0, "so its drafts will be translated"),
     ],
 )
 def test_a_pair_of_models(command, model, make_model, weight_bytes, reverse, expected, text):
@@ -68,6 +68,14 @@ def test_a_pair_of_models(command, model, make_model, weight_bytes, reverse, exp
     status, out, _ = command("doctor", "--skip-install", "--model", model, "--draft-model", small)
     assert status == expected
     assert text in out
+
+
+def test_a_translating_drafter_is_named_and_is_no_use_to_parse(command, serve):
+    target = serve("target")
+    target.parse, target.drafters[0]["translated"] = {"score": "likelihood"}, True
+    status, out, _ = command("doctor", "--skip-install", "--url", target.url)
+    assert (status, "translates its drafts" in out) == (0, True)
+    assert "warn PARSE takes no answers" in out
 
 
 def test_a_target_fails_only_if_no_drafter_is_up(command, serve):

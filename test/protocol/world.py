@@ -28,8 +28,8 @@ TICK_S = 0.05
 ENCODINGS = {"msgpack": codec, "protobuf": protobuf}
 
 
-def hello(session=0, versions=m.VERSIONS, vocabulary=FINGERPRINT):
-    return m.Hello(session, list(versions), "large", list(vocabulary))
+def hello(session=0, versions=m.VERSIONS, vocabulary=FINGERPRINT, tokenizer=None):
+    return m.Hello(session, list(versions), "large", list(vocabulary), bool(tokenizer), tokenizer)
 
 
 def make_sessions(requests=6, max_context=60, backlog=100, tokens=10_000):
@@ -102,17 +102,21 @@ class Target:
 class Drafter:
     """Sessions and their scheduler. `kv` has the text that each slot in use was computed from."""
 
-    def __init__(self, rows=8, **capacity):
-        self.sessions, self.kv, self._slots = make_sessions(**capacity), {}, itertools.count(1)
+    def __init__(self, rows=8, sessions=None, model=candidates_after, **capacity):
+        self.sessions, self._model = sessions or make_sessions(**capacity), model
+        self.kv, self._slots = {}, itertools.count(1)
         self.reqs = self.sessions.reqs
         cost = CostModel(Profile(1, {}, [1, 64], [0.01, 0.02], 0.0, 0.0, 0.0))
         device = Device(most_steps=1, most_requests=rows, most_rows=2 * rows, trees=True)
         self._scheduler = DraftScheduler(self.sessions, cost, TenantBudget(Options(), 0), device)
 
+    def plan(self, now):
+        self._scheduler.refresh()
+        return self._scheduler.plan(10_000, self._take, None, now)
+
     def step(self, now):
         """Returns whether there was anything to compute."""
-        self._scheduler.refresh()
-        if work := self._scheduler.plan(10_000, self._take, None, now):
+        if work := self.plan(now):
             compute = self._prefill if isinstance(work.task, Prefill) else self._draft
             self._scheduler.finish(work, compute(work.task), work.predicted_s, now)
         return bool(work)
@@ -170,8 +174,9 @@ class Drafter:
             text += (*(self.kv[s][-1] for s in above), int(task.tokens[i, node]))
             assert task.positions[i, node] == len(text) - 1
             self.kv[slot] = text
-            found = candidates_after(text, len(text) + int(task.offsets[i]))
-            tokens[i, node, :2], confidences[i, node, :2] = list(found), list(found.values())
+            found = self._model(text, len(text) + int(task.offsets[i]))
+            tokens[i, node, : len(found)] = list(found)
+            confidences[i, node, : len(found)] = list(found.values())
         return PassResult(tokens, confidences)
 
 

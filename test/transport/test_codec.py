@@ -53,6 +53,9 @@ encodings = pytest.mark.parametrize("encoding", [codec, protobuf], ids=["msgpack
 
 def values(kind):
     match kind:
+        case inspect.StructType(cls=m.TokenizerData):
+            spellings = st.lists(st.binary(max_size=3), min_size=1, max_size=3)
+            return st.builds(described, spellings, turn=st.binary(max_size=3))
         case inspect.StructType():
             return st.builds(kind.cls, *(values(field.type) for field in kind.fields))
         case inspect.UnionType():
@@ -70,6 +73,15 @@ def values(kind):
         case inspect.BytesType():
             return st.just(b"")  # see `messages`
     return {inspect.BoolType: st.booleans(), inspect.NoneType: st.none()}[type(kind)]
+
+
+def described(spellings, sample=(0,), turn=b""):
+    lengths = bytes(map(len, spellings))
+    return m.TokenizerData(b"".join(spellings), lengths, list(sample), *[turn] * 6)
+
+
+def greeting(tokenizer):
+    return Hello(1, [2], "", [], True, tokenizer)
 
 
 def buffer(kind, items):
@@ -174,6 +186,12 @@ OUT_OF_BOUNDS = {
         *[Draft(1, 1, [Guess([], [], [])] * MAX_GUESSES, True)]
         * (MAX_MESSAGE_GUESSES // MAX_GUESSES + 1)
     ),
+    "no spellings": lambda: greeting(described([], [])),
+    "spellings": lambda: greeting(described([b""] * (m.MAX_VOCABULARY + 1))),
+    "bytes of spellings": lambda: greeting(described([b"x" * 128] * (m.MAX_SPELLINGS // 128 + 1))),
+    "lengths of spellings": lambda: greeting(replace(described([b"x"]), lengths=b"\2")),
+    "sample's token": lambda: greeting(described([b"x"], [1])),
+    "template": lambda: greeting(described([b"x"], turn=b"x" * (m.MAX_TURN_BYTES + 1))),
     "NaN deadline": lambda: replace(asks(), due_s=math.nan),
     "opens": lambda: replace(asks(), opens=[Open(1, 1, [])] * (MAX_REQUESTS + 1)),
     "asks": lambda: asks(MAX_REQUESTS + 1),

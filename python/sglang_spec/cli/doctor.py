@@ -132,15 +132,30 @@ def check_install() -> Iterator[Finding]:
     yield Finding("ok", ", ".join(f"{k} {v}" for k, v in parts.items() if v is not None) + ".")
 
 
-def check_models(model: str, draft_model: str) -> Iterator[Finding]:
-    from sglang_spec.protocol.vocabulary import compatible, fingerprint
+def _check_tokenizers(model: str, draft_model: str) -> Finding:
+    from sglang_spec.protocol.vocabulary import compatible, fingerprint_of
+    from sglang_spec.translation.describe import describe_tokenizer
+    from sglang_spec.translation.vocabulary import spellings_in
 
-    large, small = (fingerprint(*models.Tokenizer(x).vocabulary()) for x in (model, draft_model))
-    if compatible(large, small):
-        yield Finding("ok", f"{draft_model} has the tokenizer of {model}.")
-    else:
-        text = f"{draft_model} has another tokenizer than {model}, which would refuse its drafts."
-        yield Finding("FAIL", text, "Choose a small model of the same family.")
+    both = [models.Tokenizer(name).loaded for name in (model, draft_model)]
+    same = Finding("ok", f"{draft_model} has the tokenizer of {model}.")
+    if compatible(*map(fingerprint_of, both)):
+        return same
+    large, small = map(describe_tokenizer, both)
+    other = f"{draft_model} has another tokenizer than {model}"
+    if not (large and small):
+        text = f"{other}, and we cannot spell the tokens of {draft_model if large else model}."
+        return Finding("FAIL", text, "Choose a small model of the same family.")
+    if compatible(spellings_in(large), spellings_in(small)):
+        return same
+    if large.to_assistant and not small.to_assistant:
+        fix = "A model that was tuned to chat will be right far more often."
+        return Finding("warn", f"{other} and no chat template. Its drafts will be translated.", fix)
+    return Finding("ok", f"{other}, so its drafts will be translated.")
+
+
+def check_models(model: str, draft_model: str) -> Iterator[Finding]:
+    yield _check_tokenizers(model, draft_model)
     target_bytes, draft_bytes = models.weight_bytes(model), models.weight_bytes(draft_model)
     if not target_bytes or not draft_bytes:
         fix = "Check that the drafter is at most a quarter of the target's size."
@@ -180,7 +195,11 @@ def check_server(client: Client) -> Iterator[Finding]:
 
 def _check_parse(parse: dict[str, Any], links: list[DrafterLink]) -> Iterator[Finding]:
     yield Finding("ok", f"PARSE is on, by {parse.get('score')}. It changes answers.")
-    wanted, served = parse.get("draft_model"), [link.model or "" for link in links if link.up]
+    up = [link for link in links if link.up]
+    wanted, served = parse.get("draft_model"), [x.model or "" for x in up if not x.translated]
+    if up and not served:
+        text = "PARSE takes no answers from a drafter with another tokenizer, so answers are exact."
+        yield Finding("warn", text, "Add a drafter of the target's family.")
     if wanted and served and not any(is_same_model(model, str(wanted)) for model in served):
         text = f"PARSE was calibrated with {wanted}, which no drafter runs, so answers are exact."
         yield Finding("warn", text, "Serve that model, or run `sglang-spec calibrate parse` again.")
@@ -204,7 +223,8 @@ def _judge_link(link: DrafterLink, *, others_up: bool) -> tuple[Level, str, str]
         fix = "Its own /spectre says why. If its own users keep it busy, add a drafter."
         return "warn", "answers, but takes no requests.", fix
     if link.up:
-        return "ok", f"is up, with {link.model}.", ""
+        how = " It has another tokenizer, and translates its drafts." * link.translated
+        return "ok", f"is up, with {link.model}.{how}", ""
     reason = link.reason or "no answer"
     return "warn" if others_up else "FAIL", f"is down: {reason}", advice(reason)
 

@@ -6,6 +6,12 @@ from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array, ragged
 
 
+def check_tokenizer(data: m.TokenizerData) -> None:
+    if np.frombuffer(data.lengths, np.uint8).sum() != len(data.spellings):
+        raise ValueError("the spellings do not have the lengths that are stated")
+    _at_most(np.array(data.sample), len(data.lengths) - 1, "a token")
+
+
 def check_update(update: m.TreeUpdate) -> None:
     """Raises ValueError, as numpy does for a buffer that ends inside an item."""
     asks = _requests(update.asks, m.ASK)

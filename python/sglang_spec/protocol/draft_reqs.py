@@ -1,19 +1,15 @@
 """On a drafter: its copies of the targets' requests, with their trees and their KV slots."""
 
+import dataclasses
+
 import numpy as np
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.arrays import Array, ragged
+from sglang_spec.protocol.arrays import Array, ragged, ranks
 from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.texts import Texts
 
 NO_SLOT = 0  # SGLang gives this one to no request
-_SPREAD = np.random.default_rng(0).integers(0, 2**62, 2 * m.MAX_PATH) * 2 + 1
-
-
-def _path_keys(forest: Forest, depths: Array) -> Array:
-    """A hash of each node's path. Two paths that collide cost no more than a poor draft."""
-    return forest.along_paths(np.add, (forest.token + 1) * _SPREAD[depths % len(_SPREAD)])
 
 
 class DraftReqs(Texts):
@@ -27,7 +23,7 @@ class DraftReqs(Texts):
         super().__init__(capacity, max_context)
         self.id = self.column(0)  # in its session
         self.account = self.column(-1)  # its number
-        self.skipped = self.column(0)  # tokens of the target's text that are not here
+        self.skipped = self.column(0)  # the length of the target's text, less that of ours
         self.salt, self.seed = self.column(0), self.column(0)
         self.sampling = self.column(0.0, 4)  # temperature, which is 0 if greedy; top-k, -p, min-p
         self.expires_at = self.column(0.0)
@@ -63,7 +59,7 @@ class DraftReqs(Texts):
         for row in rows:
             self.released.append(self.slots[row, : self.cached[row]].copy())
             self.remove(row)
-        self._keep(self.account[self.forest.owner] >= 0)
+        self.prune(self.account[self.forest.owner] >= 0)
         self.changed = True
 
     def follow(self, rows: Array, update: m.TreeUpdate, now: float) -> None:
@@ -88,12 +84,8 @@ class DraftReqs(Texts):
     def _pending_keys(self, asks: Array, update: m.TreeUpdate) -> Array:
         keys = np.zeros((len(asks), m.MAX_PENDING), np.int64)
         if update.pending:
-            owners, places = ragged(asks["pending"].astype(np.int64))
-            parent = np.frombuffer(update.pending_parents, m.PARENT)
-            parent = np.where(parent > 0, np.arange(len(owners)) - places + parent - 1, -1)
-            tokens = np.frombuffer(update.pending, m.TOKEN).astype(np.int64)
-            forest = Forest.at(np.zeros(len(asks), np.int64), owners, parent, tokens, tokens)
-            keys[owners, places] = _path_keys(forest, forest.position)
+            forest = Forest.from_buffers(asks["pending"], update.pending_parents, update.pending)
+            keys[forest.owner, ranks(forest.owner)] = forest.path_keys(forest.position)
         return keys
 
     def is_verifying(self) -> Array:
@@ -106,7 +98,7 @@ class DraftReqs(Texts):
         forest, width = self.forest, int(self._pending.any(0).sum())
         if not width:
             return np.zeros(len(forest), bool)
-        keys = _path_keys(forest, forest.position - self.length[forest.owner])
+        keys = forest.path_keys(forest.position - self.length[forest.owner])
         pending: Array = (self._pending[:, :width].T[:, forest.owner] == keys).any(0)
         return pending
 
@@ -125,9 +117,19 @@ class DraftReqs(Texts):
         self.slots[forest.owner[kept], forest.position[kept]] = self.node_slots[kept]
         self.cached += np.bincount(forest.owner[kept], minlength=self.capacity)
         self.node_slots[kept] = NO_SLOT
-        self._keep(right & ~passed)
+        self.prune(right & ~passed)
 
-    def _keep(self, kept: Array) -> None:
+    def rewind(self, rows: Array, lengths: Array) -> None:
+        """Takes tokens off the ends of these texts. One that loses KV loses its tree too."""
+        self.length[rows] = lengths
+        if len(rows := rows[lengths < self.cached[rows]]):
+            for row in rows.tolist():
+                self.released.append(self.slots[row, self.length[row] : self.cached[row]].copy())
+            self.cached[rows] = self.length[rows]
+            self.uploaded[rows] = np.minimum(self.uploaded[rows], self.length[rows])
+            self.prune(~np.isin(self.forest.owner, rows))
+
+    def prune(self, kept: Array) -> None:
         self.released.append(self.node_slots[~kept & (self.node_slots != NO_SLOT)])
         nodes = kept.nonzero()[0]
         self.forest, self.node_slots = self.forest.select(nodes), self.node_slots[nodes]
@@ -149,10 +151,7 @@ class DraftReqs(Texts):
         nodes = (self.offered & (owners >= 0)).nonzero()[0]
         if len(nodes):
             nodes = nodes[owners[nodes].argsort(kind="stable")][: m.MAX_MESSAGE_NODES]
-            sent, owners = self.forest.select(nodes), owners[nodes]
-            trees["nodes"] = counts = np.bincount(owners, minlength=len(rows))
-            tops = (counts.cumsum() - counts)[owners]
-            message.parents = np.maximum(0, sent.parent + 1 - tops).astype(m.PARENT).tobytes()
-            message.tokens = sent.token.astype(m.TOKEN).tobytes()
-            message.confidences = sent.confidence.astype(m.CONFIDENCE).tobytes()
+            sent = dataclasses.replace(self.forest.select(nodes), owner=owners[nodes])
+            buffers = sent.to_buffers(len(rows))
+            trees["nodes"], message.parents, message.tokens, message.confidences = buffers
         message.trees = trees.tobytes()

@@ -5,8 +5,11 @@ import functools
 
 import numpy as np
 
-from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.arrays import Array, ragged
 from sglang_spec.protocol.texts import Texts
+
+_SPREAD = np.random.default_rng(0).integers(0, 2**62, 2 * m.MAX_PATH) * 2 + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,29 @@ class Forest:
         forest.position[:] += forest.along_paths(np.add, np.ones(len(owner), np.int64))
         return forest
 
+    @classmethod
+    def from_buffers(
+        cls, counts: Array, parents: bytes, tokens: bytes, confidences: bytes = b""
+    ) -> "Forest":
+        """From a message's trees of `counts` nodes each. Positions count from their tops."""
+        owner, places = ragged(counts.astype(np.int64))
+        parent = np.frombuffer(parents, m.PARENT)
+        parent = np.where(parent > 0, np.arange(len(owner)) - places + parent - 1, -1)
+        token = np.frombuffer(tokens, m.TOKEN).astype(np.int64)
+        shares = np.frombuffer(confidences, m.CONFIDENCE) if confidences else np.ones(len(owner))
+        return cls.at(np.zeros(len(counts), np.int64), owner, parent, token, shares)
+
+    def to_buffers(self, owners: int) -> tuple[Array, bytes, bytes, bytes]:
+        """The reverse of `from_buffers`. The nodes must stand by owner."""
+        counts = np.bincount(self.owner, minlength=owners)
+        parents = np.maximum(0, self.parent + 1 - (counts.cumsum() - counts)[self.owner])
+        return (
+            counts,
+            parents.astype(m.PARENT).tobytes(),
+            self.token.astype(m.TOKEN).tobytes(),
+            self.confidence.astype(m.CONFIDENCE).tobytes(),
+        )
+
     def __len__(self) -> int:
         return len(self.owner)
 
@@ -52,6 +78,10 @@ class Forest:
         for above in self._jumps:
             operation(totals, totals[above], out=totals)
         return totals[:-1]
+
+    def path_keys(self, depths: Array) -> Array:
+        """A hash of each node's path. Two paths that collide cost no more than a poor draft."""
+        return self.along_paths(np.add, (self.token + 1) * _SPREAD[depths % len(_SPREAD)])
 
     def agrees_with(self, texts: Texts) -> Array:
         """The nodes that their owners' texts have passed through, or may yet."""

@@ -39,6 +39,7 @@ class Link:
         self._reqs.detach(self._open_rows(), lost=True)
         self.rows = {}
         self.up, self.reason, self.limit = False, reason, ""
+        self.is_translated = self._owes_description = False
         self.max_context = self.room = self.credit = 0
         self._session = next(self._sessions)
         self._adapter: v1.DrafterAdapter | None = None
@@ -85,7 +86,10 @@ class Link:
         self._speak_at = now + HEARTBEAT_S
         self._lease_s = lease_s if outgrown else min(lease_s, self._lease_s)
         if not self.up:
-            return replace(self._hello, session=self._session)
+            # The tokenizer is large, so it goes only to a drafter that has just asked for it.
+            described = self._hello.tokenizer if self._owes_description else None
+            self._owes_description = False
+            return replace(self._hello, session=self._session, tokenizer=described)
         update = m.TreeUpdate(self._session, now, lease_s, due_s, self._opens, self._closes)
         if len(rows):
             self._write_asks(update, rows)
@@ -131,7 +135,9 @@ class Link:
         """`promptly` says that the target was listening, so that `now` is the time of arrival."""
         if message.session != self._session:
             return
-        if isinstance(message, m.Refusal):
+        if isinstance(message, m.Refusal) and message.reason == "describe":
+            self._owes_description = True
+        elif isinstance(message, m.Refusal):
             self.reset(f"{message.reason}: {message.detail}")
             self._speak_at = now + (0 if message.reason == "session" else REFUSED_RETRY_S)
         elif isinstance(message, m.Welcome):
@@ -157,7 +163,7 @@ class Link:
             self._speak_at = now + REFUSED_RETRY_S
         elif not self.up:
             self.up, self.reason, self._speak_at = True, "", now
-            self.model = welcome.model
+            self.model, self.is_translated = welcome.model, welcome.translated
             self.max_context = min(welcome.max_context, m.MAX_TOKENS // 2)
             self._adapter = v1.DrafterAdapter() if welcome.version == 1 else None
 

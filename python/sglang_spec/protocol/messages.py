@@ -27,6 +27,9 @@ MAX_PENDING = MAX_PATH // 2  # tokens of a request that are under verification
 MAX_OUTCOMES = 32
 MAX_NODES = 512  # of a request's tree
 MAX_MESSAGE_NODES = 2**17
+MAX_VOCABULARY = 2**19  # tokens of a tokenizer that is described
+MAX_SPELLING, MAX_SPELLINGS = 255, 6 * 2**20  # bytes of one token, and of all
+MAX_TURN_BYTES = 4096
 
 Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -36,6 +39,22 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Text = Annotated[str, Meta(max_length=512)]
 Tokens = Annotated[list[Token], Meta(max_length=MAX_TOKENS)]
 Path = Annotated[list[Token], Meta(max_length=MAX_PATH)]
+TurnBytes = Annotated[bytes, Meta(max_length=MAX_TURN_BYTES)]
+
+
+class TokenizerData(Struct, array_like=True):
+    """All that a drafter with another tokenizer needs of the target's. None of it is run."""
+
+    spellings: Annotated[bytes, Meta(max_length=MAX_SPELLINGS)]  # each token's bytes, by id
+    lengths: Annotated[bytes, Meta(min_length=1, max_length=MAX_VOCABULARY)]  # a byte for each
+    sample: Annotated[list[Token], Meta(max_length=512)]  # some text, as the tokenizer splits it
+    start: TurnBytes  # stands before a text that is no chat
+    # What the chat template puts around the turns' contents. Empty if there is none.
+    user: TurnBytes  # before a first turn that is the user's
+    system: TurnBytes  # before a system turn
+    after_system: TurnBytes  # from there to the user's turn
+    to_assistant: TurnBytes  # from the user's turn to the assistant's
+    to_user: TurnBytes  # and back
 
 
 class Hello(Struct, tag=1, array_like=True):
@@ -45,6 +64,8 @@ class Hello(Struct, tag=1, array_like=True):
     versions: Annotated[list[Count], Meta(max_length=64)]
     model: Text
     vocabulary: Annotated[list[Count], Meta(max_length=8192)]  # see `vocabulary.fingerprint`
+    can_describe: bool = False  # its tokenizer, if it is refused with "describe"
+    tokenizer: TokenizerData | None = None  # only in the Hello after such a refusal
 
 
 class Welcome(Struct, tag=2, array_like=True):
@@ -52,13 +73,14 @@ class Welcome(Struct, tag=2, array_like=True):
     version: Count
     model: Text
     max_context: Count  # most tokens that the drafter holds for one request
+    translated: bool = False  # the drafter has another tokenizer
 
 
 class Refusal(Struct, tag=3, array_like=True):
     """Answers a Hello, or an Update whose session the drafter does not know."""
 
     session: Id
-    reason: Text  # "version", "tokenizer", "session" or "full"
+    reason: Text  # "version", "tokenizer", "describe", "session" or "full"
     detail: Text
 
 

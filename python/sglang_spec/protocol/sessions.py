@@ -49,6 +49,7 @@ class Session:
     read_at: float = 0.0
     clock_lead: float = math.inf  # of ours over the target's, with the quickest trip here
     owed_reply: bool = False
+    is_translated: bool = False
 
     def open_rows(self) -> Array:
         return np.fromiter(self.rows.values(), np.int64, len(self.rows))
@@ -107,7 +108,8 @@ class DraftSessions(Generic[P]):
             session = Session(hello.session, hello.model, expires_at, identity, account, adapter)
             self.sessions[peer] = session
             self._accounts.setdefault(account, []).append(session)
-        return m.Welcome(hello.session, version, self._model[-200:], self.capacity.max_context)
+        context, translated = self.capacity.max_context, self.sessions[peer].is_translated
+        return m.Welcome(hello.session, version, self._model[-200:], context, translated)
 
     def _account(self, identity: str) -> int:
         for number, sessions in self._accounts.items():
@@ -143,8 +145,11 @@ class DraftSessions(Generic[P]):
         self.drop(rows[(rows >= 0) & full & ~gap].tolist(), "context")
         rows[gap | full] = -1
         reqs.expires_at[rows[rows >= 0]] = expires_at
+        self._follow(session, rows, update)
+
+    def _follow(self, session: Session, rows: Array, update: m.TreeUpdate) -> None:
         # The update may have lain unread during a pass, and its deadline counts from its arrival.
-        reqs.follow(rows, update, update.sent_at + session.clock_lead)
+        self.reqs.follow(rows, update, update.sent_at + session.clock_lead)
 
     def _open(self, session: Session, opens: list[m.Open], expires_at: float) -> None:
         shortage = None  # found only once, since finding it looks at every session
@@ -162,9 +167,12 @@ class DraftSessions(Generic[P]):
                 continue
             if len(self.reqs) >= self.capacity.requests:
                 self._evict_for(session.account)
-            row = session.rows[opened.req] = self.reqs.open(opened, session.account, expires_at)
+            row = session.rows[opened.req] = self._add(session, opened, expires_at)
             self.session_of[row] = session
             self.new_rows.append(row)
+
+    def _add(self, session: Session, opened: m.Open, expires_at: float) -> int:
+        return self.reqs.open(opened, session.account, expires_at)
 
     def _shortage(self, session: Session, tokens: int) -> str | None:
         if len(session.rows) >= self._rooms()[session]:

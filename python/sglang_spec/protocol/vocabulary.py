@@ -21,8 +21,11 @@ def fingerprint(vocabulary: Mapping[str, int], added: Collection[int]) -> list[i
     return [zlib.crc32(text.encode(errors="replace")) & 0x7FFFFFFF for text in texts]
 
 
-def compatible(ours: Sequence[int], theirs: Sequence[int]) -> bool:
-    """A few blocks may differ, and one may go on further: a wrong id costs only a draft."""
+def compatible(ours: Sequence[object], theirs: Sequence[object]) -> bool:
+    """For two fingerprints, or two lists of spellings.
+
+    A few items may differ, and one list may go on further: a wrong id costs only a draft.
+    """
     same = sum(a == b for a, b in zip(ours, theirs, strict=False))
     return same > 0 and same >= MIN_AGREEMENT * min(len(ours), len(theirs))
 

@@ -26,7 +26,9 @@ _ADVICE: dict[str, str] = {
     "--spectre-drafters an IP address.",
     # A drafter's refusals.
     "version": "Install the same sglang-spec on both servers.",
-    "tokenizer": "Draft with a small model of the target's family.",
+    "tokenizer": "Run this release of sglang-spec on both servers, so that the drafter can "
+    "translate. If they do, one of their logs says why it cannot: draft with a small model of the "
+    "target's family.",
 }
 _OTHERWISE = "Check that the drafter runs, and that --spectre-drafters has its --spectre-listen."
 

@@ -11,6 +11,7 @@ from sglang_spec.protocol.messages import (
     MAX_MESSAGE_GUESSES,
     Draft,
     Drafts,
+    Hello,
     ToDrafter,
     ToTarget,
     Trees,
@@ -65,6 +66,8 @@ def check_contents(message: ToDrafter | ToTarget) -> None:
             bounds.check_update(message)
         elif isinstance(message, Trees):
             bounds.check_trees(message)
+        elif isinstance(message, Hello) and message.tokenizer:
+            bounds.check_tokenizer(message.tokenizer)
     except ValueError as error:
         raise MalformedError(str(error)) from None
     if isinstance(message, Update):

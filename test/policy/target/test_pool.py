@@ -59,6 +59,24 @@ def test_the_drafter_that_is_right_more_often_gets_more():
     assert good > 2 * poor
 
 
+def test_a_better_drafter_gets_less_if_it_is_too_slow_to_draft_deep():
+    pool = pool_of(2)
+    list(pool.outgoing(0.0, next_step_s=0.1, due_s=0.08))
+    for drafter, hits, step_s in zip(pool.drafters.values(), (7, 8), (0.01, 0.07), strict=True):
+        score(pool, drafter, hits)
+        drafter.link.step_s = step_s
+    quick, slow = place(pool, unrelated(20))
+    assert quick > 1.5 * slow > 0
+
+
+def test_parse_gets_no_whole_answer_from_a_drafter_that_translates():
+    pool = pool_of(1)
+    pool.drafters["0"].link.is_translated = True
+    requests = (TargetReq(np.array([1]), 1, 9, is_whole_answer=whole) for whole in (False, True))
+    picked = [pool.pick(pool.requests.admit(request)) for request in requests]
+    assert picked == [pool.drafters["0"], None]
+
+
 def test_requests_with_one_prefix_keep_together_until_that_is_too_uneven():
     pool = pool_of(2)
     place(pool, unrelated(4))

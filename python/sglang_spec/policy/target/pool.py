@@ -1,6 +1,7 @@
 """A target's drafters: which one takes a request, and which are worth waiting for."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Iterator
 
@@ -49,6 +50,10 @@ class Drafter:
     def runs(self, model: str | None) -> bool:
         return model is None or is_same_model(self.link.model, model)
 
+    def writes_answers(self, model: str | None) -> bool:
+        """For PARSE. One that translates never drafts the end of an answer."""
+        return self.runs(model) and not self.link.is_translated
+
 
 class Pool:
     def __init__(self, requests: RequestTable, hello: m.Hello, seed: int) -> None:
@@ -58,6 +63,7 @@ class Pool:
         self.drafters: dict[str, Drafter] = {}
         self.by_number: dict[int, Drafter] = {}  # of its link
         self._lease_s = MIN_LEASE_S
+        self._step_s = math.inf  # of our own latest decode step
 
     def add(self, peer: str) -> None:
         if peer not in self.drafters:
@@ -101,6 +107,7 @@ class Pool:
         if next_step_s is not None:
             # Drafters must keep our requests for as long as the next step keeps us silent.
             self._lease_s = max(MIN_LEASE_S, LEASE_STEPS * next_step_s)
+            self._step_s = next_step_s if due_s else self._step_s
         for peer, drafter in self.drafters.items():
             link = drafter.link
             there_s = due_s and max(1e-6, due_s - link.round_trip_s)
@@ -121,7 +128,7 @@ class Pool:
 
     def pick(self, row: int) -> Drafter | None:
         requests = self.requests
-        model, prefix = requests.arrived_as[row].draft_model, requests.prefix[row]
+        request, prefix = requests.arrived_as[row], requests.prefix[row]
         related = requests.link[requests.prefix == prefix] if prefix >= 0 else ()
 
         def appeal(drafter: Drafter) -> float:
@@ -129,7 +136,12 @@ class Pool:
             link, hit_rate = drafter.link, min(0.9, self.hit_rate(drafter))
             lateness = 4 if drafter.breaker.is_open or drafter.whole_breaker.is_open else 1
             load = (len(link.rows) + 1) / link.room * lateness
-            return (0.01 + hit_rate / (1 - hit_rate)) / load * (3 if link.number in related else 1)
+            # A better model may be a slower one, whose drafts stay short.
+            depth = self._step_s / max(link.step_s, 1e-6)
+            gain = hit_rate * (1 - math.pow(hit_rate, depth)) / (1 - hit_rate) * (depth > 1)
+            return (0.01 + gain) / load * (3 if link.number in related else 1)
 
-        willing = [d for d in self.drafters.values() if d.link.accepts_more and d.runs(model)]
+        willing = [d for d in self.drafters.values() if d.link.accepts_more]
+        if request.is_whole_answer:
+            willing = [d for d in willing if d.writes_answers(request.draft_model)]
         return max(willing, key=appeal, default=None)

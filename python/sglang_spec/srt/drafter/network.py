@@ -42,7 +42,7 @@ class TargetNetwork:
     def send(self, now: float) -> None:
         self._transport.set_serving(self._sessions.capacity.requests > 0)
         for peer, message in self._sessions.outgoing(now):
-            if isinstance(message, Refusal) and message.reason != "session":
+            if isinstance(message, Refusal) and message.reason not in ("session", "describe"):
                 self._turned_away[message.reason] += 1
                 self._telemetry.mention(f"refused a target ({message.reason})", message.detail)
             self._transport.send(peer, message)
@@ -58,7 +58,12 @@ class TargetNetwork:
 
     def status(self) -> dict[str, Any]:
         targets = [
-            {"identity": peer.identity, "model": session.model, "requests": len(session.rows)}
+            {
+                "identity": peer.identity,
+                "model": session.model,
+                "translated": session.is_translated,
+                "requests": len(session.rows),
+            }
             for peer, session in self._sessions.sessions.items()
         ]
         return {"targets": targets, "turned_away": dict(self._turned_away)}

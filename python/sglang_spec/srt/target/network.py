@@ -58,6 +58,7 @@ class DrafterNetwork:
                 "up": drafter.link.up,
                 "state": _state(drafter),
                 "model": drafter.link.model,
+                "translated": drafter.link.is_translated,
                 "reason": drafter.link.reason,
                 "advice": advice(drafter.link.reason) if drafter.link.reason else None,
                 "limit": limits.describe(_limit(drafter, controller)),
@@ -93,7 +94,9 @@ class DrafterNetwork:
             news = f"not drafting ({link.reason}). {advice(link.reason)}"
             if link.up:
                 news = f"{'paused' if _state(drafter) == 'paused' else 'up'}, with {link.model}"
-            if link.up and not drafter.runs(self._parse_model):
+            if link.is_translated:
+                news += ", which has another tokenizer and translates its drafts"
+            elif link.up and not drafter.runs(self._parse_model):
                 news += f"; not for PARSE, which was calibrated with {self._parse_model}"
             self._telemetry.mention(
                 f"drafter {address}", news, logging.INFO if link.up else logging.WARNING
