@@ -26,7 +26,7 @@ def reranks(rows, size):
     choices = (0, 0.6, 1.5), (0, 3, 20), (0.5, 0.95, 1), (0, 0.1)
     return (
         torch.tensor(scores, dtype=torch.float32),
-        torch.tensor(np.array(tokens)),
+        torch.tensor(np.array(tokens) + (rng.integers(0, 2, (rows, 1)) << 40)),  # as with aliases
         torch.tensor(rng.integers(0, 2**63, (rows, 2))),
         torch.tensor(np.column_stack([rng.choice(c, rows) for c in choices]), dtype=torch.float32),
         16,

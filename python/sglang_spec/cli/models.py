@@ -55,6 +55,11 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
 
+    @property
+    def loaded(self) -> Any:
+        """The tokenizer of transformers."""
+        return self._tokenizer
+
     def vocabulary(self) -> tuple[dict[str, int], set[int]]:
         """Every token's id, and the ids of the added tokens."""
         return self._tokenizer.get_vocab(), set(self._tokenizer.get_added_vocab().values())

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from sglang_spec.policy.drafter.passes import CANDIDATES, DraftPass, PassResult
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.verify import candidates
+from sglang_spec.translation.pairs import Alignment
+from sglang_spec.verify import aliases, candidates
 from sglang_spec.verify.candidates import Draws
 from sglang_spec.verify.device import send, upload
 
@@ -27,7 +28,13 @@ class BeamStep(NamedTuple):
 class Beam:
     """In turn: `next_step`, and `advance` with the model's logits for it."""
 
-    def __init__(self, plan: DraftPass, device: torch.device | str, vocab_size: int) -> None:
+    def __init__(
+        self,
+        plan: DraftPass,
+        device: torch.device | str,
+        vocab_size: int,
+        alignment: Alignment | None = None,
+    ) -> None:
         self.plan, self.step, self._counts = plan, 0, plan.counts
         sizes, first = self._counts.sum(1), plan.widths[0]
         # The rows that are computed, one step after the other.
@@ -44,8 +51,12 @@ class Beam:
             part[who, row] for part in (inputs, plan.positions, plan.slots[:, plan.earlier :])
         ]
         self._draws: list[Draws | None] = [None] * plan.steps
-        if plan.sampling[:, 0].any():
+        self._aliases: list[aliases.Aliases | None] = [None] * plan.steps
+        if alignment or plan.sampling[:, 0].any():
             positions = columns[1] + plan.offsets[who] + 1
+            if alignment:
+                positions += aliases.shifts(alignment, plan, who, row)
+                self._aliases[:] = aliases.Aliases.of(alignment, who, sizes, device)
             self._draws[:] = Draws.of(plan.seeds[who], positions, plan.sampling[who], device, sizes)
         self._inputs, self._positions, self._slots = (
             part.split_with_sizes(sizes.tolist()) for part in upload(columns, device)
@@ -70,7 +81,8 @@ class Beam:
 
     def advance(self, logits: Tensor) -> None:
         """logits: [the step's rows, vocabulary]"""
-        scores, tokens = candidates.rank(logits, self._draws[self.step])
+        step = self.step
+        scores, tokens = candidates.rank(logits, self._draws[step], aliases=self._aliases[step])
         self._scores.append(scores)
         self._tokens.append(tokens)
         self.step += 1

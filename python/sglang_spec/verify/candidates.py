@@ -9,6 +9,7 @@ from torch import Tensor
 from sglang_spec.policy.drafter.passes import CANDIDATES
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.verify import noise
+from sglang_spec.verify.aliases import Aliases
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.operators import fused
 
@@ -56,7 +57,10 @@ def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def rank(
-    logits: Tensor, draws: Draws | None = None, vocabulary: Tensor | None = None
+    logits: Tensor,
+    draws: Draws | None = None,
+    vocabulary: Tensor | None = None,
+    aliases: Aliases | None = None,
 ) -> tuple[Tensor, Tensor]:
     """From logits [rows, vocabulary] to scores and tokens [rows, POOL], the likeliest first.
 
@@ -67,7 +71,10 @@ def rank(
         tokens = vocabulary[tokens]
     if draws is None:
         return scores, tokens
-    return rerank(scores, tokens, *draws, min(POOL, logits.shape[1]), _EXCLUDED)
+    if aliases:
+        scores, tokens = aliases.attach(scores, tokens)
+    scores, tokens = rerank(scores, tokens, *draws, min(POOL, logits.shape[1]), _EXCLUDED)
+    return scores, aliases.detach(tokens) if aliases else tokens
 
 
 def best_few(scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +103,8 @@ def rerank(
         totals = weights.cumsum(1)
         excluded = (totals - weights > top_ps * totals[:, -1:]) | (weights < min_ps)
     excluded |= (np.arange(ids.shape[1]) >= top_ks) & (top_ks > 0)
-    drawn = noise.exponential(noise.streams(*keys.numpy(force=True).T)[:, None], ids)
+    streams = noise.streams(*keys.numpy(force=True).T)[:, None]
+    drawn = noise.exponential(streams, ids % 2**noise.ID_BITS)
     logits = logits - temperatures * np.log(drawn, dtype=np.float32)
     logits[excluded & (temperatures > 0)] -= handicap
     best = np.arange(len(ids))[:, None], (-logits).argsort(1)[:, :count]

@@ -104,7 +104,8 @@ def rerank_kernel(
     before = (tl.cumsum(weights, 0) - weights) / tl.sum(weights)
     top_k, top_p = tl.where(top_k > 0, top_k, BLOCK), tl.where(top_p < 1, top_p, 2.0)
     excluded = (places >= top_k) | (before > top_p) | (weights < min_p)
-    drawn = _exponential(tl.load(keys + 2 * row), tl.load(keys + 2 * row + 1), tokens)
+    ids = tokens.to(tl.int32)  # the low `noise.ID_BITS`
+    drawn = _exponential(tl.load(keys + 2 * row), tl.load(keys + 2 * row + 1), ids)
     scores -= temperature * tl.log(drawn.to(tl.float32))
     scores -= tl.where(excluded, tl.where(temperature > 0, handicap, 0.0), 0.0)
     # Every rank must be some token's, even if the model yields NaN.

@@ -6,6 +6,7 @@ from sglang_spec.protocol.arrays import Array
 
 # The constants of SplitMix64.
 GAMMA, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+ID_BITS = 32  # of a candidate, that name it to the noise. A drafter may keep more above them.
 
 
 def _mix(x: Array) -> Array:

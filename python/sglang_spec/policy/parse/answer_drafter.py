@@ -29,7 +29,9 @@ class AnswerDrafter:
             dispatcher.pool.requests,
             longest,
         )
-        copy = dataclasses.replace(request, exclusion=None, draft_model=model, max_length=MAX_COUNT)
+        copy = dataclasses.replace(
+            request, exclusion=None, is_whole_answer=True, draft_model=model, max_length=MAX_COUNT
+        )
         self._rows, self._model = np.array([self._requests.admit(copy)]), model
         self._has_first = len(request.text) > request.prompt_length
         self._drafter: Drafter | None = None
@@ -86,7 +88,8 @@ class AnswerDrafter:
             return "overlong"
         if self._drafter is None:
             # One that has room is only reading other prompts, which it will soon have done.
-            links = (d.link for d in self._dispatcher.pool.drafters.values() if d.runs(self._model))
+            drafters = self._dispatcher.pool.drafters.values()
+            links = (d.link for d in drafters if d.writes_answers(self._model))
             soon = any(link.up and len(link.rows) < link.room for link in links)
             return None if soon and self._patience > 0 else "no_drafter"
         if self.is_complete or self._patience <= 0:

@@ -27,6 +27,7 @@ class TargetReq:
     salt: int = 0
     exclusion: str | None = None  # why it gets no drafts at all
     draft_model: str | None = None  # the only one that may draft for it
+    is_whole_answer: bool = False  # PARSE's copy, all of which a drafter writes
     scope: int = NO_SCOPE  # equal for the requests that may learn from each other's answers
     is_salted: bool = False  # the client has named its scope
     prediction: Array | None = None

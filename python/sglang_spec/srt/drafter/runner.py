@@ -23,6 +23,7 @@ from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
 from sglang_spec.srt.inputs import VerifyInput
 from sglang_spec.srt.step_buffers import step_graphs
+from sglang_spec.translation.pairs import Alignment
 from sglang_spec.verify import candidates
 from sglang_spec.verify.beam import Beam, BeamStep
 from sglang_spec.verify.device import is_asynchronous, upload
@@ -66,13 +67,14 @@ class DraftRunner:
         inputs = upload((tokens, task.slots), self.model_runner.device)
         self._extend(self._rows, task.contexts, task.counts, *inputs)[0, 0].item()
 
-    def start(self, reqs: DraftReqs, task: DraftPass) -> Beam:
+    def start(self, reqs: DraftReqs, task: DraftPass, alignment: Alignment | None = None) -> Beam:
         window = task.slots
         if not self.device.trees:  # with no mask, the places that hold no node must go last
             window = np.take_along_axis(window, (window == NO_SLOT).argsort(1, kind="stable"), 1)
         reqs.slots[task.rows[:, None], task.contexts[:, None] + np.arange(window.shape[1])] = window
         self._write_table(reqs, task.rows, task.contexts + window.shape[1])
-        return Beam(task, self.model_runner.device, self.model_runner.model_config.vocab_size)
+        runner = self.model_runner
+        return Beam(task, runner.device, runner.model_config.vocab_size, alignment)
 
     def _write_table(self, reqs: DraftReqs, rows: Array, ends: Array) -> None:
         """A request keeps its row, so only the slots after those of its known text are sent."""

@@ -23,7 +23,6 @@ from sglang_spec.policy.drafter.tenant_budget import TenantBudget
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol.messages import MAX_PATH
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
-from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.drafter import tenants
 from sglang_spec.srt.drafter.network import TargetNetwork
 from sglang_spec.srt.drafter.runner import DraftRunner
@@ -33,6 +32,7 @@ from sglang_spec.srt.profile import load_or_measure
 from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases.current import async_d2h
 from sglang_spec.srt.telemetry import Telemetry
+from sglang_spec.translation.sessions import TranslatingSessions, sessions_for
 from sglang_spec.transport.base import Peer
 from sglang_spec.verify.beam import Beam
 
@@ -62,9 +62,10 @@ class DraftService:
             scheduler.tree_cache, scheduler.max_total_num_tokens, options.draft_kv_share
         )
         context = max(1, min(scheduler.model_config.context_len, self._slots.limit) - MAX_PATH - 1)
-        self._sessions: DraftSessions[Peer] = DraftSessions(
+        self._sessions: DraftSessions[Peer] = sessions_for(
             scheduler.model_config.model_path,
-            fingerprint_of(scheduler.tokenizer),
+            scheduler.tokenizer,
+            scheduler.model_config.vocab_size,
             Capacity(options.max_batch_size, context, 0, 0),
         )
         self._reqs, self._lag = (
@@ -200,11 +201,17 @@ class DraftService:
                 scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
             yield
 
+    def _start(self, task: DraftPass) -> Beam:
+        alignment = None
+        if isinstance(self._sessions, TranslatingSessions):
+            alignment = self._sessions.align(task.rows, task.nodes)
+        return self._runner.start(self._reqs, task, alignment)
+
     def _run_alone(self, work: Work, started_at: float) -> None:
         task, result, launched_at = work.task, None, started_at
         with self._forward_stream(), self._runner.precision():
             if isinstance(task, DraftPass):
-                beam, launched_at = self._runner.start(self._reqs, task), self._now()
+                beam, launched_at = self._start(task), self._now()
                 self._runner.step(beam)
                 if self._runner.device.most_steps > 1:  # only now does the device begin
                     launched_at = self._now()
@@ -229,7 +236,7 @@ class DraftService:
         shared.is_stuck, started_at = True, time.monotonic()
         if decodes and fits and not batch.capture_hidden_mode:
             with survived(self._stats, lambda: None):  # being stuck, the pass will be given up
-                beam = shared.beam = shared.beam or self._runner.start(self._reqs, shared.task)
+                beam = shared.beam = shared.beam or self._start(shared.task)
                 output = self._runner.step(beam, batch, forward)
                 if beam.is_finished:
                     shared.copy = async_d2h(beam.packed()), self._scheduler.device_module.Event()

@@ -33,6 +33,7 @@ from sglang_spec.srt.target.parse.runner import ParseRunner
 from sglang_spec.srt.target.requests import describe
 from sglang_spec.srt.target.results import Block, Progress, StepInFlight
 from sglang_spec.srt.telemetry import Telemetry
+from sglang_spec.translation.describe import describe_tokenizer
 from sglang_spec.verify.device import is_asynchronous
 
 # The host stops listening to drafters this long before a step should end, so as not to be late.
@@ -52,6 +53,8 @@ class DraftCoordinator:
         # PARSE has a copy of each request, and one that has ended may still be in flight.
         requests = RequestTable(4 * scheduler.req_to_token_pool.size + 4, config.vocab_size)
         hello = Hello(0, list(VERSIONS), config.model_path[-200:], fingerprint_of(tokenizer))
+        hello.tokenizer = describe_tokenizer(tokenizer) if options.drafters else None
+        hello.can_describe = hello.tokenizer is not None
         pool = Pool(requests, hello, seed=secrets.randbits(64))
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = DrafterNetwork(options, pool, self._telemetry, leader=self._ranks.is_leader)
