@@ -83,7 +83,7 @@ def _check_front_end(args: argparse.Namespace) -> None:
         "--grpc-mode": args.grpc_mode,
         "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
     }
-    for name in filter(given.get, given):
+    if name := next(filter(given.get, given), None):
         raise ConfigError(
             f"remove {name}: that front end bypasses SGLang's tokenizer process, in which we check "
             "requests and serve /spectre. Serve HTTP, and add --grpc-port for gRPC."

@@ -90,7 +90,8 @@ def add_to_meta_info(
         return outputs
     sums = Counter[str]()
     if request is not None:
-        sums = request.state.spectre_usage = getattr(request.state, "spectre_usage", sums)
+        sums = getattr(request.state, "spectre_usage", sums)
+        request.state.spectre_usage = sums
     state = kwargs.get("state") or manager.rid_to_state[obj.rid]
     return _counted(outputs, prediction, state, sums)
 
