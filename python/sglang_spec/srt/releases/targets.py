@@ -25,6 +25,8 @@ RELEASES = {
             "utils.common.get_free_cpu_memory": "utils.device.get_free_cpu_memory",
             "utils.common.is_shm_available": "utils.device.is_shm_available",
             "managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler": None,
+            "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+            ".get_spec_info": None,
             "sampling.watermarking.core.redact_watermark_secrets": None,
         },
         workers_check_keys=True,

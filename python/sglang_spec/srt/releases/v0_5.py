@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import logprob_processor
-from sglang.srt.layers.sampler import apply_custom_logit_processor as apply_custom_logit_processor
 from sglang.srt.utils.auth import AuthLevel, auth_level
 from sglang.srt.utils.common import async_d2h as async_d2h
 from sglang.srt.utils.common import is_gfx95_supported as is_gfx95_supported
@@ -84,6 +83,12 @@ def may_have_penalties(info: Any) -> bool:
 
 def has_logit_processor(info: Any) -> bool:
     return bool(info.has_custom_logit_processor)
+
+
+def apply_custom_logit_processor(logits: Tensor, info: Any) -> None:
+    from sglang.srt.layers import sampler  # or the detokenizer would load a GPU's kernels
+
+    sampler.apply_custom_logit_processor(logits, info)
 
 
 def logit_bias(info: Any, _logits: Tensor) -> Tensor:

@@ -146,6 +146,11 @@ def widen_table(original: Callable[[int], int], context_len: int) -> int:
     return original(context_len + MAX_DRAFT_TOKENS + 1)
 
 
+def pass_ragged_layout(original: Original, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    layout = getattr(batch.spec_info, "ragged_verify_layout", None)
+    return original(cls, batch, *args, **{"ragged_verify_layout": layout} | kwargs)
+
+
 def seed_every_row(_original: Original) -> bool:
     return True
 
