@@ -70,13 +70,14 @@ def memory_with_head(budget):
 
 def profile_is_taken(released, folder, backend=None, **options):
     """Whether a target would use that file, had it been written here, for this model."""
-    from sglang_spec.srt import profile
+    from sglang_spec.srt import profile, version
     from sglang_spec.srt.ranks import Ranks
 
     own = contextlib.nullcontext(rig.scheduler.draft_worker.runner)
     with rig.target(backend, **options) if backend else own as verify:
         stored, key = json.loads(Path(released).read_text()), profile._key(verify)
         stored["key"] |= {name: key[name] for name in ("model", "hardware", "attention")}
+        stored["key"]["software"] = stored["key"]["software"].replace("0.5.23", version.installed())
         (path := Path(folder, "cost.json")).write_text(json.dumps(stored))
         with (
             mock.patch.object(profile, "__version__", "9.0"),

@@ -37,8 +37,9 @@ def start():
     sys.meta_path.insert(0, stand_in._Finder())  # for `sgl_kernel`, which needs a driver
     sys.modules["sgl_kernel.scalar_type"] = None
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.utils import common
+    from sglang.srt.utils import is_cuda
 
+    common = sys.modules[is_cuda.__module__]  # which has SGLang's probes of the device
     common.get_nvgpu_memory_capacity = lambda: GPUS[_gpu.name][1] / 2**20
     load_plugins()
 

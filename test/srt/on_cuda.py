@@ -14,6 +14,8 @@ from srt.fake_cuda import CudaTensor
 from srt.shapes import REAL_VOCABULARY
 from torch.utils._python_dispatch import _disable_current_modes
 
+from sglang_spec.srt import version
+
 _STEP_INPUTS = "input_ids", "positions", "out_cache_loc", "seq_lens", "req_pool_indices"
 _ON_HOST = {"req_generation"}
 
@@ -35,6 +37,13 @@ def moved(*owners):
         yield
     finally:
         convert(CudaTensor, lambda tensor: tensor.values, "cpu")
+
+
+def _others_with_tensors(server, runner):
+    if version.release() == "0.5.23":
+        return [runner.kv_index_translator]
+    pool = server.sampling_params_pool
+    return [runner.runner_ids, pool.table, pool.logit_bias_store, pool.penalty_state_pool]
 
 
 def _count_on(batch, *_args, **_kwargs):
@@ -76,10 +85,14 @@ def scheduler(*, real_size):
         def patch(owner, attribute, value):
             stack.enter_context(mock.patch.object(owner, attribute, value))
 
-        stack.enter_context(moved(*owners, runner.kv_index_translator))
+        stack.enter_context(moved(*owners, *_others_with_tensors(server, runner)))
         device = stack.enter_context(fake_cuda.device(2**17 if real_size else math.inf))
         for config in (server.model_config, runner.model_config) * real_size:
             patch(config, "vocab_size", REAL_VOCABULARY)
+        if version.release() != "0.5.23":
+            penalties = server.sampling_params_pool.penalty_state_pool
+            patch(penalties, "vocab_size", runner.model_config.vocab_size)
+            patch(penalties, "tables", penalties._empty_tables())
         patch(current_platform, "is_pin_memory_available", lambda _device=None: True)
         patch(runner, "forward", _count_on)
         if hasattr(server, "spectre"):  # its guard would only log an error

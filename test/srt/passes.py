@@ -26,7 +26,7 @@ def _users_step(count, context):
 
 def _one_pass(runner, reqs, rows, users, take):
     """As `DraftService` runs it."""
-    from sglang.srt.utils.common import async_d2h
+    from sglang_spec.srt.releases.current import async_d2h
 
     shape = passes.BeamShape(STEPS, WIDTH, 12, WIDTH, True, runner.widths)
     task = passes.prepare(reqs, rows, np.zeros(len(reqs.forest)), shape, take)

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = os.environ["SGLANG_SPEC_CPU_AS_GPU"] = "1"
@@ -61,14 +62,19 @@ class _CudaIsCpu(torch.overrides.TorchFunctionMode):
 class _Graphs:
     """Like a real graph, it keeps the tensors and the numbers that it was captured with."""
 
+    cache_loc_dtype, supports_shared_read_events = torch.int64, False
+
     def __init__(self, graph_runner):
-        self._backend, self._captured = graph_runner.attn_backend, {}
+        self._runner, self._captured = graph_runner, {}
+
+    def prepare_replay(self, _batch):
+        return False  # so SGLang loads the batch itself
 
     def capture_one(self, key, forward, **_options):
-        self._captured[key] = forward, copy.copy(self._backend.forward_metadata)
+        self._captured[key] = forward, copy.copy(self._runner.attn_backend.forward_metadata)
 
     def replay(self, key, _batch):
-        forward, self._backend.forward_metadata = self._captured[key]
+        forward, self._runner.attn_backend.forward_metadata = self._captured[key]
         output = forward()
         replays.append(len(output.next_token_logits))
         return output
@@ -77,10 +83,11 @@ class _Graphs:
 
 
 def _install_backends(patch):
+    from sglang.kernels.ops.attention.flash_attention import flash_attn_with_kvcache
     from sglang.srt.layers.attention import flashattention_backend, flashinfer_backend
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
-    kernel = references.flash_attention(flashattention_backend.flash_attn_with_kvcache)
+    kernel = references.flash_attention(flash_attn_with_kvcache)
     patch(flashattention_backend, "flash_attn_with_kvcache", kernel)
     patch(flashinfer_backend, "BatchPrefillWithPagedKVCacheWrapper", references.PagedPrefill)
     patch(flashinfer_backend, "BatchPrefillWithRaggedKVCacheWrapper", references.RaggedPrefill)
@@ -93,6 +100,7 @@ def _install_backends(patch):
         return backend
 
     def fa3(runner):
+        sys.modules.setdefault("sgl_fa3", mock.Mock())  # its kernels, which only a GPU can load
         backend = flashattention_backend.FlashAttentionBackend(runner)
         backend.flash_attn_with_kvcache, backend._get_scheduler_metadata = kernel, None
         return backend

@@ -27,21 +27,27 @@ def submit(prompt, tokens, **params):
     req.tokenizer = rig.scheduler.tokenizer
     if params.regex:
         req.grammar = rig.scheduler.grammar_manager.grammar_backend.dispatch_regex(params.regex)
-    rig.scheduler.waiting_queue.append(req)
+    rig.scheduler._add_request_to_queue(req)
     return req
 
 
 def serve(reqs, each_turn=lambda: None):
     """SGLang's own overlap loop, until these requests have ended."""
+    from sglang_spec.srt.releases.current import last_result
+
     scheduler, turn = rig.scheduler, itertools.count()
 
     def ingest():
         each_turn()
-        is_over = all(req.finished() for req in reqs) and not scheduler.result_queue
+        is_over = all(req.finished() for req in reqs) and not last_result(scheduler)
         assert is_over or next(turn) < _MOST_TURNS, [req.output_ids for req in reqs]
         scheduler.gracefully_exit = is_over
 
-    with mock.patch.object(scheduler, "ingest_requests", ingest):
+    with (
+        mock.patch.object(scheduler, "ingest_requests", ingest),
+        # Tests go on to change SGLang's environment variables.
+        mock.patch("sglang.srt.managers.scheduler.freeze_env_reads", create=True),
+    ):
         scheduler.run_event_loop()
     scheduler.gracefully_exit = False
     assert scheduler.token_to_kv_pool_allocator.available_size() == scheduler.max_total_num_tokens

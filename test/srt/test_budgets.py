@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from srt.shapes import PARAMS, REAL_VOCABULARY, WIDTH
 
+from sglang_spec.srt import version
+
 ROW_BYTES = 4 * REAL_VOCABULARY
 GREEDY = PARAMS["greedy"]
 
@@ -122,6 +124,7 @@ def test_no_variant_of_the_kv_move_is_left_to_compile_while_serving(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(version.release() != "0.5.23", reason="it stands in for that NGRAM's kernels")
 def test_the_table_has_a_round_of_ours_beside_one_of_ngram():
     script = Path(__file__).parents[2] / "benchmark" / "counts.py"
     table = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)

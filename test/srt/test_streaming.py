@@ -13,6 +13,7 @@ from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 from transformers import AutoTokenizer
 
 from sglang_spec.cli import models
+from sglang_spec.srt import version
 from sglang_spec.srt.streaming import never_resend
 from sglang_spec.srt.target import stream
 from support.served import SMALL
@@ -31,24 +32,38 @@ def manager():
     return manager
 
 
+def decoder(manager, decode):
+    """A function from a request's next tokens, and why it ends, to their text."""
+    settings = {"skip_special_tokens": True, "spaces_between_special_tokens": True}
+    settings["no_stop_trim"] = False
+
+    def output(**fields):
+        return types.SimpleNamespace(rids=["request"], **{k: [v] for k, v in fields.items()})
+
+    if version.release() == "0.5.23":
+        settings |= {"decoded_texts": "", "read_offsets": 0}
+        return lambda ids, end: decode(
+            manager, output(decode_ids=ids, finished_reasons=end, **settings)
+        )[0]
+    from sglang.srt.managers.incremental_detokenize import DetokenizeState, DetokenizeStateTable
+
+    manager.detokenize_state_table = DetokenizeStateTable(1)
+    state = DetokenizeState([], 0, 0, types.SimpleNamespace(**settings))
+
+    def text_of(ids, end):
+        state.decode_ids += ids
+        return decode(manager, output(finished_reasons=end), [state])[0]
+
+    return text_of
+
+
 def blocks(manager, decode, ids, seed, most=4):
     """Yields each block's tokens, the text that it brings, and whether it is the last."""
-    rng = random.Random(seed)
+    rng, text_of = random.Random(seed), decoder(manager, decode)
     while ids:
         count = rng.randint(1, most)
         block, ids = ids[:count], ids[count:]
-        one = {
-            "rids": "request",
-            "decode_ids": block,
-            "decoded_texts": "",
-            "read_offsets": 0,
-            "finished_reasons": None if ids else {"type": "length"},
-            "no_stop_trim": False,
-            "skip_special_tokens": True,
-            "spaces_between_special_tokens": True,
-        }
-        (text,) = decode(manager, types.SimpleNamespace(**{k: [v] for k, v in one.items()}))
-        yield block, text, not ids
+        yield block, text_of(block, None if ids else {"type": "length"}), not ids
 
 
 def streamed(manager, decode, seed):

@@ -38,10 +38,8 @@ def no_rows(width: int, device: str) -> Any:
     return NgramVerifyInput(custom_mask=mask, draft_token_num=width)
 
 
-def capture_ragged(
-    original: Callable[..., Any], graphs: Any, num_tokens: int, **kwargs: Any
-) -> Any:
-    spec_info = original(graphs, num_tokens, **kwargs)
+def capture_ragged(original: Callable[..., Any], graphs: Any, num_tokens: int) -> Any:
+    spec_info = original(graphs, num_tokens)
     if spec_info is not None:
         spec_info.ragged_verify_layout = graphs._capture_ragged_verify_layout(num_tokens)
     return spec_info

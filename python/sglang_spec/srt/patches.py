@@ -142,6 +142,8 @@ PATCHES = (
          "settle_first", "A block of tokens must end at its stop before SGLang reads it."),
         ("mem_cache.allocation_sizing.get_req_to_token_row_width", "widen_table",
          "It goes by the KV that a step reserves, but padding needs columns too."),
+        ("model_executor.forward_batch_info.ForwardBatch.init_new", "pass_ragged_layout",
+         "The model's worker cannot be told that a batch has chains of varying length."),
     ),
     *_group("sampling", "tokenizer", "sampler",
         (f"{_TOKENIZER}._send_one_request", "vary_seeds",

@@ -72,8 +72,8 @@ def _steps(tokenizer: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
             | {
                 "content": {**content, "text": held.text[start if incremental else 0 : end]},
                 "choice_logprobs": {"content": logprobs} if logprobs else None,
-                "finish_reason_type": None if count < size else finish,
             }
+            | {key: None for key in arguments if key.startswith("finish_reason") and count < size}
         )
         start, first = end, count
     held.done, held.logprobs, held.text = len(held.tokens), [], ""
