@@ -1,5 +1,6 @@
 # Servers of large models. Each has a `name`, a `model` and any key of `defaults`. It drafts with
 # all of `drafters` and `externalDrafters`, unless its own `drafters` lists some by name.
+# With `nodes` above 1, each replica is that many pods, which needs the LeaderWorkerSet controller.
 targets: []
 
 # Servers of small models, which also draft. Each has a `name`, a `model` and any key of `defaults`.
@@ -23,7 +24,14 @@ defaults:
   replicas: 1
   # More flags for sglang.launch_server, a word each. Neither a shell nor Kubernetes expands them.
   args: []
+  # These replace the chart's own variables of the same name. Those of `envFrom` do not.
   env: []
+  envFrom: []
+  # One with no `image` or `securityContext` gets the server's. It can mount the volume `cache`.
+  initContainers: []
+  # An account that exists already, such as one that may read models from a bucket.
+  serviceAccountName: ""
+  automountServiceAccountToken: false
   resources: {}
   # The size of /dev/shm, which NCCL needs. What is used of it counts against the memory limit.
   sharedMemory: 2Gi
@@ -41,9 +49,15 @@ defaults:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # Mean requests for each pod. It needs an adapter that serves Prometheus's series as Pods metrics.
+    # The mean number of requests that each replica should have.
     requestsPerPod: 16
-    # Entries of a HorizontalPodAutoscaler's `metrics`, to use instead.
+    keda:
+      # With an address, KEDA scales the server. With none, a HorizontalPodAutoscaler does, which
+      # needs prometheus-adapter with the rules in deploy/prometheus-adapter.yaml.
+      prometheusUrl: ""
+      # Merged into each of KEDA's triggers, to give it an `authenticationRef` for example.
+      trigger: {}
+    # Entries of the HorizontalPodAutoscaler's `metrics`, to use instead of `requestsPerPod`.
     metrics: []
   # The default starts a new pod first, and so needs a spare GPU.
   strategy: {}
@@ -74,6 +88,29 @@ defaults:
   volumes: []
   volumeMounts: []
 
+# SGLang's router, as one address for all targets. From `defaults` it takes only the pull secrets,
+# the security contexts, `drain`, `disruptionBudget` and `podLabels`.
+router:
+  enabled: false
+  # Not the older sglang-router 0.3, which drops `custom_params` and `cache_salt` from requests.
+  image:
+    repository: lightseekorg/smg
+    tag: 1.13.0
+    pullPolicy: IfNotPresent
+  replicas: 1
+  # More flags for the router, a word each.
+  args: []
+  env: []
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  service:
+    type: ClusterIP
+    annotations: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 ports:
   http: 30000
   link: 30009
@@ -93,10 +130,11 @@ link:
 # SGLang's --api-key and --admin-api-key. Probes and /metrics need neither.
 httpKeys:
   enabled: true
-  # A Secret with `api-key` and `admin-key`. Generated if empty.
+  # A Secret with `api-key`, `admin-key` and, for a router, `router-key`. Generated if empty.
   secret: ""
 
-# Downloaded models and measured step costs. With no claim, they last as long as the pod.
+# Downloaded models, compiled kernels and measured step costs. With no claim, they last as long as
+# the pod.
 modelCache:
   existingClaim: ""
   # A claim that all servers share, and that outlives the release.

@@ -17,6 +17,8 @@ x-server: &server
   environment:
     HF_HOME: /cache/huggingface
     XDG_CACHE_HOME: /cache
+    SGLANG_CACHE_DIR: /cache/kernels
+    SGLANG_JIT_CACHE_DIR: /cache/kernels/jit
   secrets: [token]
   volumes: [cache:/cache]
   healthcheck:

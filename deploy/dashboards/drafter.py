@@ -61,12 +61,12 @@ def _cost() -> list[list[Panel]]:
             latency(
                 "Users' time to the first token",
                 "Pause drafting to compare.",
-                "sglang:time_to_first_token_seconds",
+                "time_to_first_token_seconds",
             ),
             latency(
                 "Users' time between tokens",
                 "Pause drafting to compare.",
-                "sglang:inter_token_latency_seconds",
+                "inter_token_latency_seconds",
             ),
             graph(
                 "KV slots held by drafts",

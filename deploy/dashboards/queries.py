@@ -7,10 +7,13 @@ def scope(*labels: str) -> list[str]:
     return [f'{label}=~"${label}"' for label in labels]
 
 
+def _selector(*matchers: str) -> str:
+    return f"{{{', '.join([*scope(*VARIABLES), *matchers])}}}"
+
+
 def series(name: str, *matchers: str) -> str:
-    """A name with no colon is one of ours, without its prefix."""
-    metric = name if ":" in name else f"sglang_spec_{name}"
-    return f"{metric}{{{', '.join([*scope(*VARIABLES), *matchers])}}}"
+    """One of our metrics, named without its prefix."""
+    return f"sglang_spec_{name}{_selector(*matchers)}"
 
 
 def _grouped(function: str, expression: str, by: str) -> str:
@@ -35,5 +38,9 @@ def share(part: str, whole: str) -> str:
 
 
 def quantile(rank: float, histogram: str) -> str:
-    buckets = f"rate({series(f'{histogram}_bucket')}[$__rate_interval])"
+    """Of one of SGLang's histograms, which Prometheus may have with an underscore for the colon."""
+    # A pattern for both names would be an error while one server's range holds both.
+    buckets = " or ".join(
+        f"rate(sglang{mark}{histogram}_bucket{_selector()}[$__rate_interval])" for mark in ":_"
+    )
     return f"histogram_quantile({rank}, sum by (le) ({buckets}))"

@@ -18,10 +18,11 @@ def build() -> Dashboard:
         "sglang_spec_missed_deadlines_total",
         {
             "Is speculation paying?": _gain(),
+            "What does each source of drafts bring?": _sources(),
             "Why not: are there drafts?": _supply(),
             "Why not: are they right?": _quality(),
             "Why not: are they on time?": _timing(),
-            "Why not: is verifying dear?": _cost(),
+            "Why not: is verifying costly?": _cost(),
             "PARSE, where it is on": _parse(),
         },
     )
@@ -90,9 +91,43 @@ def _gain() -> list[list[Panel]]:
             latency(
                 "Time between tokens",
                 "As users see it. Pause speculation to compare.",
-                "sglang:inter_token_latency_seconds",
+                "inter_token_latency_seconds",
             ),
         ],
+    ]
+
+
+def _sources() -> list[list[Panel]]:
+    def per_round(outcome: str) -> dict[str, str]:
+        tokens = rate("source_tokens", outcome, by="source")
+        return {"{{source}}": f"{tokens} / on () group_left () ({rate('request_rounds')} > 0)"}
+
+    return [
+        [
+            graph(
+                "Tokens gained by source",
+                "Accepted drafts, for each request in a round. `remote` is a drafter, `head` a "
+                "DSpark head, `lookup` the request's own text, `memory` earlier answers, "
+                "`prediction` the client's text and `grammar` text that a grammar forces. "
+                "`both` is a model and the lookup together.",
+                "none",
+                per_round(ACCEPTED),
+                stacked=True,
+            ),
+            graph(
+                "Tokens verified by source",
+                "For each request in a round. This is what the gain costs the target.",
+                "none",
+                per_round(VERIFIED),
+                stacked=True,
+            ),
+            graph(
+                "Acceptance by source",
+                "The share of a source's verified tokens that were accepted.",
+                "percentunit",
+                {"{{source}}": _acceptance("source_tokens", "source")},
+            ),
+        ]
     ]
 
 
@@ -136,12 +171,6 @@ def _quality() -> list[list[Panel]]:
                 "Pruned drafts count too, so this shows how well the models agree.",
                 "percentunit",
                 {"{{drafter}}": _by_drafter("hit_rate")},
-            ),
-            graph(
-                "Acceptance by source",
-                "Of verified tokens. `lookup` is the request's own text, `head` a DSpark head.",
-                "percentunit",
-                {"{{source}}": _acceptance("source_tokens", "source")},
             ),
             graph(
                 "Acceptance by position",

@@ -5,6 +5,7 @@ import json
 import secrets
 import ssl
 import urllib.request
+from pathlib import Path
 
 import yaml
 
@@ -15,8 +16,15 @@ from .tools import daemon, run
 
 KINDS = (
     "deployments,services,secrets,configmaps,networkpolicies,poddisruptionbudgets,"
-    "horizontalpodautoscalers,persistentvolumeclaims,servicemonitors,prometheusrules"
+    "horizontalpodautoscalers,persistentvolumeclaims,servicemonitors,prometheusrules,"
+    "leaderworkersets,scaledobjects,roles,rolebindings"
 )
+CUSTOM_KINDS = {
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
 
 
 class Cluster:
@@ -43,6 +51,14 @@ class Cluster:
         )
         return name
 
+    def kubeconfig_of(self, account, namespace, path):
+        """Writes one that has only the rights of this service account."""
+        config = yaml.safe_load(Path(self._env["KUBECONFIG"]).read_text())
+        token = self.kubectl("create", "token", account, "-n", namespace).strip()
+        config["users"][0]["user"]["token"] = token
+        path.write_text(yaml.safe_dump(config))
+        return str(path)
+
     def contents(self, namespace):
         """Without Helm's own records."""
         found = self.kubectl("get", KINDS, "-n", namespace, "-l", "owner!=helm", "-o", "json")
@@ -56,6 +72,7 @@ def running(folder):
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     run(
         *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"),
+        *("-addext", "basicConstraints=critical,CA:FALSE"),  # or the router's TLS refuses it
         *("-addext", f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", cert),
     )
     config = {
@@ -78,6 +95,7 @@ def running(folder):
         f"--etcd-servers={client}",
         f"--bind-address={HOST}",
         f"--advertise-address={HOST}",
+        "--authorization-mode=RBAC",
         "--endpoint-reconciler-type=none",
         f"--secure-port={url.rpartition(':')[2]}",
         f"--tls-cert-file={cert}",
@@ -103,14 +121,14 @@ def running(folder):
     with daemon("etcd", *etcd, folder=folder), daemon("kube-apiserver", *api, folder=folder) as up:
         up.until(is_ready)
         cluster = Cluster(folder)
-        cluster.create(_definition("ServiceMonitor"), _definition("PrometheusRule"))
-        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=120s")
+        cluster.create(*map(_definition, CUSTOM_KINDS))
+        up.until(lambda: set(CUSTOM_KINDS) <= set(cluster.kubectl("api-resources").split()))
         yield cluster
 
 
 def _definition(kind):
-    """Stands in for the Prometheus Operator's definition, and checks no field."""
-    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+    """Stands in for the definition that its controller brings, and checks no field."""
+    plural, (group, version) = f"{kind.lower()}s", CUSTOM_KINDS[kind].split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -120,6 +138,6 @@ def _definition(kind):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }

@@ -24,9 +24,19 @@ class Manifests:
     def all(self, kind):
         return {o["metadata"]["name"]: o for o in self.objects if o["kind"] == kind}
 
+    def pods(self):
+        """Bare ones, and those of Deployments. A LeaderWorkerSet's second is `<server>-worker`."""
+        pods = {name: d["spec"]["template"] for name, d in self.all("Deployment").items()}
+        for name, item in self.all("LeaderWorkerSet").items():
+            group, server = item["spec"]["leaderWorkerTemplate"], name.removesuffix("-nodes")
+            pods |= {server: group["leaderTemplate"], f"{server}-worker": group["workerTemplate"]}
+        return pods | self.all("Pod")
+
     def pod(self, name):
-        """The pod of a Deployment, or a bare one."""
-        return self.all("Pod").get(name) or self.all("Deployment")[name]["spec"]["template"]
+        return self.pods()[name]
+
+    def selected(self, selector):
+        return {name for name, pod in self.pods().items() if selects(selector, pod)}
 
     def secret(self, name):
         data = self.all("Secret")[name]["data"]
@@ -66,7 +76,7 @@ def options_of(argv):
     return read_options(args)
 
 
-def prepare(manifests, name, root):
+def prepare(manifests, name, root, **injected):
     """Mounts the pod's volumes under `root`, and gives its command and variables to match."""
     spec = manifests.pod(name)["spec"]
     (container,) = spec["containers"]
@@ -83,7 +93,7 @@ def prepare(manifests, name, root):
         mounted = any(f"{path}/".startswith(f"{mount}/") for mount in mounts)
         return f"{flag}{equals}{root}{path}" if mounted else text
 
-    env = {}
+    env = injected
     for variable in container.get("env", []):
         if key := variable.get("valueFrom", {}).get("secretKeyRef"):
             env[variable["name"]] = manifests.secret(key["name"])[key["key"]]

@@ -7,8 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from sglang_spec.config.metrics import METRICS
-
+from .autoscalers import KEDA
 from .links import introduce
 from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, prepare, render, selects, template
 from .tools import CHART, ROOT, run
@@ -17,6 +16,13 @@ TWO_BY_TWO = {
     "targets": [TARGET, {"name": "code", "model": "m", "drafters": ["tiny"]}],
     "drafters": [DRAFTER, {"name": "tiny", "model": "m"}],
 }
+
+SPANNING = {
+    "targets": [TARGET | {"nodes": 2}, {"name": "code", "model": "m"}],
+    "drafters": [DRAFTER],
+}
+OUTSIDERS = [{"namespaceSelector": {"matchLabels": {"team": "web"}}}]
+ROUTER = {"router": {"enabled": True}}
 
 
 def with_target(**values):
@@ -72,6 +78,8 @@ def test_every_default_can_be_set_on_one_server():
         (with_target(sharedMemory="2 GB"), "/targets/0/sharedMemory"),
         (with_target(podLabels={"team": "a: b"}), "/targets/0/podLabels/team"),
         (with_target(drafters=[]), "/targets/0/drafters"),
+        (with_target(envFrom=[{"secret": "mine"}]), "/targets/0/envFrom/0"),
+        ({**PAIR, "drafters": [DRAFTER | {"nodes": 2}]}, "'nodes' not allowed"),
         (with_external(url="http://host:30009"), "/externalDrafters/0/url"),
         (with_external(url="zmq://host"), "/externalDrafters/0/url"),
         (with_external(url="zmq://host:65536"), "/externalDrafters/0/url"),
@@ -104,6 +112,15 @@ def test_the_schema_refuses_a_bad_value_and_says_where(values, place):
         (with_external(url="zmq://host:1", ca="-----BEGIN CERTIFICATE-----"), "Remove `ca`"),
         ({**PAIR, "ports": {"http": 30009}}, "must differ"),
         ({**PAIR, "modelCache": {"create": True, "existingClaim": "c"}}, "not both"),
+        (with_target(autoscaling=KEDA | {"metrics": [{"type": "Pods"}]}), "not both"),
+        (with_target(nodes=2, args=["--nnodes=2"]), "Remove --nnodes from"),
+        (SPANNING | {"drafters": [DRAFTER | {"name": "chat-nodes"}]}, 'Rename "chat-nodes"'),
+        (SPANNING | {"ports": {"http": 20000}}, "meet on 20000"),
+        (with_target(name="router") | ROUTER, 'Rename "router"'),
+        (PAIR | ROUTER | {"ports": {"http": 29000}}, "metrics on 29000"),
+        (PAIR | {"router": {"enabled": True, "image": None}}, "--reset-then-reuse-values"),
+        (PAIR | {"router": {"enabled": True, "args": ["--api-key=k"]}}, "Remove --api-key from"),
+        ({"drafters": [DRAFTER], **ROUTER}, "The router needs `targets`"),
     ],
 )
 def test_values_that_cannot_work_are_refused_with_the_cause(values, cause):
@@ -113,6 +130,44 @@ def test_values_that_cannot_work_are_refused_with_the_cause(values, cause):
 @pytest.mark.parametrize("release", ["1st", "a.b", "r" * 38])
 def test_a_release_name_that_no_service_could_have_is_refused(release):
     assert "release's name" in template(PAIR, release, fails=True)
+
+
+def test_a_name_too_long_for_the_statefulsets_of_a_target_with_nodes_is_refused():
+    assert "41 characters together" in template(with_target(name="chats", nodes=2), "r" * 37, True)
+
+
+def test_a_server_gets_its_account_its_variables_and_its_init_containers():
+    fetch = {"name": "fetch", "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]}
+    own = {"name": "own", "image": "tool", "securityContext": {"readOnlyRootFilesystem": False}}
+    sources = [{"secretRef": {"name": "bucket"}}]
+    values = with_target(serviceAccountName="reader", initContainers=[fetch, own], envFrom=sources)
+    spec = render(values).pod("r-chat")["spec"]
+    (server,) = spec["containers"]
+    inherited = {key: server[key] for key in ("image", "imagePullPolicy", "securityContext")}
+    assert spec["initContainers"] == [fetch | inherited, own]
+    assert (spec["serviceAccountName"], server["envFrom"]) == ("reader", sources)
+    assert spec["automountServiceAccountToken"] is False
+
+
+def test_only_the_first_node_takes_requests_and_all_nodes_reach_each_other():
+    manifests = render(SPANNING | ROUTER | {"networkPolicy": {"httpFrom": OUTSIDERS}})
+    nodes = {"r-chat", "r-chat-worker"}
+    assert manifests.selected(manifests.all("Service")["r-chat"]["spec"]["selector"]) == {"r-chat"}
+    # The controller would not make its headless Service if ours had the name.
+    assert not manifests.all("LeaderWorkerSet").keys() & manifests.all("Service").keys()
+    assert [admitted(manifests, node, 20000) for node in nodes] == [nodes, nodes]
+    assert admitted(manifests, "r-small", 30009) == nodes | {"r-code"}
+    assert admitted(manifests, "r-code", 30000) == {"r-router", "r-doctor"}
+    assert admitted(manifests, "r-small", 30000) == {"r-doctor"}
+
+
+def test_the_router_gets_no_admin_key_and_none_of_the_servers_gpus(tmp_path):
+    defaults = {"resources": {"limits": {"nvidia.com/gpu": 1}}, "args": ["--tp-size=2"]}
+    manifests = render(PAIR | ROUTER | {"defaults": defaults})
+    router = prepare(manifests, "r-router", tmp_path)
+    assert manifests.secret("r-keys")["admin-key"] not in repr(router)
+    assert not re.search("gpu|tp-size", json.dumps(manifests.pod("r-router")))
+    assert [r["resources"] for r in manifests.all("Role")["r-router"]["rules"]] == [["pods"]]
 
 
 def test_text_reaches_the_server_as_it_was_written(tmp_path):
@@ -201,19 +256,20 @@ def test_a_target_dials_the_headless_service_of_each_of_its_drafters(tmp_path):
 
 def admitted(manifests, server, port):
     """The release's pods that may reach this port of the server, or `anyone`."""
-    pods = [*manifests.all("Deployment"), *manifests.all("Pod")]
     (policy,) = (
         policy["spec"]
         for policy in manifests.all("NetworkPolicy").values()
         if selects(policy["spec"]["podSelector"]["matchLabels"], manifests.pod(server))
     )
-    rules = [rule for rule in policy["ingress"] if {"port": port} in rule["ports"]]
+    rules = [
+        rule for rule in policy["ingress"] if {"port": port} in rule.get("ports", [{"port": port}])
+    ]
     if any(not rule.get("from") for rule in rules):
         return "anyone"
     peers = [
         p["podSelector"]["matchLabels"] for r in rules for p in r["from"] if "podSelector" in p
     ]
-    return {pod for pod in pods if any(selects(peer, manifests.pod(pod)) for peer in peers)}
+    return {pod for peer in peers for pod in manifests.selected(peer)}
 
 
 def test_only_a_drafters_own_targets_may_reach_its_link():
@@ -225,36 +281,36 @@ def test_only_a_drafters_own_targets_may_reach_its_link():
     assert admitted(unused, "r-small", 30009) == set()
 
 
-def test_helm_test_still_gets_in_when_http_is_restricted():
-    peers = [{"namespaceSelector": {"matchLabels": {"team": "web"}}}]
-    manifests = render({**PAIR, "networkPolicy": {"httpFrom": peers}})
-    assert admitted(manifests, "r-chat", 30000) == {"r-doctor"}
-
-
-def test_an_autoscaler_owns_the_replicas_and_reads_a_drafters_own_load():
-    manifests = render({**PAIR, "drafters": [{**DRAFTER, "autoscaling": {"enabled": True}}]})
-    (scaler,) = manifests.all("HorizontalPodAutoscaler").values()
-    scaled = manifests.all("Deployment")[scaler["spec"]["scaleTargetRef"]["name"]]
-    assert "replicas" not in scaled["spec"]
-    names = {metric["pods"]["metric"]["name"] for metric in scaler["spec"]["metrics"]}
-    assert names & {metric.exposed_name for metric in METRICS if metric.role == "draft"}
+@pytest.mark.parametrize(
+    ("autoscaling", "kind"),
+    [({"enabled": True}, "HorizontalPodAutoscaler"), (KEDA, "ScaledObject")],
+)
+def test_one_autoscaler_owns_each_servers_replicas(autoscaling, kind):
+    manifests = render(SPANNING | {"defaults": {"autoscaling": autoscaling}})
+    scalers = [item for item in manifests.objects if "scaleTargetRef" in item.get("spec", {})]
+    assert [scaler["kind"] for scaler in scalers] == [kind] * 3
+    for scaler in scalers:
+        reference = scaler["spec"]["scaleTargetRef"]
+        scaled = manifests.all(reference["kind"])[reference["name"]]
+        assert scaled["apiVersion"] == reference["apiVersion"]
+        assert "replicas" not in scaled["spec"]
 
 
 def test_monitoring_covers_each_server_once_and_only_this_release(tmp_path):
     on = {"enabled": True}
     rule = {**on, "runbookUrl": "https://wiki.example/spec"}
     monitoring = {"serviceMonitor": on, "prometheusRule": rule, "dashboards": on}
-    manifests = render({**PAIR, "monitoring": monitoring})
+    manifests = render(PAIR | ROUTER | {"monitoring": monitoring})
 
     (monitor,) = (m["spec"] for m in manifests.all("ServiceMonitor").values())
     scraped = [
-        name
+        (name, port["port"])
         for name, service in manifests.all("Service").items()
         for port in service["spec"]["ports"]
         if selects(monitor["selector"]["matchLabels"], service)
-        and port["name"] == monitor["endpoints"][0]["port"]
+        and port["name"] in [endpoint["port"] for endpoint in monitor["endpoints"]]
     ]
-    assert scraped == ["r-chat", "r-small"]
+    assert scraped == [("r-chat", 30000), ("r-small", 30000), ("r-router", 29000)]
 
     (rules,) = (r["spec"] for r in manifests.all("PrometheusRule").values())
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))

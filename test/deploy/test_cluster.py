@@ -1,14 +1,26 @@
 """The chart and the overlay against a real API server."""
 
+import contextlib
+import http.server
+import itertools
+import json
 import shutil
+import threading
+from pathlib import Path
 
 import pytest
 import yaml
 
+from sglang_spec.cli.servers import free_port
+from support.served import eventually
+
+from . import router
 from .cluster import running
 from .links import introduce
-from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, Manifests, prepare, selects
-from .tools import CHART, DEPLOY, run
+from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, Manifests, prepare, render, selects
+from .tools import CHART, DEPLOY, call, run
+
+RELEASED = Path(__file__).with_name("data") / "sglang-spec-0.1.0.tgz"
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +29,16 @@ def cluster(tmp_path_factory):
         yield started
 
 
-def release(cluster, verb, namespace, values):
-    cluster.helm(verb, "r", CHART, "-n", namespace, "--values=-", stdin=yaml.safe_dump(values))
+def release(cluster, verb, namespace, values, *flags, chart=CHART):
+    text = yaml.safe_dump(values)
+    cluster.helm(verb, "r", chart, "-n", namespace, "--values=-", *flags, stdin=text)
     return cluster.contents(namespace)
+
+
+def bare_pod(name, template):
+    """No controller makes the pods, so we offer them to the admission checks ourselves."""
+    metadata = {"name": name, "labels": template["metadata"]["labels"]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
@@ -27,19 +46,15 @@ def test_an_example_installs_upgrades_and_uninstalls(cluster, example):
     namespace, values = cluster.add_namespace(example.stem), yaml.safe_load(example.read_text())
     before = release(cluster, "install", namespace, values)
 
-    # No controller makes the pods, so offer them to the admission checks ourselves.
     hooks = yaml.safe_load_all(cluster.helm("get", "hooks", "r", "-n", namespace))
-    pods = [
-        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": n}, "spec": before.pod(n)["spec"]}
-        for n in before.all("Deployment")
-    ]
+    pods = [bare_pod(*item) for item in before.pods().items()]
     created = cluster.create(*pods, *Manifests(hooks).objects, namespace=namespace)
-    assert created.count("created") == len(values["targets"] + values.get("drafters", [])) + 1
+    assert created.count("created") == len(pods) + 1 > len(values["targets"])
 
-    values["targets"][0]["replicas"] = 5
+    values["targets"][0]["service"] = {"annotations": {"team": "chat"}}
     after = release(cluster, "upgrade", namespace, values)
-    assert after.all("Deployment")["r-chat"]["spec"]["replicas"] == 5
-    assert all(after.pod(name) == before.pod(name) for name in before.all("Deployment"))
+    assert after.all("Service")["r-chat"]["metadata"]["annotations"]["team"] == "chat"
+    assert after.pods() == before.pods()
     assert all(after.secret(name) == before.secret(name) for name in before.all("Secret"))
 
     cluster.helm("uninstall", "r", "-n", namespace)
@@ -50,50 +65,121 @@ def test_an_example_installs_upgrades_and_uninstalls(cluster, example):
 def test_the_namespace_refuses_a_pod_that_may_be_root(cluster):
     namespace = cluster.add_namespace("root")
     values = {**PAIR, "defaults": {"podSecurityContext": {"runAsNonRoot": False}}}
-    spec = release(cluster, "install", namespace, values).pod("r-chat")["spec"]
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}
+    pod = bare_pod("p", render(values).pod("r-chat"))
     assert "runAsNonRoot" in cluster.create(pod, namespace=namespace, fails=True)
 
 
-def test_servers_that_an_upgrade_adds_work_with_those_that_still_run(cluster, tmp_path):
-    namespace, link = cluster.add_namespace("growing"), {"link": {"transport": "grpc"}}
-    old = release(cluster, "install", namespace, PAIR | link)
+def test_upgrades_keep_credentials_for_added_servers_and_make_deleted_ones_anew(cluster, tmp_path):
+    namespace = cluster.add_namespace("growing")
+    old = release(cluster, "install", namespace, PAIR)
     more = {
         "targets": [TARGET, {"name": "code", "model": "m"}],
         "drafters": [DRAFTER, {"name": "added", "model": "m"}],
     }
-    new = release(cluster, "upgrade", namespace, more | link)
+    new = release(cluster, "upgrade", namespace, more)
     assert new.secret("r-tokens")["chat.token"] == old.secret("r-tokens")["chat.token"]
     assert new.secret("r-authority") == old.secret("r-authority")
     assert new.secret("r-small-tls") == old.secret("r-small-tls")
     assert new.pod("r-small") == old.pod("r-small")
-    pair = (prepare(new, name, tmp_path / name) for name in ("r-code", "r-added"))
-    assert introduce(*pair) == "code"
+    assert introduce(*(prepare(new, n, tmp_path / n) for n in ("r-code", "r-added"))) == "code"
 
-
-@pytest.mark.parametrize("recorded", [True, False])
-def test_an_upgrade_keeps_a_release_on_zmq_until_it_is_told_otherwise(cluster, recorded, tmp_path):
-    namespace = cluster.add_namespace(f"zmq-{recorded}".lower())
-    old = release(cluster, "install", namespace, PAIR | {"link": {"transport": "zmq"}})
-    if not recorded:  # as chart 0.1.0 leaves a release
-        cluster.kubectl("delete", "configmap", "r-link", "-n", namespace)
+    cluster.kubectl("delete", "secret", "r-tokens", "r-authority", "r-keys", "-n", namespace)
     new = release(cluster, "upgrade", namespace, PAIR)
-    assert all(new.pod(name) == old.pod(name) for name in ("r-chat", "r-small"))
+    assert all(new.secret(name) != old.secret(name) for name in old.all("Secret"))
+    assert introduce(*(prepare(new, n, tmp_path / n) for n in ("r-chat", "r-small"))) == "chat"
+
+
+def test_a_release_of_the_first_chart_upgrades_and_stays_on_zmq_until_told(cluster, tmp_path):
+    namespace = cluster.add_namespace("released")
+    own = {"name": "SGLANG_CACHE_DIR", "value": "/cache/mine"}  # the chart now sets it too
+    values = PAIR | {"defaults": {"env": [own], "autoscaling": {"enabled": True}}}
+    old = release(cluster, "install", namespace, values, chart=RELEASED)
+    # With this flag Helm leaves out the defaults that the new chart adds.
+    new = release(cluster, "upgrade", namespace, {}, "--reuse-values")
+    assert all(new.secret(name) == old.secret(name) for name in old.all("Secret"))
+    for name, scaler in old.all("HorizontalPodAutoscaler").items():
+        assert new.all("HorizontalPodAutoscaler")[name]["spec"] == scaler["spec"]
+        # The old pods serve until the new ones are ready.
+        assert old.selected(new.all("Service")[name]["spec"]["selector"]) == {name}
+        before, after = (m.pod(name)["spec"]["containers"][0] for m in (old, new))
+        assert after["args"] == before["args"]
+        assert [variable for variable in after["env"] if variable["name"] == own["name"]] == [own]
+
+    assert release(cluster, "upgrade", namespace, values).pods() == new.pods()
     assert "link.transport=grpc" in cluster.helm("get", "notes", "r", "-n", namespace)
-    moved = release(cluster, "upgrade", namespace, PAIR | {"link": {"transport": "grpc"}})
+    moved = release(cluster, "upgrade", namespace, values | {"link": {"transport": "grpc"}})
     target, drafter = (prepare(moved, name, tmp_path / name) for name in ("r-chat", "r-small"))
     assert (target.options().drafters[0].scheme, introduce(target, drafter)) == ("grpc", "chat")
     assert "zmq://" not in cluster.helm("get", "notes", "r", "-n", namespace)
 
 
-def test_deleted_credentials_are_made_anew(cluster, tmp_path):
-    namespace, values = cluster.add_namespace("rotating"), PAIR
-    old = release(cluster, "install", namespace, values)
-    cluster.kubectl("delete", "secret", "r-tokens", "r-authority", "r-keys", "-n", namespace)
-    new = release(cluster, "upgrade", namespace, values)
-    assert all(new.secret(name) != old.secret(name) for name in old.all("Secret"))
-    pair = (prepare(new, name, tmp_path / name) for name in ("r-chat", "r-small"))
-    assert introduce(*pair) == "chat"
+@contextlib.contextmanager
+def echo_server(model, address):
+    """Answers as a server of this model would to a router, and a POST with what it was sent."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self, **echo):
+            info = {"model_path": model, "served_model_name": model, "is_generation": True}
+            models = {"object": "list", "data": [{"id": model, "owned_by": "sglang"}]}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(echo or info | models).encode())
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.do_GET(host=address[0], body=body)
+
+    with http.server.ThreadingHTTPServer(address, Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def test_the_router_finds_each_targets_first_node_and_passes_our_fields_on(cluster, tmp_path):
+    namespace, port = cluster.add_namespace("routed"), free_port()
+    targets = [TARGET | {"nodes": 2}, {"name": "code", "model": "other/model"}]
+    values = PAIR | {"targets": targets, "router": {"enabled": True}, "ports": {"http": port}}
+    manifests = release(cluster, "install", namespace, values)
+    keys = manifests.secret("r-keys")
+    models = {"r-chat": TARGET["model"], "r-chat-worker": TARGET["model"], "r-code": "other/model"}
+    models["r-small"] = DRAFTER["model"]
+    hosts = {name: f"127.0.0.{number}" for number, name in enumerate(models, start=2)}
+    pods = [bare_pod(name, manifests.pod(name)) for name in models]
+    cluster.create(*pods, namespace=namespace)
+    for pod, host in zip(pods, hosts.values(), strict=True):
+        ready = [{"type": "Ready", "status": "True"}]
+        pod["status"] = {"phase": "Running", "podIP": host, "conditions": ready}
+    as_kubelet = ("apply", "--server-side", "--force-conflicts", "--subresource=status")
+    cluster.kubectl(*as_kubelet, "-n", namespace, "-f", "-", stdin=yaml.safe_dump_all(pods))
+
+    with contextlib.ExitStack() as stack:
+        for name, model in models.items():
+            stack.enter_context(echo_server(model, (hosts[name], port)))
+        account = manifests.pod("r-router")["spec"]["serviceAccountName"]
+        config = cluster.kubeconfig_of(account, namespace, tmp_path / "kubeconfig")
+        url = stack.enter_context(router.running(manifests, tmp_path, kubeconfig=config))
+
+        def workers():
+            listed = json.loads(call(f"{url}/workers", key=keys["router-key"])[1])["workers"]
+            return {worker["url"] for worker in listed if worker["is_healthy"]}
+
+        eventually(lambda: len(workers()) >= 2)
+        ours = {"custom_params": {"spectre": False}, "cache_salt": "salt"}
+        ours["prediction"] = {"type": "content", "content": "text"}
+        routes = {
+            "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+            "/v1/completions": {"prompt": "Hello"},
+            "/generate": {"text": "Hello"},
+        }
+        for (route, body), name in itertools.product(routes.items(), ("r-chat", "r-code")):
+            _, text = call(url + route, body | ours | {"model": models[name]}, keys["api-key"])
+            echo = json.loads(text)
+            assert (echo["host"], ours.items() <= echo["body"].items()) == (hosts[name], True)
+        assert workers() == {f"http://{hosts[name]}:{port}" for name in ("r-chat", "r-code")}
+        drafters = {"url": f"http://{hosts['r-small']}:{port}"}
+        assert call(f"{url}/workers", drafters, keys["api-key"])[0] == 401
 
 
 def owners_deployment(name, labels, container, **pod):

@@ -10,7 +10,7 @@ import yaml
 
 from sglang_spec.config.metrics import METRICS
 
-from . import boards
+from . import autoscalers, boards
 from .tools import CHART, ROOT, run
 
 ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
@@ -46,6 +46,33 @@ def test_panels_ask_valid_promql_about_their_own_roles_metrics(name, tmp_path):
         yaml.safe_dump({"groups": [{"name": "g", "rules": rules}]})
     )
     assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_autoscalers_count_each_request_once_under_either_spelling(tmp_path):
+    def series(name, pod, value, **labels):
+        labels |= {"namespace": "ml", "job": pod[:-2], "pod": pod, "instance": pod}
+        matchers = ", ".join(f'{label}="{text}"' for label, text in labels.items())
+        return {"series": f"{name}{{{matchers}}}", "values": str(value)}
+
+    colon, underscore = "sglang:num_running_reqs", "sglang_num_running_reqs"
+    inputs = [
+        *(series(colon, "r-small-a", 3, tp_rank=rank) for rank in (0, 1)),
+        series(colon, "r-small-a", 2, tp_rank=0, priority=7),
+        *(series(underscore, "r-small-b", 10, dp_rank=rank) for rank in (0, 1)),
+        series(colon, "r-chat-a", 100),
+        series("sglang_spec_drafter_requests", "r-small-a", 40, state="idle"),
+        series("sglang_spec_drafter_requests", "r-small-a", 5, state="drafting"),
+    ]
+    queries = [*autoscalers.of_keda("r-small"), *autoscalers.of_adapter("r-small")]
+    a, b = '{pod="r-small-a"}', '{pod="r-small-b"}'
+    expected = [{"{}": 23}, {"{}": 45}, {a: 3, b: 20}, {a: 45}]
+    cases = [
+        {"expr": query, "exp_samples": [{"labels": k, "value": v} for k, v in samples.items()]}
+        for query, samples in zip(queries, expected, strict=True)
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": cases}
+    (tmp_path / "cases.yaml").write_text(yaml.safe_dump({"tests": [test]}))
+    run("promtool", "test", "rules", tmp_path / "cases.yaml")
 
 
 def test_alerts_ask_about_declared_metrics():

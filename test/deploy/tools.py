@@ -1,10 +1,13 @@
 """Runs the real programs that deploy/fetch-tools brings."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -38,6 +41,18 @@ def run(program, *args, stdin=None, env=None, fails=False):
     return done.stderr if fails else done.stdout
 
 
+def call(url, body=None, key=None):
+    """(status, text)"""
+    headers = {"Content-Type": "application/json"}
+    headers |= {"Authorization": f"Bearer {key}"} if key else {}
+    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
 class Daemon:
     def __init__(self, process, log):
         self.process, self.log = process, log
@@ -53,9 +68,12 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(program, *args, folder):
-    command, log = [find(program), *map(str, args)], folder / f"{program}.log"
-    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+def daemon(program, *args, folder, env=None):
+    command, log = [find(program), *map(str, args)], folder / f"{Path(program).name}.log"
+    with (
+        log.open("wb") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, env=env) as process,
+    ):
         try:
             yield Daemon(process, log)
         finally:

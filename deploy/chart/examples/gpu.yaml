@@ -1,5 +1,6 @@
 # Two replicas of a large model share the replicas of a small one. It needs a ReadWriteMany storage
-# class, the Prometheus Operator and a metrics adapter. The image is deploy/docker/gpu.Dockerfile's.
+# class, the Prometheus Operator, and prometheus-adapter with deploy/prometheus-adapter.yaml. The image
+# is deploy/docker/gpu.Dockerfile's.
 defaults:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

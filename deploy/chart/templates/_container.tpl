@@ -1,4 +1,4 @@
-{{/* A server's container. Takes (list $ server). */}}
+{{/* A server's container. Takes (list $ server), with `isWorker` set for a node beyond the first. */}}
 {{- define "sglang-spec.container" -}}
 {{- $root := first . }}{{ $server := last . }}{{ $values := $root.Values -}}
 name: sglang
@@ -26,6 +26,11 @@ args:
   - --spectre-tls-key=/etc/sglang-spec/tls.key
   {{- end }}
   {{- end }}
+  {{- if $server.spansNodes }}
+  - --nnodes={{ int $server.nodes }}
+  - --node-rank=$(LWS_WORKER_INDEX)
+  - --dist-init-addr=$(LWS_LEADER_ADDRESS):20000
+  {{- end }}
   {{- if $values.httpKeys.enabled }}
   - --api-key=$(SGLANG_SPEC_API_KEY)
   - --admin-api-key=$(SGLANG_SPEC_ADMIN_KEY)
@@ -33,49 +38,49 @@ args:
   {{- range $server.args }}
   - {{ include "sglang-spec.literal" . }}
   {{- end }}
+{{- /* Each server has its own folder, because SGLang also keeps facts about the GPUs there. */}}
+{{- $kernels := printf "/cache/kernels/%s" $server.fullname }}
+{{- $presets := dict "HOME" "/home/sglang" "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" }}
+{{- $_ := set $presets "SGLANG_CACHE_DIR" $kernels }}
+{{- $_ := set $presets "SGLANG_JIT_CACHE_DIR" (printf "%s/jit" $kernels) }}
+{{- /* Otherwise each /health generates a token, and a drafter takes it for a user to make way for. */}}
+{{- $_ := set $presets "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION" "false" }}
 env:
-  - {name: HOME, value: /home/sglang}
-  - {name: HF_HOME, value: /cache/huggingface}
-  - {name: XDG_CACHE_HOME, value: /cache}
-  {{- /* Otherwise each probe generates a token, and a drafter takes it for a user to make way for. */}}
-  - {name: SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION, value: "false"}
   {{- if $values.httpKeys.enabled }}
-  {{- include "sglang-spec.keyVariables" $root | nindent 2 }}
+  {{- include "sglang-spec.keyVariables" (list $root "admin") | trim | nindent 2 }}
   {{- end }}
   {{- with $values.huggingFaceSecret }}
   - name: HF_TOKEN
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: token}
   {{- end }}
-  {{- with $server.env }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+  {{- include "sglang-spec.variables" (list $presets $server) | trim | nindent 2 }}
+{{- with $server.envFrom }}
+envFrom: {{ toJson . }}
+{{- end }}
 ports:
   - {name: http, containerPort: {{ int $values.ports.http }}}
   {{- if eq $server.role "draft" }}
   - {name: link, containerPort: {{ int $values.ports.link }}}
   {{- end }}
-{{- /* Neither path asks after a drafter: a target without one is only slower. */}}
+{{- /* No probe asks after a drafter: a target without one is only slower. A worker has no /ready. */}}
+{{- $ready := empty $server.isWorker | ternary "/ready" "/health" }}
 startupProbe:
-  httpGet: {path: /ready, port: http}
+  httpGet: {path: {{ $ready }}, port: http}
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: {{ div (add (int $server.startupSeconds) 4) 5 }}
 readinessProbe:
-  httpGet: {path: /ready, port: http}
+  httpGet: {path: {{ $ready }}, port: http}
   periodSeconds: 5
   timeoutSeconds: 5
 livenessProbe:
-  httpGet: {path: /health, port: http}
+  exec:
+    command: [python3, -I, -S, -c, {{ $root.Files.Get "files/liveness.py" | toJson }}, "{{ int $values.ports.http }}"]
   periodSeconds: 20
-  timeoutSeconds: 10
+  {{- /* SGLang waits 20 s for the token of a health check. */}}
+  timeoutSeconds: 30
   failureThreshold: 6
-lifecycle:
-  preStop:
-    exec:
-      command: [sleep, "{{ int $server.drain.delaySeconds }}"]
-resources: {{ toJson $server.resources }}
-securityContext: {{ toJson $server.securityContext }}
 volumeMounts:
   - {name: link, mountPath: /etc/sglang-spec, readOnly: true}
   - {name: cache, mountPath: /cache}

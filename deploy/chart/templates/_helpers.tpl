@@ -35,15 +35,32 @@ image: {{ printf "%s:%s" $image.repository ($image.tag | default (first .).Chart
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
-{{/* `sglang-spec doctor` reads the same variables, so it works inside any pod as it stands. */}}
+{{/*
+SGLANG_SPEC_API_KEY, and a variable for one more key. Takes (list $ "admin") or (list $ "router").
+`sglang-spec doctor` reads the same variables, so it works inside any server's pod as it stands.
+*/}}
 {{- define "sglang-spec.keyVariables" -}}
-{{- $secret := .Values.httpKeys.secret | default (printf "%s-keys" .Release.Name) -}}
-- name: SGLANG_SPEC_API_KEY
+{{- $secret := (first .).Values.httpKeys.secret | default (printf "%s-keys" (first .).Release.Name) -}}
+{{- range list "api" (last .) }}
+- name: SGLANG_SPEC_{{ upper . }}_KEY
   valueFrom:
-    secretKeyRef: {name: {{ quote $secret }}, key: api-key}
-- name: SGLANG_SPEC_ADMIN_KEY
-  valueFrom:
-    secretKeyRef: {name: {{ quote $secret }}, key: admin-key}
+    secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}-key}
+{{- end }}
+{{- end }}
+
+{{/*
+The entries of a container's `env`. Takes (list presets server). A preset that the server sets itself is
+left out, because Helm 4 cannot apply a container that names a variable twice.
+*/}}
+{{- define "sglang-spec.variables" -}}
+{{- $presets := first . }}{{ $own := (last .).env | default list }}
+{{- range $own }}{{ $_ := unset $presets .name }}{{ end }}
+{{- range $name, $value := $presets }}
+- {name: {{ $name }}, value: {{ quote $value }}}
+{{- end }}
+{{- range $own }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* A container's argument that Kubernetes will not expand: it reads $$ as $. */}}

@@ -1,5 +1,6 @@
 {{/*
-Every server, as a JSON list: its values over the defaults, with its `role` and `fullname`.
+Every server, as a JSON list: its values over the defaults, with its `role`, its `fullname`, and the
+`controller` that runs its pods.
 A target also gets the `drafters` that it uses, their `urls`, and whether it `needsCa`.
 A drafter also gets its `targets`, its `transport`, and the `host` that they find it at.
 */}}
@@ -42,8 +43,27 @@ A drafter also gets its `targets`, its `transport`, and the `host` that they fin
 {{- $servers := concat $targets $drafters }}
 {{- range $servers }}
   {{- $_ := set . "fullname" (printf "%s-%s" $.Release.Name .name) }}
+  {{- $_ := set . "spansNodes" (gt (int .nodes) 1) }}
+  {{- $_ := set . "controller" (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" .fullname) }}
+  {{- if .spansNodes }}
+    {{- /* It makes a headless Service of its own name, so that cannot be the name of ours. */}}
+    {{- $_ := set . "controller" (dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" (printf "%s-nodes" .fullname)) }}
+  {{- end }}
 {{- end }}
 {{- toJson ($servers | default list) }}
+{{- end }}
+
+{{/* The servers, and the router in the form of one more. `--reuse-values` may leave no `router`. */}}
+{{- define "sglang-spec.workloads" -}}
+{{- $all := include "sglang-spec.servers" . | fromJsonArray }}
+{{- if (.Values.router).enabled }}
+  {{- $name := printf "%s-router" .Release.Name }}
+  {{- $fixed := dict "name" "router" "role" "router" "fullname" $name "metricsPort" 29000 "startupSeconds" .Values.defaults.startupSeconds }}
+  {{- $account := dict "serviceAccountName" $name "automountServiceAccountToken" true }}
+  {{- $shared := pick .Values.defaults "imagePullSecrets" "podSecurityContext" "securityContext" "drain" "disruptionBudget" "podLabels" }}
+  {{- $all = append $all (merge $fixed $account $shared .Values.router) }}
+{{- end }}
+{{- toJson $all }}
 {{- end }}
 
 {{/*

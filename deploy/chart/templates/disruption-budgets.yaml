@@ -1,4 +1,4 @@
-{{- range include "sglang-spec.servers" . | fromJsonArray }}
+{{- range include "sglang-spec.workloads" . | fromJsonArray }}
 {{- if .disruptionBudget.enabled }}
 ---
 apiVersion: policy/v1

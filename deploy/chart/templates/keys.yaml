@@ -6,7 +6,9 @@ metadata:
   name: {{ .Release.Name }}-keys
   labels: {{- include "sglang-spec.labels" . | nindent 4 }}
 data:
-  {{- range list "api-key" "admin-key" }}
+  {{- $names := list "api-key" "admin-key" }}
+  {{- if (.Values.router).enabled }}{{ $names = append $names "router-key" }}{{ end }}
+  {{- range $names }}
   {{ . }}: {{ get $stored . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- range include "sglang-spec.servers" . | fromJsonArray }}
+{{- range include "sglang-spec.workloads" . | fromJsonArray }}
 {{- $both := list $ . }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -14,6 +14,10 @@ spec:
   ingress:
     - ports:
         - port: {{ int $.Values.ports.http }}
+        {{- with .metricsPort }}
+        - port: {{ int . }}
+        {{- end }}
+      {{- $isRouted := and (eq .role "target") ($.Values.router).enabled }}
       {{- with $.Values.networkPolicy.httpFrom }}
       from:
         {{- toYaml . | nindent 8 }}
@@ -21,7 +25,17 @@ spec:
             matchLabels:
               {{- include "sglang-spec.releaseSelector" $ | nindent 14 }}
               app.kubernetes.io/component: test
+        {{- if $isRouted }}
+        - podSelector:
+            matchLabels: {{- include "sglang-spec.selector" (list $ (dict "name" "router")) | nindent 14 }}
+        {{- end }}
       {{- end }}
+    {{- if .spansNodes }}
+    {{- /* The ranks choose their own ports. */}}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "sglang-spec.selector" $both | nindent 14 }}
+    {{- end }}
     {{- /* A rule with an empty `from` would admit everyone. */}}
     {{- if and (eq .role "draft") (or .targets $.Values.guests) }}
     - ports:

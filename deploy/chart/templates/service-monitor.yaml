@@ -10,5 +10,8 @@ spec:
     matchLabels: {{- include "sglang-spec.releaseSelector" $ | nindent 6 }}
   endpoints:
     - {port: http, path: /metrics, interval: {{ quote .interval }}}
+    {{- if ($.Values.router).enabled }}
+    - {port: metrics, path: /metrics, interval: {{ quote .interval }}}
+    {{- end }}
 {{- end }}
 {{- end }}

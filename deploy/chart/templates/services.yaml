@@ -1,4 +1,4 @@
-{{- range include "sglang-spec.servers" . | fromJsonArray }}
+{{- range include "sglang-spec.workloads" . | fromJsonArray }}
 {{- $both := list $ . }}
 ---
 apiVersion: v1
@@ -12,8 +12,17 @@ metadata:
 spec:
   type: {{ .service.type }}
   selector: {{- include "sglang-spec.selector" $both | nindent 4 }}
+    {{- if .spansNodes }}
+    sglang-spec/node-rank: "0"
+    {{- end }}
   ports:
+    {{- if eq .role "router" }}
+    {{- /* The ServiceMonitor looks for /metrics on every port that is named `http`. */}}
+    - {name: http-api, port: {{ int $.Values.ports.http }}, targetPort: http}
+    - {name: metrics, port: {{ int .metricsPort }}, targetPort: metrics}
+    {{- else }}
     - {name: http, port: {{ int $.Values.ports.http }}, targetPort: http}
+    {{- end }}
 {{- if eq .role "draft" }}
 ---
 {{- /* Headless, because a request's draft state is in one pod: a target must reach each by itself. */}}

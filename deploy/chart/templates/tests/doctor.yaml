@@ -30,7 +30,7 @@ spec:
         {{- end }}
         {{- end }}
       {{- if $.Values.httpKeys.enabled }}
-      env: {{- include "sglang-spec.keyVariables" $ | nindent 8 }}
+      env: {{- include "sglang-spec.keyVariables" (list $ "admin") | trim | nindent 8 }}
       {{- end }}
       resources:
         requests: {cpu: 100m, memory: 256Mi}
