@@ -16,17 +16,17 @@ from policy.simulated import GPU_DRAFTER, GPU_TARGET, KNEE, gpu_scenario, scenar
 from sglang_spec.cli.bench.metrics import Metrics, Timing
 from sglang_spec.cli.bench.results import Results, Run, ServerRun
 from sglang_spec.cli.load import Load
-from sglang_spec.cli.plan.beam import run_pass
-from sglang_spec.cli.plan.bound import Ideal
-from sglang_spec.cli.plan.drafter import SimulatedDrafter
-from sglang_spec.cli.plan.language import VOCAB_SIZE, Language, Script
-from sglang_spec.cli.plan.plain import PlainTarget
-from sglang_spec.cli.plan.predict import predict
 from sglang_spec.cli.plan.report import PlanFile
-from sglang_spec.cli.plan.scenario import Workload, linear_profile, scaled
-from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.live import settings_of
 from sglang_spec.policy.drafter.passes import DraftPass
+from sglang_spec.policy.simulation.beam import run_pass
+from sglang_spec.policy.simulation.bound import Ideal
+from sglang_spec.policy.simulation.drafter import SimulatedDrafter
+from sglang_spec.policy.simulation.language import VOCAB_SIZE, Language, Script
+from sglang_spec.policy.simulation.plain import PlainTarget
+from sglang_spec.policy.simulation.predict import predict
+from sglang_spec.policy.simulation.scenario import Workload, linear_profile, scaled
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.lookup import Lookup
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
 
@@ -171,7 +171,7 @@ def test_the_simulated_pass_finds_what_the_real_beam_does(monkeypatch):
         return ours
 
     steps = []
-    monkeypatch.setattr("sglang_spec.cli.plan.drafter.run_pass", both)
+    monkeypatch.setattr("sglang_spec.policy.simulation.drafter.run_pass", both)
     Target(gpu_scenario(3, tokens=30)).run()
     assert max(steps) > 3
 

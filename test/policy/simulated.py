@@ -1,11 +1,11 @@
 """Made-up servers for the simulation of `sglang-spec plan`. Every speed here is simulated."""
 
-from sglang_spec.cli.plan.language import Language
-from sglang_spec.cli.plan.plain import PlainTarget
-from sglang_spec.cli.plan.scenario import Scenario, Workload, linear_profile
-from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, Profile
+from sglang_spec.policy.simulation.language import Language
+from sglang_spec.policy.simulation.plain import PlainTarget
+from sglang_spec.policy.simulation.scenario import Scenario, Workload, linear_profile
+from sglang_spec.policy.simulation.target import Target
 
 PLAIN_S, GPU_PLAIN_S = 0.2, 0.02
 

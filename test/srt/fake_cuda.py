@@ -189,9 +189,10 @@ class Device(TorchDispatchMode):
             return self._copy(*args, **kwargs)
         if kind in (aten.index, aten.index_put_) and isinstance(args[0], CudaTensor):
             args = self._send_indices(*args)
+        elif kwargs.get("output_size") is not None:
+            pass  # that is there to spare the wait
         elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}:
-            if kwargs.get("output_size") is None:  # which is there to spare the wait
-                self.wait(kind.__name__)
+            self.wait(kind.__name__)
         if kind is aten._local_scalar_dense:
             return 1 if args[0].values.is_meta else args[0].values.item()
         takes_numbers = torch.Tag.pointwise in func.tags or kind is aten.fill_

@@ -5,9 +5,9 @@ import random
 import pytest
 from policy.simulated import gpu_scenario, play, scenario
 
-from sglang_spec.cli.plan.target import Target
 from sglang_spec.config.options import Options
 from sglang_spec.policy.drafter.tenant_budget import TenantBudget
+from sglang_spec.policy.simulation.target import Target
 
 STEP_S = 0.02
 

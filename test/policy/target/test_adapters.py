@@ -5,7 +5,7 @@ from unittest import mock
 
 from policy.simulated import play, scenario
 
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.requests import RequestTable
 

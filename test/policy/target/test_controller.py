@@ -18,9 +18,9 @@ from policy.simulated import (
     speedup,
 )
 
-from sglang_spec.cli.plan.bound import Ideal
-from sglang_spec.cli.plan.language import Language
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.bound import Ideal
+from sglang_spec.policy.simulation.language import Language
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.dispatch import PROBE_PERIOD
 from sglang_spec.policy.target.interference import Interference
 

@@ -3,7 +3,7 @@
 import numpy as np
 from policy.simulated import profile, scenario, speedup
 
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.head import HeadTiming
 from sglang_spec.protocol.forest import Forest
 

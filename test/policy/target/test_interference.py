@@ -3,8 +3,8 @@ import random
 import pytest
 from policy.simulated import play, scenario
 
-from sglang_spec.cli.plan.scenario import Workload
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.scenario import Workload
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
 
 

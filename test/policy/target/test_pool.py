@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 from policy.simulated import play, scenario
 
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.calibration import DRAFTERS, Calibrator
 from sglang_spec.policy.target.pool import Breaker
 from sglang_spec.policy.target.requests import TargetReq

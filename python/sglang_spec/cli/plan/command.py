@@ -12,13 +12,13 @@ from sglang_spec.cli.bench.variants import Variant
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import report
 from sglang_spec.cli.plan.inputs import Inputs
-from sglang_spec.cli.plan.predict import MAX_HIT_RATE, MIN_HIT_RATE, predict
 from sglang_spec.cli.plan.report import Assumptions, Case, Measured, PlanFile
-from sglang_spec.cli.plan.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Backend
 from sglang_spec.cli.terminal import progress
 from sglang_spec.config.declare import number
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.simulation.predict import MAX_HIT_RATE, MIN_HIT_RATE, predict
+from sglang_spec.policy.simulation.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Backend
 
 DEFAULT_CONCURRENCY = (1, 2, 4, 8, 16, 32)
 DEFAULT_ROUND_TRIP_S = 0.0005

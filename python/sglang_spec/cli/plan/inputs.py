@@ -7,15 +7,21 @@ from pathlib import Path
 
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.plan import recording
-from sglang_spec.cli.plan.language import Language
-from sglang_spec.cli.plan.plain import PlainTarget
-from sglang_spec.cli.plan.predict import fit
 from sglang_spec.cli.plan.recording import Measurement
-from sglang_spec.cli.plan.scenario import Backend, Scenario, Workload, linear_profile, scaled
 from sglang_spec.config.declare import ConfigError, number
 from sglang_spec.config.live import changed
 from sglang_spec.config.options import DEFAULT_NUM_STEPS, MAX_DRAFT_TOKENS, Options
 from sglang_spec.policy.cost import Profile, read_profile
+from sglang_spec.policy.simulation.language import Language
+from sglang_spec.policy.simulation.plain import PlainTarget
+from sglang_spec.policy.simulation.predict import fit
+from sglang_spec.policy.simulation.scenario import (
+    Backend,
+    Scenario,
+    Workload,
+    linear_profile,
+    scaled,
+)
 
 DEFAULT_PROMPT_TOKENS, DEFAULT_ANSWER_TOKENS = 256, 128
 ROW_SHARE = {"cpu": 1 / 8, "padded": 1 / 128, "ragged": 1 / 128}  # of a draft step, if not known

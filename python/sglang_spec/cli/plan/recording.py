@@ -12,9 +12,9 @@ import numpy as np
 from sglang_spec.cli.bench.results import Results, ServerRun
 from sglang_spec.cli.bench.summary import Row, Spread, decoding, summarize
 from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.plan.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Workload
 from sglang_spec.config.live import LIVE
 from sglang_spec.policy.cost import FORMAT_VERSION, Profile
+from sglang_spec.policy.simulation.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Workload
 
 _TELLING_SPREAD = 1.5  # of the rows in a step, between runs, to tell a row's cost from a step's
 

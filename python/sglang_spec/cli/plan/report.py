@@ -6,8 +6,8 @@ import msgspec
 
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.plan.predict import Predicted
 from sglang_spec.cli.terminal import say, show_table
+from sglang_spec.policy.simulation.predict import Predicted
 
 FORMAT = "sglang-spec-plan"
 VERSION = 1

@@ -268,9 +268,9 @@ class DraftScheduler:
             most = min(most, budget.steps_alone, int(budget.bank_s / 2 / step_s))
         elif budget.longest_s < most * step_s:
             most = int(budget.longest_s / step_s)
-        steps = min(most, (left_s - self._overhead_s) / step_s + (0.25 if ahead.all() else 0.5))
         if left_s == math.inf or self._is_ahead_of_several(rows):
             return max(1, min(most, USUAL_STEPS))
+        steps = min(most, (left_s - self._overhead_s) / step_s + (0.25 if ahead.all() else 0.5))
         return max(1, min(most, int(steps) if left_s > 0 else 2))
 
     def note_overhead(self, seconds: float) -> None:

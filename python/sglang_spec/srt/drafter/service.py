@@ -44,9 +44,7 @@ class _SharedPass:
     work: Work
     task: DraftPass
     beam: Beam | None = None
-    copy: tuple[torch.Tensor, Any] | None = (
-        None  # its result on the way here, and an event for that
-    )
+    copy: tuple[torch.Tensor, Any] | None = None  # its result on the way here, with an event
     turns_left: int = 0  # until reading it no longer stalls the users' steps
     is_stuck: bool = False  # the users' step was not one that it could join
 
@@ -68,10 +66,8 @@ class DraftService:
             scheduler.model_config.vocab_size,
             Capacity(options.max_batch_size, context, 0, 0),
         )
-        self._reqs, self._lag = (
-            self._sessions.reqs,
-            int(not get_schedule().disable_overlap_schedule),
-        )
+        self._reqs = self._sessions.reqs
+        self._lag = int(not get_schedule().disable_overlap_schedule)
         self._budget = TenantBudget(options, lag=2 * self._lag)
         self._drafts = DraftScheduler(self._sessions, cost, self._budget, self._runner.device)
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
@@ -112,7 +108,7 @@ class DraftService:
         # Even reading costs the users time, so it too waits for credit, but never for long.
         if is_due or self._budget.has_credit or not users:
             worked |= self._receive(now, is_due)
-        if self._drafts.may_work(now) and (work := self._plan(users, now)):
+        if self._drafts.may_work(now) and (work := self._plan(now)):
             worked = True
             if work.shared and isinstance(work.task, DraftPass):
                 self._shared = _SharedPass(work, work.task)
@@ -142,7 +138,7 @@ class DraftService:
             return changed
         # The demand of the same users only falls, so it need not be added up in every step.
         if users != self._users or slots.unreserved() < 0:
-            self._users, slots.reserved = users, tenants.kv_demand(users, self._scheduler.page_size)
+            self._reserve_for(users)
         if slots.unreserved() < 0 or not len(self._reqs):
             slots.give_back()
         while len(self._reqs) and slots.held and (slots.unreserved() < 0 or not slots.available()):
@@ -157,9 +153,18 @@ class DraftService:
             changed = True
         return changed
 
+    def _reserve_for(self, users: set[Any]) -> None:
+        self._users = users
+        self._slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
+
+    def _free_slots(self) -> int:
+        if not self._slots.held:  # otherwise each turn keeps the users' demand current
+            self._reserve_for(tenants.active_requests(self._scheduler))
+        return self._slots.available()
+
     def _receive(self, now: float, is_due: bool) -> bool:
         if events := self._network.poll():
-            self._describe(now)
+            self._drafts.describe(self._free_slots(), now)
             refused = self._sessions.refusals["memory"]
             self._network.deliver(events, now)
             if self._sessions.refusals["memory"] > refused:
@@ -172,25 +177,17 @@ class DraftService:
         self._slots.release(self._reqs.released)
         return bool(events)
 
-    def _describe(self, now: float) -> None:
-        if not self._slots.held:
-            users = tenants.active_requests(self._scheduler)
-            self._slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
-        self._drafts.describe(self._slots.available(), now)
-
     def _send(self, now: float) -> None:
         self._drafts.refresh()
         self._slots.release(self._reqs.released)
-        self._describe(now)
+        self._drafts.describe(self._free_slots(), now)
         self._network.send(now)
 
-    def _plan(self, users: set[Any], now: float) -> Work | None:
+    def _plan(self, now: float) -> Work | None:
         joinable = tenants.decoding_contexts(self._scheduler) if self._runner.can_join else None
         if joinable is not None and len(joinable) >= self._runner.device.most_requests:
             joinable = None
-        if not self._slots.held:
-            self._slots.reserved = tenants.kv_demand(users, self._scheduler.page_size)
-        return self._drafts.plan(self._slots.available(), self._slots.take, joinable, now)
+        return self._drafts.plan(self._free_slots(), self._slots.take, joinable, now)
 
     @contextlib.contextmanager
     def _forward_stream(self) -> Iterator[None]:

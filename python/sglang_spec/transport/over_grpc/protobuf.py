@@ -1,11 +1,9 @@
 """Messages as Protocol Buffers.
 
 The conversions are derived from the structs, and decoding ends in `msgspec.convert`, so every
-bound is stated once and holds for both encodings. They are compiled to one expression for each
-message, as `dataclasses` compiles its methods, because a round has hundreds of nested structs.
+bound is stated once and holds for both encodings.
 """
 
-from collections.abc import Callable
 from typing import Any, get_args
 
 import msgspec
@@ -18,42 +16,36 @@ from sglang_spec.transport.codec import Codec, MalformedError
 from sglang_spec.transport.over_grpc.contract import message_class
 
 
-def _to_keywords(kind: Type, value: str) -> str:
-    """An expression for `value` as a protobuf constructor takes it."""
+def _to_keywords(kind: Type, value: Any) -> Any:
+    """`value` as a protobuf constructor takes it."""
     match kind:
         case StructType(fields=fields):
-            items = (f"{f.name!r}: {_to_keywords(f.type, f'{value}.{f.name}')}" for f in fields)
-            return f"{{{', '.join(items)}}}"
+            return {f.name: _to_keywords(f.type, getattr(value, f.name)) for f in fields}
         case ListType(item_type=StructType() as item):
-            name = item.cls.__name__.lower()
-            return f"[{_to_keywords(item, name)} for {name} in {value}]"
+            return [_to_keywords(item, each) for each in value]
         case UnionType(types=(StructType() as present, _)):
-            return f"{value} and {_to_keywords(present, value)}"
-        case ListType():
-            return f"{value} or None"  # which is skipped, where an empty list is not
+            return value and _to_keywords(present, value)
     return value
 
 
-def _to_array(kind: Type, value: str) -> str:
-    """An expression for the protobuf `value` as MessagePack would have decoded it."""
+def _to_array(kind: Type, owner: Any, field: str) -> Any:
+    """A field of a protobuf message, as MessagePack would have decoded it."""
+    value = getattr(owner, field)
     match kind:
-        case StructType(fields=fields, tag=tag):
-            items = [_to_array(field.type, f"{value}.{field.name}") for field in fields]
-            return f"({', '.join(items if tag is None else [repr(tag), *items])},)"
+        case StructType():
+            return _fields_of(kind, value)
         case ListType(item_type=StructType() as item):
-            name = item.cls.__name__.lower()
-            return f"[{_to_array(item, name)} for {name} in {value}[:]]"
+            return [_fields_of(item, each) for each in value]
         case ListType():
-            return f"{value}[:]"
+            return value[:]
         case UnionType(types=(StructType() as present, _)):
-            owner, _, field = value.rpartition(".")
-            return f"{_to_array(present, value)} if {owner}.HasField({field!r}) else None"
+            return _fields_of(present, value) if owner.HasField(field) else None
     return value
 
 
-def _compile(express: Callable[[Type, str], str], struct: type) -> Callable[[Any], Any]:
-    function: Callable[[Any], Any] = eval(f"lambda m: {express(type_info(struct), 'm')}", {})
-    return function
+def _fields_of(kind: StructType, message: Any) -> list[Any]:
+    items = [_to_array(field.type, message, field.name) for field in kind.fields]
+    return items if kind.tag is None else [kind.tag, *items]
 
 
 class _Envelope:
@@ -62,12 +54,12 @@ class _Envelope:
     def __init__(self, name: str, union: Any) -> None:
         self._class = message_class(name)
         self._structs = {struct.__name__.lower(): struct for struct in get_args(union)}
-        self._to_keywords = {f: _compile(_to_keywords, s) for f, s in self._structs.items()}
-        self._to_array = {f: _compile(_to_array, s) for f, s in self._structs.items()}
+        self._kinds = {field: type_info(struct) for field, struct in self._structs.items()}
 
     def encode(self, message: Any) -> bytes:
         field = type(message).__name__.lower()
-        data: bytes = self._class(**{field: self._to_keywords[field](message)}).SerializeToString()
+        keywords = _to_keywords(self._kinds[field], message)
+        data: bytes = self._class(**{field: keywords}).SerializeToString()
         return data
 
     def decode(self, data: bytes) -> Any:
@@ -78,7 +70,7 @@ class _Envelope:
                 raise MalformedError("no known message")
             body = getattr(envelope, field)
             _check_counts(field, body, len(data))
-            array = self._to_array[field](body)
+            array = _to_array(self._kinds[field], envelope, field)
             message = msgspec.convert(array, self._structs[field])
         except (DecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
             raise MalformedError(str(error)) from None

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sglang_spec.cli.plan.language import Script
 from sglang_spec.policy.drafter.passes import CANDIDATES, DraftPass, PassResult
+from sglang_spec.policy.simulation.language import Script
 from sglang_spec.protocol.draft_reqs import DraftReqs
 
 

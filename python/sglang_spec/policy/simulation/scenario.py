@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Literal
 
-from sglang_spec.cli.plan.language import Language
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
+from sglang_spec.policy.simulation.language import Language
 
 MAX_USERS, MAX_LENGTH, MAX_ROUND_TRIP_S = 1024, 2**18, 1.0
 # Our CPU backend verifies any trees. A GPU pads requests to a width, or takes ragged chains.

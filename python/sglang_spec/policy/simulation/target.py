@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from sglang_spec.cli.plan.drafter import FINGERPRINT, TICK_S, SimulatedDrafter
-from sglang_spec.cli.plan.language import VOCAB_SIZE, Script
-from sglang_spec.cli.plan.plain import PlainTarget
-from sglang_spec.cli.plan.scenario import Scenario
+from sglang_spec.policy.simulation.drafter import FINGERPRINT, TICK_S, SimulatedDrafter
+from sglang_spec.policy.simulation.language import VOCAB_SIZE, Script
+from sglang_spec.policy.simulation.plain import PlainTarget
+from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.controller import Controller
 from sglang_spec.policy.target.dispatch import Dispatcher

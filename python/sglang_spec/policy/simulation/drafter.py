@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sglang_spec.cli.plan.beam import run_pass
-from sglang_spec.cli.plan.language import Script
-from sglang_spec.cli.plan.scenario import Scenario
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter.passes import DraftPass
 from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, DraftScheduler, Work
 from sglang_spec.policy.drafter.tenant_budget import TenantBudget
 from sglang_spec.policy.drafter.worth import MAX_STEPS
+from sglang_spec.policy.simulation.beam import run_pass
+from sglang_spec.policy.simulation.language import Script
+from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.sessions import Capacity, DraftSessions

@@ -4,11 +4,11 @@ import dataclasses
 
 import msgspec
 
-from sglang_spec.cli.plan.bound import Ideal
-from sglang_spec.cli.plan.language import Language
-from sglang_spec.cli.plan.plain import PlainTarget
-from sglang_spec.cli.plan.scenario import Scenario
-from sglang_spec.cli.plan.target import Target
+from sglang_spec.policy.simulation.bound import Ideal
+from sglang_spec.policy.simulation.language import Language
+from sglang_spec.policy.simulation.plain import PlainTarget
+from sglang_spec.policy.simulation.scenario import Scenario
+from sglang_spec.policy.simulation.target import Target
 
 ENOUGH = 0.95  # of the speedup with all the drafters that are tried
 MIN_HIT_RATE, MAX_HIT_RATE = 0.01, 0.99

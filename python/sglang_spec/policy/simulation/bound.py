@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 
-from sglang_spec.cli.plan.language import Script
-from sglang_spec.cli.plan.plain import PlainTarget
+from sglang_spec.policy.simulation.language import Script
+from sglang_spec.policy.simulation.plain import PlainTarget
 from sglang_spec.policy.target.budget import Budget
 from sglang_spec.protocol.arrays import Array
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sglang_spec.cli.plan.language import Script
-from sglang_spec.cli.plan.scenario import Scenario
 from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.simulation.language import Script
+from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.protocol.arrays import Array
 
 MIN_TOKENS_PER_USER = 64

@@ -1,0 +1,1 @@
+"""Runs the real policies on a made-up clock and model, for `sglang-spec plan` and the tests."""
