@@ -152,7 +152,7 @@ class OfflinePair:
         import transformers
 
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-        config = transformers.LlamaConfig(len(self._large), num_hidden_layers=1, **sizes)
+        config = transformers.LlamaConfig(vocab_size=len(self._large), num_hidden_layers=1, **sizes)
         stand_in, calls = transformers.LlamaForCausalLM(config).eval(), []
         text = torch.tensor(prompt + answer + [0] * 256)
 

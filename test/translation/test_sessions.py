@@ -1,5 +1,6 @@
 """A target's link and a translating drafter, whose model knows the text or only pretends to."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from protocol.garbling import garble
 from protocol.world import Drafter, Target, over_the_wire
 from translation import families
 from translation.families import TEXTS
@@ -18,6 +20,7 @@ from sglang_spec.protocol.sessions import Capacity
 from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.translation import pairs, sessions, vocabulary
 from sglang_spec.translation.describe import describe_tokenizer
+from sglang_spec.transport.codec import MalformedError
 from sglang_spec.verify import noise
 from sglang_spec.verify.beam import Beam
 
@@ -174,6 +177,24 @@ def test_drafts_are_ready_for_the_outcome_of_a_verify(large, small):
         game.commit(4)
         found.append(game.accepted())
     assert np.mean(found) > 2.2
+
+
+def test_garbled_updates_raise_nothing_and_leak_no_kv():
+    rng, delivered = random.Random(0), 0
+    for text in TEXTS * 2:
+        game = Game("smollm", "granite", text, m.Sampling(1, 1.0, 0, 1.0, 0.0), 0.8, max_context=64)
+        while game.length < len(game.tokens) and game.target.is_open(game.row):
+            game.commit(1)
+            game.target.ask(game.row, 2, 0.1, True, 2, rng.choices(game.tokens, k=2), [0, 1])
+            update = game.target.link.outgoing(game.now + 0.005, 600)
+            with contextlib.suppress(MalformedError):
+                lie = replace(garble(rng, update), session=update.session, sent_at=update.sent_at)
+                game.sessions.receive("target", over_the_wire(lie), game.now)
+                delivered += 1
+            game.sessions.receive("target", update, game.now)
+            game.exchange()
+            game.drafter.check_slots()
+    assert delivered > 50
 
 
 def test_a_round_encodes_no_more_for_a_long_text_than_for_a_short_one(monkeypatch):

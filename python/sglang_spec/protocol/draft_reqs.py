@@ -127,7 +127,7 @@ class DraftReqs(Texts):
                 self.released.append(self.slots[row, self.length[row] : self.cached[row]].copy())
             self.cached[rows] = self.length[rows]
             self.uploaded[rows] = np.minimum(self.uploaded[rows], self.length[rows])
-            self.prune(~np.isin(self.forest.owner, rows))
+            self.prune(np.bincount(rows, minlength=self.capacity)[self.forest.owner] == 0)
 
     def prune(self, kept: Array) -> None:
         self.released.append(self.node_slots[~kept & (self.node_slots != NO_SLOT)])

@@ -143,7 +143,7 @@ class TranslatingSessions(DraftSessions[P]):
         owners, none = np.arange(len(tails)), np.full(len(tails), -1)
         roots = Forest(owners, none, none, np.ones(len(tails)), none)
         trees.parent[:] = np.where(trees.parent < 0, trees.owner, trees.parent + len(tails))
-        spellings = tails + [pair.theirs.spell(token) for token in zip(trees.token.tolist())]
+        spellings = tails + pair.theirs.spell_each(trees.token.tolist())
         return retokenize(roots.extended(trees), spellings, self._pairs.own, m.MAX_PENDING)
 
     def _report(self, session: Session, room: int, now: float) -> m.ToTarget:
@@ -154,7 +154,7 @@ class TranslatingSessions(DraftSessions[P]):
         ours = Forest.from_buffers(
             records["nodes"], message.parents, message.tokens, message.confidences
         )
-        spellings = [own.spell(token) for token in zip(ours.token.tolist())]
+        spellings = own.spell_each(ours.token.tolist())
         rows, tops = look_up(session.rows, records["req"].tolist()), (ours.parent < 0).nonzero()[0]
         for node, row in zip(tops.tolist(), rows[ours.owner[tops]].tolist(), strict=True):
             spellings[node] = spellings[node].removeprefix(self._texts.tails.get(row, b""))

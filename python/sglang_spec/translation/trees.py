@@ -6,7 +6,7 @@ import numpy as np
 
 from sglang_spec.protocol.arrays import Array, ragged, ranks
 from sglang_spec.protocol.forest import Forest
-from sglang_spec.translation.vocabulary import Tokens, Vocabulary, starts_word
+from sglang_spec.translation.vocabulary import Vocabulary, starts_word
 
 _LONGEST_WORD = 64  # bytes. A text with no spaces is cut here, which bounds the work for a node.
 
@@ -18,13 +18,14 @@ def retokenize(forest: Forest, spellings: list[bytes], into: Vocabulary, most: i
     and paths that then begin alike are joined. A token's confidence comes from the chances of all
     the paths that lead through it.
     """
-    anchors, words = _words(forest, spellings, into)
+    anchors, texts = _words(forest, spellings)
+    words = list(map(into.encode_word, texts))
     counts = np.fromiter(map(len, words), np.int64, len(words))
     if not counts.any():
         return Forest.empty()
     # Each node gives a chain: its word so far, below the last token of the word before.
     nodes, places = ragged(counts)
-    lasts = np.append(counts.cumsum() - 1, -1)
+    lasts = np.append(counts.cumsum() * (counts > 0) - 1, -1)
     parents = np.where(places > 0, np.arange(len(nodes)) - 1, lasts[anchors[nodes]])
     tokens = np.fromiter(itertools.chain.from_iterable(words), np.int64, len(nodes))
     zeros = np.zeros(forest.owner.max() + 1, np.int64)
@@ -44,20 +45,14 @@ def retokenize(forest: Forest, spellings: list[bytes], into: Vocabulary, most: i
     return trees.select(order[ranks(owners[order]) < most])
 
 
-def _words(forest: Forest, spellings: list[bytes], into: Vocabulary) -> tuple[Array, list[Tokens]]:
-    """For each node: the node that its word follows, or -1, and that word's tokens up to it."""
-    anchors: list[int] = []
-    texts: list[bytes] = []
-    words: list[Tokens] = []
-    for parent, text in zip(forest.parent.tolist(), spellings, strict=True):
-        anchor = parent
-        if parent >= 0:
-            before = texts[parent]
-            if not (words[parent] and (starts_word(text) or len(before) > _LONGEST_WORD)):
-                anchor, text = anchors[parent], before[-_LONGEST_WORD:] + text
-        anchors.append(anchor)
-        texts.append(text)
-        words.append(into.encode_word(text))
+def _words(forest: Forest, spellings: list[bytes]) -> tuple[Array, list[bytes]]:
+    """For each node: the node that its word follows, or -1, and that word up to its own end."""
+    anchors, words = forest.parent.tolist(), list(spellings)
+    starts = np.fromiter(map(starts_word, spellings), bool, len(spellings))
+    for node in ((forest.parent >= 0) & ~starts).nonzero()[0].tolist():
+        parent = anchors[node]
+        if len(words[parent]) <= _LONGEST_WORD:
+            anchors[node], words[node] = anchors[parent], words[parent] + words[node]
     return np.array(anchors, np.int64), words
 
 

@@ -47,6 +47,7 @@ def spellings_in(data: m.TokenizerData) -> list[bytes]:
     return [data.spellings[start:end] for start, end in itertools.pairwise([0, *ends])]
 
 
+@functools.lru_cache(_CACHED)
 def starts_word(spelling: bytes) -> bool:
     """Whatever stands before such a token, no token of any vocabulary crosses into it."""
     return spelling[:1] == b" " and not spelling.isspace()
@@ -67,7 +68,9 @@ class Vocabulary:
         ranks |= zip(first, itertools.count())
         ranks.pop(b"", None)
         self._merger = tiktoken.Encoding("", pat_str=".", mergeable_ranks=ranks, special_tokens={})
-        self._cached_piece = functools.lru_cache(_CACHED)(self.encode_piece)
+        self._cached_piece = functools.lru_cache(_CACHED)(
+            lambda piece: self.encode_piece(piece.encode(errors="surrogateescape"))
+        )
         self.encode_word = functools.lru_cache(_CACHED)(self.encode)
         self._splitter = min(_SPLITTERS, key=functools.partial(self._misfit, sample))
 
@@ -98,11 +101,16 @@ class Vocabulary:
         return set(itertools.accumulate(len(self.spellings[token]) for token in tokens))
 
     def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.spell_each(tokens))
+
+    def spell_each(self, tokens: Iterable[int]) -> list[bytes]:
         """A model may have more ids than its tokenizer. Those spell nothing."""
         spellings, size = self.spellings, len(self.spellings)
-        return b"".join([spellings[token] for token in tokens if token < size])
+        return [spellings[token] if token < size else b"" for token in tokens]
 
     def encode(self, text: bytes) -> Tokens:
+        if text in self.ids:
+            return (self.ids[text],)
         tokens: list[int] = []
         start = 0
         for marker in MARKER.finditer(text):
@@ -113,8 +121,7 @@ class Vocabulary:
 
     def _encode_plain(self, text: bytes) -> Iterable[int]:
         pieces = self._splitter.findall(text.decode(errors="surrogateescape"))
-        raw = (piece.encode(errors="surrogateescape") for piece in pieces)
-        return itertools.chain.from_iterable(map(self._cached_piece, raw))
+        return itertools.chain.from_iterable(map(self._cached_piece, pieces))
 
     def encode_piece(self, piece: bytes) -> Tokens:
         """With no splitting."""
