@@ -12,22 +12,38 @@ class Release(NamedTuple):
     module: str  # of this package. A hook that stands in it is for this release alone.
     # From where `srt/patches.py` has it, under `sglang.srt`. None if the patch is not needed.
     moved: dict[str, str | None]
+    refused: dict[str, str]  # options of its own that neither role can have, and why
     workers_check_keys: bool  # with --tokenizer-worker-num
 
 
 RELEASES = {
-    "0.5.23": Release("v0_5", {}, workers_check_keys=False),
+    "0.5.23": Release(
+        "v0_5",
+        moved={},
+        refused={"enable_pdmux": "it replaces the scheduler loop that drafts are exchanged in"},
+        workers_check_keys=False,
+    ),
     "1.0.1": Release(
         "v1_0",
-        {
+        moved={
             f"{_RESULTS}._resolve_spec_v2_tokens": f"{_RESULTS}._settle_spec_v2_verify",
             f"{_SIZING}.get_alloc_reserve_per_decode": f"{_SIZING}.get_decode_ahead",
             "utils.common.get_free_cpu_memory": "utils.device.get_free_cpu_memory",
             "utils.common.is_shm_available": "utils.device.is_shm_available",
+            "entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": None,
             "managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler": None,
             "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
             ".get_spec_info": None,
             "sampling.watermarking.core.redact_watermark_secrets": None,
+        },
+        refused={
+            "cp_kv_layout": "its KV cannot be addressed token by token",
+            "training_free_loop": "its repeated layers cannot run a step of drafts",
+            "uocr_doc_split": "it changes requests' tokens and KV between steps",
+            "enable_prefill_weight_versions": "it cannot follow the KV that drafts move",
+            "cuda_graph_persistence": "its archive lacks the graphs of our other widths",
+            "checkpoint_prepare_on_startup": "connections to peers cannot be restored",
+            "grpc_port": "only the Rust front end serves gRPC, and it bypasses our checks",
         },
         workers_check_keys=True,
     ),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import logprob_processor
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils.auth import AuthLevel, auth_level
 from sglang.srt.utils.common import async_d2h as async_d2h
 from sglang.srt.utils.common import is_gfx95_supported as is_gfx95_supported
@@ -22,6 +23,7 @@ Original = Callable[..., Any]
 
 SEEDS = "sampling_seed"
 ROW_WIDTH = "max_context_len"
+FUSED_ACCEPT = "accept_lens_pool"
 SUMS_FREQUENCY_PENALTY = True
 
 
@@ -56,6 +58,10 @@ def commit_verify(
     for req in hidden:
         req.is_retracted = False
     return tokens
+
+
+def tracks_decode_state(_batch: Any) -> bool:
+    return bool(get_exec().mamba.enable_mamba_extra_buffer)
 
 
 def bind_backend(runner: Any, backend: Any) -> None:

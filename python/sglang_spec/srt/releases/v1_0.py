@@ -8,6 +8,7 @@ from sglang.srt.layers import logprob_processor
 from sglang.srt.layers.dp_attention import require_mlp_sync as require_mlp_sync
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather as require_mlp_tp_gather
 from sglang.srt.managers.incremental_detokenize import find_printable_text as find_printable_text
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.custom_logit_processor import (
     apply_custom_logit_processor as apply_custom_logit_processor,
 )
@@ -26,6 +27,7 @@ Original = Callable[..., Any]
 
 SEEDS = "sampling_seeds"  # their field in a batch's sampling info
 ROW_WIDTH = "row_width"  # the request table's argument for its number of columns
+FUSED_ACCEPT = "accept_count"  # set on a linear-attention backend whose verify keeps the state
 SUMS_FREQUENCY_PENALTY = False  # once for each occurrence, which rounds unlike a product
 
 
@@ -61,6 +63,12 @@ def commit_verify(
         present[place] = False
     original(processor, result, batch, present, tokens)
     return tokens  # type: ignore[no-any-return]
+
+
+def tracks_decode_state(batch: Any) -> bool:
+    """Whether recurrent states go to the prefix cache as an answer grows."""
+    is_on = get_exec().mamba.enable_mamba_extra_buffer
+    return bool(is_on and batch.token_to_kv_pool_allocator.state.tracks_decode_state)
 
 
 def bind_backend(runner: Any, backend: Any) -> None:
