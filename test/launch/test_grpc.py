@@ -8,9 +8,13 @@ from families.servers import SMALL_POOL
 from google.protobuf.wrappers_pb2 import BytesValue
 
 from sglang_spec.cli.servers import HOST, Server, free_port
+from sglang_spec.srt.releases.targets import release_of
 from support.served import TIMEOUT_S, role
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("grpc_port" in release_of().refused, reason="this SGLang has no listener"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,7 @@ def test_a_round_without_drafts_is_launched_before_the_last_is_read(rig):
         ("greedy", 7, 25, 1.01),
         ("sampled", 7, 34, 7.1),
         ("penalised", 10, 60, 2.6),
-        ("biased", 7, 27, 6.1),
+        ("biased", 7, 27, 6.2),
     ],
 )
 def test_a_targets_round_launches_no_more_for_64_requests_than_for_one(

@@ -13,6 +13,7 @@ from sglang_spec.config.options import (
     Options,
 )
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
+from sglang_spec.srt.releases.targets import release_of
 
 # Where the full width costs something in rounds that do not use it.
 MODEST_DRAFT_TOKENS = 16
@@ -24,7 +25,6 @@ DRAFTER_PREFILL_CHUNK = {True: 128, False: 2048}
 # The others read the table a page at a time, and so need positions in page order.
 _TOKEN_BACKENDS = {ATTENTION_BACKEND, "flashinfer", "triton", "torch_native"}
 
-_NO_OWN_LOOP = "it replaces the scheduler loop that drafts are exchanged in"
 _NO_DRAFT_MODEL = "the draft model runs in another server; name that with --spectre-drafters"
 _NO_STEP_ALONE = "its groups step together, so none can take a draft step alone"
 _NO_RING = "steps with and without drafts take turns, and would keep recurrent state differently"
@@ -32,8 +32,7 @@ _NO_RELAXING = "a draft token counts only if it is the target's own token"
 
 # SGLang's option: (the values that are fine, the role it is refused for or None for both, why).
 _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
-    "pp_size": ((1,), None, _NO_OWN_LOOP),
-    "enable_pdmux": ((), None, _NO_OWN_LOOP),
+    "pp_size": ((1,), None, "it replaces the scheduler loop that drafts are exchanged in"),
     "dllm_algorithm": ((), None, "diffusion models do not decode token by token"),
     "is_embedding": ((), None, "an embedding server generates no tokens"),
     "enable_hisparse": ((), None, "its KV cannot be addressed token by token"),
@@ -45,12 +44,6 @@ _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
     "dwdp_size": ((1,), "draft", _NO_STEP_ALONE),
     "dcp_size": ((1,), "draft", "it ties each KV slot to a position, and a tree's slots are not"),
     "enable_two_batch_overlap": ((), None, "SGLang can split only its own batches and EAGLE's"),
-    "cp_kv_layout": ((), None, "its KV cannot be addressed token by token"),
-    "training_free_loop": ((), None, "its repeated layers cannot run a step of drafts"),
-    "uocr_doc_split": ((), None, "it changes requests' tokens and KV between steps"),
-    "enable_prefill_weight_versions": ((), None, "it cannot follow the KV that drafts move"),
-    "cuda_graph_persistence": ((), None, "its archive lacks the graphs of our other widths"),
-    "checkpoint_prepare_on_startup": ((), None, "connections to peers cannot be restored"),
     "speculative_draft_model_path": ((), None, _NO_DRAFT_MODEL),
     "speculative_adaptive": ((), None, "--spectre-verify-budget auto already sets draft lengths"),
     "speculative_accept_threshold_single": ((1.0,), None, _NO_RELAXING),
@@ -86,11 +79,15 @@ _CLASHES = (
 )
 
 
+def conflicts(release: str | None = None) -> dict[str, tuple[tuple[object, ...], str | None, str]]:
+    return _CONFLICTS | {name: ((), None, why) for name, why in release_of(release).refused.items()}
+
+
 def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: bool) -> Options:
     """Refuses what cannot work, and sets what our role needs."""
     if options.role is None:
         return options
-    for name, (fine, role, why) in _CONFLICTS.items():
+    for name, (fine, role, why) in conflicts().items():
         if role in (None, options.role) and getattr(args, name, None) not in (None, False, *fine):
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"remove {flag}, which cannot go with this --spectre-role: {why}.")

@@ -84,9 +84,10 @@ def _check_front_end(args: argparse.Namespace) -> None:
         "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
     }
     if name := next(filter(given.get, given), None):
+        grpc = "" if "grpc_port" in release_of().refused else ", and add --grpc-port for gRPC"
         raise ConfigError(
             f"remove {name}: that front end bypasses SGLang's tokenizer process, in which we check "
-            "requests and serve /spectre. Serve HTTP, and add --grpc-port for gRPC."
+            f"requests and serve /spectre. Serve HTTP{grpc}."
         )
     if args.use_ray:
         raise ConfigError(

@@ -35,8 +35,8 @@ class CpuLoraBackend(BaseLoRABackend):
     lm_head_batch_info: RowAdapters | None
     lm_head_pass_batch_infos: list[RowAdapters] | None
 
-    def __init__(self, max_loras_per_batch: int, device: torch.device, **_: Any) -> None:
-        super().__init__(max_loras_per_batch, device)
+    def __init__(self, server_args: Any, **slots_and_device: Any) -> None:
+        super().__init__(**slots_and_device)
 
     def validate_lora_targets(self, base_model: torch.nn.Module, target_modules: set[str]) -> None:
         has_experts = any(isinstance(module, FusedMoE) for module in base_model.modules())

@@ -29,10 +29,8 @@ class CpuDeltaRule(MambaAttnBackendBase):
         self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **_: Any
     ) -> Tensor:
         """mixed_qkv: [tokens, channels]; a, b: [tokens, value heads]."""
-        cache, step = (
-            self.req_to_token_pool.mamba2_layer_cache(layer.layer_id),
-            self.forward_metadata,
-        )
+        table, step = self.req_to_token_pool, self.forward_metadata
+        cache = table.mamba_pool.mamba2_layer_cache(table.mamba_map[layer.layer_id])
         output = mixed_qkv.new_zeros(len(mixed_qkv), layer.num_v_heads, layer.head_v_dim)
         verifies, tracked = forward_batch.forward_mode.is_target_verify(), _tracked(forward_batch)
         spans = itertools.pairwise(step.query_start_loc.tolist())
@@ -87,7 +85,7 @@ class CpuHybridAttention(HybridLinearAttnBackend):
         mamba_steps_to_track: Tensor | None,
         **_: Any,
     ) -> None:
-        cache = self.req_to_token_pool.get_speculative_mamba2_params_all_layers()
+        cache = self.req_to_token_pool.mamba_pool.get_speculative_mamba2_params_all_layers()
         slots = self.linear_attn_backend.forward_metadata.mamba_cache_indices
         scatter = self._scatter_speculative_state_with_mask
         pairs = (

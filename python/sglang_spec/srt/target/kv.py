@@ -9,6 +9,7 @@ from sglang.srt.mem_cache.allocation import alloc_for_spec_decode
 from sglang.srt.runtime_context import get_exec, get_schedule, get_spec, mamba_track_grid
 
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.releases.current import tracks_decode_state
 
 
 def lag() -> int:
@@ -37,7 +38,7 @@ def prepare_for_decode(_original: Callable[..., None], batch: Any) -> None:
     committed, held, prompts, most = np.array(facts).T
     allocator, width = batch.token_to_kv_pool_allocator, get_spec().speculative_num_draft_tokens
     page = allocator.page_size
-    if get_exec().mamba.enable_mamba_extra_buffer_lazy:
+    if get_exec().mamba.enable_mamba_extra_buffer_lazy and tracks_decode_state(batch):
         batch.mamba_lazy_spec_prepare(mamba_track_grid(batch.tree_cache.page_size), width)
     needed = np.maximum(held, -((committed + 1 + lag()) // -page) * page)
     wanted = np.minimum(committed + width + lag() * (width + 1), prompts + most)

@@ -6,13 +6,14 @@ Either may pass a multiple of `--mamba-track-interval`, whose state goes to the 
 
 from typing import Any
 
-from sglang.srt.runtime_context import get_exec, mamba_track_grid
+from sglang.srt.runtime_context import mamba_track_grid
 from sglang.srt.speculative.spec_utils import (
     commit_mamba_states_after_verify,
     prepare_mamba_track_for_verify,
 )
 
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.srt.releases.current import FUSED_ACCEPT, tracks_decode_state
 from sglang_spec.srt.target.results import Block, StepInFlight
 from sglang_spec.srt.target.runner import Loaded, VerifyRunner
 from sglang_spec.verify.accept import Accepted
@@ -22,7 +23,7 @@ class RecurrentState:
     def __init__(self, target_worker: Any, runner: VerifyRunner) -> None:
         self._worker, self._runner = target_worker, runner
         linear = getattr(runner.model_runner.attn_backend, "linear_attn_backend", None)
-        if getattr(linear, "accept_lens_pool", None) is not None:
+        if getattr(linear, FUSED_ACCEPT, None) is not None:
             raise ConfigError(
                 "With --disable-radix-cache, FlashInfer's verify keeps this model's state where a "
                 "step without drafts cannot read it: add --linear-attn-verify-backend triton."
@@ -31,7 +32,7 @@ class RecurrentState:
     def track(self, batch: Any) -> None:
         """Call on a loaded batch, before its forward pass."""
         prepare_mamba_track_for_verify(batch)
-        if batch.forward_mode.is_decode() and get_exec().mamba.enable_mamba_extra_buffer:
+        if batch.forward_mode.is_decode() and tracks_decode_state(batch):
             due = batch.seq_lens % mamba_track_grid(batch.tree_cache.page_size) == 0
             batch.mamba_track_mask = due & (batch.mamba_track_indices >= 0)
 
