@@ -16,6 +16,7 @@ from support import tiny_models
 from support.served import Served, at_once, eventually
 
 STATE_EVERY = 64  # tokens, at which a recurrent state goes to the prefix cache
+TRACKING = ("--mamba-track-interval", str(STATE_EVERY))
 MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", "72")
 EVERY_LAYER = f"{tiny_models.PROJECTIONS} embed_tokens lm_head"
 PARAMS = (
@@ -68,6 +69,18 @@ def assert_answers_as_plain(target, signs, cases=range(6), **fields):
     eventually(have_shown)
 
 
+def assert_goes_on_as_plain(target, texts):
+    """Returns how much of each text the target had in its cache."""
+    target.plain.flush()
+    ours, plain = (
+        [server.generate(text, 2, {"return_logprob": True})["meta_info"] for text in texts]
+        for server in (target, target.plain)
+    )
+    for actual, expected in zip(ours, plain, strict=True):
+        assert actual["output_token_logprobs"] == expected["output_token_logprobs"]
+    return [meta["cached_tokens"] for meta in ours]
+
+
 @pytest.fixture(scope="module")
 def drafter(tmp_path_factory):
     """It has room for one adapter, which drafts push out."""
@@ -100,9 +113,23 @@ def target(request, drafter, tmp_path_factory):
         assert not server.status()["counters"].get("errors")
 
 
-class Combined:
+class Launch:
+    """`both` are flags for the plain server too. `adapted` are the layers that have an adapter."""
+
     both, flags, adapted, as_gpu = ("--enable-return-hidden-states",), (), None, None
 
+    def test_the_last_hidden_state_is_returned_alone(self, target):
+        def last_state(server, case):
+            body = {"model": "base", "prompt": prompt_of(case, 80), "max_tokens": 4 + 3 * case}
+            body |= {"temperature": 0, "return_hidden_states": "last"}
+            return server.post("/v1/completions", body).json()["choices"][0]["hidden_states"]
+
+        expected = [last_state(target.plain, case) for case in range(4)]
+        assert len(expected[0]) == tiny_models.SHAPE["hidden_size"]
+        assert at_once(lambda case: last_state(target, case), range(4), 3) == expected
+
+
+class Combined(Launch):
     def test_it_computes_what_transformers_does(self, target):
         assert_computes_what_transformers_does(target)
         if self.adapted:
@@ -117,16 +144,6 @@ class Combined:
     def test_drafts_and_mixed_chunks_change_no_hidden_state(self, target):
         assert_answers_as_plain(target, [accepted, from_mixed_steps], return_hidden_states=True)
 
-    def test_the_last_hidden_state_is_returned_alone(self, target):
-        def last_state(server, case):
-            body = {"model": "base", "prompt": prompt_of(case, 80), "max_tokens": 4 + 3 * case}
-            body |= {"temperature": 0, "return_hidden_states": "last"}
-            return server.post("/v1/completions", body).json()["choices"][0]["hidden_states"]
-
-        expected = [last_state(target.plain, case) for case in range(4)]
-        assert len(expected[0]) == tiny_models.SHAPE["hidden_size"]
-        assert at_once(lambda case: last_state(target, case), range(4), 3) == expected
-
 
 class Recurrent(Combined):
     @pytest.mark.parametrize("state", ["on", "paused"])
@@ -139,24 +156,28 @@ class Recurrent(Combined):
             answer = target.generate(prompt, 30, stop_token_ids=whole[-1:])["output_ids"]
             return [*prompt, *answer, 7, 8, 9]
 
-        def go_on(server, text):
-            meta = server.generate(text, 2, {"return_logprob": True})["meta_info"]
-            return meta["output_token_logprobs"], meta["cached_tokens"]
-
         target.flush()
         with target.settings(state=state):
-            texts = [first_turn(case) for case in range(2)] + at_once(first_turn, range(2, 5))
-        target.plain.flush()
-        actual, cached = zip(*(go_on(target, text) for text in texts), strict=True)
-        assert list(actual) == [go_on(target.plain, text)[0] for text in texts]
+            texts = at_once(first_turn, range(4), 2)
+        cached = assert_goes_on_as_plain(target, texts)
         assert max(cached) >= STATE_EVERY or (state == "on" and not self.as_gpu)
+
+    def test_a_turn_that_ended_in_a_mixed_step_leaves_no_wrong_state(self, target):
+        def ends_while_another_is_read():
+            target.flush()
+            prompts = [prompt_of(0, 20), prompt_of(1, 400)]
+            short, _ = target.generate(prompts, 2)
+            assert_goes_on_as_plain(target, [[*prompts[0], *short["output_ids"], 7]])
+            return from_mixed_steps(short["meta_info"])
+
+        eventually(ends_while_another_is_read)
 
 
 class TestQwen35WithAnAdapterAsOnAGpu(Recurrent):
     """With the overlap scheduler, SGLang caches states that it has saved along the way."""
 
     model, as_gpu = staticmethod(tiny_models.qwen3_5), "1"
-    adapted, flags = f"{tiny_models.PROJECTIONS} out_proj", ("--mamba-track-interval", "64")
+    adapted, flags = f"{tiny_models.PROJECTIONS} out_proj", TRACKING
 
     def test_a_drafter_drafts_while_its_users_use_an_adapter(self, target, drafter):
         assert_computes_what_transformers_does(drafter, drafter.changes, lora_path="own")
@@ -183,10 +204,16 @@ class TestQwen3Next(Recurrent):
 class TestQwen3NextWithLazyStatesOnTwoRanks(Recurrent):
     model, as_gpu = staticmethod(tiny_models.qwen3_next), "1"
     both = (*Combined.both, "--tp-size", "2")
-    flags = ("--mamba-track-interval", "64", "--mamba-radix-cache-strategy", "extra_buffer_lazy")
+    flags = (*TRACKING, "--mamba-radix-cache-strategy", "extra_buffer_lazy")
 
 
 @pytest.mark.slow
 class TestTreesWithAnAdapterOnTwoRanks(Combined):
     model, as_gpu = staticmethod(tiny_models.qwen3), "1"
     both, adapted = (*Combined.both, "--tp-size", "2"), EVERY_LAYER
+
+
+@pytest.mark.slow
+class TestOnlyLastHiddenStates(Launch):
+    model = staticmethod(tiny_models.qwen3)
+    both = ("--return-hidden-states-mode", "last")

@@ -12,10 +12,10 @@ from families.answers import (
 )
 from families.servers import drafter_of, target_of
 
-from sglang_spec.cli.servers import HOST, Server, ServerError, free_port
+from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.policy.cost import read_profile
 from support import tiny_models
-from support.served import at_once, eventually, role
+from support.served import at_once, eventually
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +110,3 @@ class TestDpAttentionWithExpertParallelism:
     def test_each_group_gets_drafts_while_the_other_is_idle(self, target, group):
         with target.settings(**CHAINS):
             eventually(lambda: ask(target, 0, {"routed_dp_rank": group})[1])
-
-
-def test_a_recurrent_drafter_is_refused_before_its_weights_are_read(tmp_path):
-    flags = role("draft", f"zmq://{HOST}:{free_port()}")
-    with Server(tiny_models.qwen3_next(tmp_path), flags, log=tmp_path / "log") as server:
-        with pytest.raises(ServerError):
-            server.wait_ready()
-        assert "cannot be rolled back after a rejected draft" in server.log_tail(1)

@@ -38,7 +38,7 @@ class CpuDeltaRule(MambaAttnBackendBase):
             slot = step.mamba_cache_indices[request]
             window, state = cache.conv[0][slot], cache.temporal[slot]
             for row, token in enumerate(range(start, end)):
-                inputs = torch.cat((window, mixed_qkv[token, :, None]), 1)
+                inputs = torch.cat((window, mixed_qkv[token, :, None].to(window.dtype)), 1)
                 output[token], state = _advance(layer, inputs, state, a[token], b[token])
                 window = inputs[:, 1:]
                 if verifies:

@@ -1,0 +1,31 @@
+"""A model that cannot be served stops the launch in our words, before its weights are read."""
+
+import pytest
+import transformers
+
+from sglang_spec.cli.servers import HOST, Server, ServerError, free_port
+from support.served import role
+from support.tiny_models import LINEAR_ATTENTION, SHAPE
+
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "name", "cause"),
+    [
+        ("Qwen3Next", LINEAR_ATTENTION, "draft", "cannot be rolled back after a rejected draft"),
+        ("Qwen3", AWQ, "target", "the CPU platform has no kernels for awq quantization"),
+        pytest.param(
+            "FalconH1", {}, "target", "no kernels for the recurrent layers", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["recurrent-drafter", "quantized", "mamba"],
+)
+def test_the_cause_is_named(tmp_path, family, config, name, cause):
+    kind = getattr(transformers, f"{family}Config")
+    kind(**SHAPE | config, architectures=[f"{family}ForCausalLM"]).save_pretrained(tmp_path)
+    flags = role(name, f"zmq://{HOST}:{free_port()}")
+    with Server(str(tmp_path), flags, log=tmp_path / "log") as server:
+        with pytest.raises(ServerError):
+            server.wait_ready()
+        assert cause in server.log_tail(1)
