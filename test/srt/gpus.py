@@ -78,6 +78,15 @@ def resolve(gpu, model, flags):
     }
 
 
+def sizes(model, flags):
+    """The running requests, and the most rows that each has in a step."""
+    context = _publish("H100", model, flags)
+    return (
+        context.get_schedule().max_running_requests,
+        context.get_spec().speculative_num_draft_tokens,
+    )
+
+
 def share(model, flags, free_gib):
     """What a scheduler would stop with, before its weights, on an H100 that has so much free."""
     from sglang_spec.config.declare import ConfigError

@@ -32,15 +32,18 @@ def start(model, head, profile, link):
     launch(model, "SPECTRE", "--spectre-role", "target", "--spectre-drafters", link, *paths)
 
 
-def launch(model, algorithm, *flags):
+def launch(model, algorithm, *flags, cache=False):
     global scheduler, runner
     load_plugins()
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
     usual = f"""--dtype float32 --max-total-tokens 12288 --max-running-requests 64
         --chunked-prefill-size 8192 --context-length 256 --speculative-algorithm {algorithm}
-        --speculative-num-draft-tokens {WIDTH} --disable-radix-cache --log-level warning"""
+        --speculative-num-draft-tokens {WIDTH} --log-level warning"""
+    usual += "" if cache else " --disable-radix-cache"
     args = prepare_server_args(["--model-path", model, *usual.split(), *flags])
+    args.resolve_once()
+    args.check_server_args()
     ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
     runtime_context.publish(args, role="scheduler", ranks=ranks)
     from sglang.srt.managers.scheduler import Scheduler
@@ -48,7 +51,7 @@ def launch(model, algorithm, *flags):
     torch.set_grad_enabled(False)
     scheduler = Scheduler(args, PortArgs.init_new(args))
     runner, scheduler.idle_sleeper = scheduler.tp_worker.model_runner, None
-    del runner.model.model.forward  # the tape, which would bypass the attention backend
+    vars(runner.model.model).pop("forward", None)  # a tape would bypass the attention backend
 
 
 class _CudaIsCpu(torch.overrides.TorchFunctionMode):

@@ -7,7 +7,7 @@ import transformers
 from srt import process
 
 from support.served import role
-from support.tiny_models import SHAPE
+from support.tiny_models import LINEAR_ATTENTION, SHAPE
 
 LINK = "zmq://127.0.0.1:1"
 TARGET, DRAFTER = (" ".join(role(name, LINK)) for name in ("target", "draft"))
@@ -54,6 +54,33 @@ def test_each_role_starts_with_stocks_overlap_and_requests(gpus, gpu, flags, bac
 )
 def test_a_backend_that_cannot_serve_is_refused_before_the_weights(gpus, gpu, flags, advice):
     assert advice in gpus("gpus:resolve", gpu, flags=flags)
+
+
+def test_a_recurrent_target_holds_few_states_unless_asked_and_refuses_parse(gpus, tmp_path):
+    config = transformers.Qwen3NextConfig(**SHAPE | LINEAR_ATTENTION)
+    config.architectures = ["Qwen3NextForCausalLM"]
+    config.save_pretrained(tmp_path)
+    launch = functools.partial(gpus, model=str(tmp_path))
+    assert launch("gpus:sizes", flags=TARGET) == (48, 8)
+    larger = f"{TARGET} --max-running-requests 99 --speculative-num-draft-tokens 32"
+    assert launch("gpus:sizes", flags=larger) == (99, 32)
+    assert launch("gpus:resolve", "H100", flags=TARGET)["overlap"]
+    assert "remove --spectre-parse" in launch("gpus:resolve", "H100", flags=PARSE)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--enable-lora", "--spectre-parse all"),
+        ("--lora-paths a=b", "--spectre-parse request"),
+        ("--enable-mixed-chunk", "--spectre-parse all"),
+        ("--return-hidden-states-mode last", "--spectre-parse all"),
+        ("--enable-return-hidden-states", "--spectre-dspark-path ."),
+    ],
+)
+def test_two_features_that_cannot_go_together_are_both_named(gpus, theirs, ours):
+    refusal = gpus("gpus:resolve", "H100", flags=f"{TARGET} {theirs} {ours}")
+    assert f"{theirs.split()[0]} cannot go with {ours.split()[0]}: " in refusal
 
 
 @pytest.mark.parametrize("flags", [TARGET, DRAFTER], ids=["target", "drafter"])
