@@ -55,7 +55,7 @@ def _text_of(field: object) -> str:
 def _encode(manager: Any, name: str, text: str) -> list[int]:
     if not text:
         return []
-    limit = manager.context_len
+    limit = manager.model_config.context_len
     if len(text) > (most := limit * MAX_CHARACTERS_PER_TOKEN):
         raise ValueError(f"{name}: it has {len(text)} characters, and the limit is {most}.")
     ids = manager.tokenizer.encode(text, add_special_tokens=False)

@@ -79,9 +79,6 @@ class CpuAttention(AttentionBackend):
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         return 1
 
-    def support_triton(self) -> bool:
-        return False
-
 
 def register(name: str) -> None:
     register_attention_backend(name)(CpuAttention)
