@@ -89,7 +89,8 @@ def _refuse_missing_kernels(model: Any) -> None:
 
 def ignore_pinning() -> None:
     """For LoRA and for recurrent states SGLang pins tensors unasked, which needs a GPU's driver."""
-    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]
+    tensor_class: Any = torch.Tensor
+    tensor_class.pin_memory = lambda tensor, *_device: tensor
 
 
 def tracks_states(_original: Any) -> bool:
