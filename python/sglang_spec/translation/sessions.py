@@ -60,8 +60,9 @@ class TranslatingSessions(DraftSessions[P]):
             return self._refuse(hello, "full", str(error))
         answer = super()._greet(peer, replace(hello, vocabulary=self._fingerprint), now, identity)
         if pair and isinstance(answer, m.Welcome):
-            session, template = self.sessions[peer], replace(hello.tokenizer, spellings=b"")
-            self._foreign[session] = _Foreign(pair, replace(template, lengths=b""))
+            session = self.sessions[peer]  # which need not keep a copy of the vocabulary
+            template = replace(hello.tokenizer, spellings=b"", lengths=b"")
+            self._foreign[session] = _Foreign(pair, template)
             answer.translated = session.is_translated = True
         return answer
 
@@ -99,6 +100,7 @@ class TranslatingSessions(DraftSessions[P]):
         return row
 
     def _follow(self, session: Session, rows: Array, update: m.TreeUpdate) -> None:
+        """Commits the asks' tokens itself, and hands on asks that have none."""
         if not session.is_translated:
             return super()._follow(session, rows, update)
         reqs, pair = self.reqs, self._foreign[session].pair
@@ -114,11 +116,9 @@ class TranslatingSessions(DraftSessions[P]):
             return self.drop(rows[rows >= 0].tolist(), "pace")
         self._spend(session, size)
         if len(grown):
-            listed, spans = (
-                tokens.tolist(),
-                zip(stops[grown].tolist(), new[grown].tolist(), strict=True),
-            )
-            additions = [pair.theirs.spell(listed[stop - count : stop]) for stop, count in spans]
+            spellings = pair.theirs.spell_each(tokens.tolist())
+            spans = zip(stops[grown].tolist(), new[grown].tolist(), strict=True)
+            additions = [b"".join(spellings[stop - count : stop]) for stop, count in spans]
             overlong = self._texts.extend(rows[grown], additions, self.capacity.max_context)
             self.drop(rows[grown[overlong]].tolist(), "context")
             rows[grown[overlong]], grown = -1, grown[~overlong]
