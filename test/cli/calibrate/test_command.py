@@ -87,6 +87,13 @@ def test_a_choice_that_fails_the_held_out_check_is_not_shipped(target, capsys):
     assert read_calibration("parse.json").judging is None
 
 
+def test_a_drafter_that_translates_is_named_before_any_work(target, capsys):
+    links = [DrafterLink("a", True, "small", translated=True)]
+    target.require = lambda _role: Status("target", drafters=links, parse={})
+    assert (calibrate(), target.asked) == (2, 0)
+    assert "has the target's tokenizer" in capsys.readouterr().err
+
+
 def test_it_goes_on_after_an_interruption_that_left_half_a_line(target):
     target.breaks_after = 100
     assert calibrate() == 130

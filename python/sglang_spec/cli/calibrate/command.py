@@ -143,7 +143,10 @@ class _Calibrator:
         status, self._args = client.require("target"), args
         self._judging = msgspec.convert(status.parse, Judging)
         self._model = str(client.model_info()["model_path"])
-        self._draft_model = next(str(link.model) for link in status.drafters if link.up)
+        authors = [str(link.model) for link in status.drafters if link.up and not link.translated]
+        if not authors:
+            raise CommandError("PARSE needs a drafter that has the target's tokenizer.")
+        self._draft_model = authors[0]
         self._tokenizer = models.Tokenizer(args.model or self._model)
         self._references: dict[str, str] = {}
         asking = msgspec.structs.replace(self._judging, score=SCORES[0], threshold=None)
