@@ -90,8 +90,9 @@ def add_to_meta_info(
         return outputs
     sums = Counter[str]()
     if request is not None:
-        sums = getattr(request.state, "spectre_usage", sums)
-        request.state.spectre_usage = sums
+        if not hasattr(request.state, "spectre_usage"):
+            request.state.spectre_usage = sums
+        sums = request.state.spectre_usage
     state = kwargs.get("state") or manager.rid_to_state[obj.rid]
     return _counted(outputs, prediction, state, sums)
 
