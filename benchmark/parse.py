@@ -31,7 +31,7 @@ NO_DRAFTS = {"spectre": False}
 def setting_of(calibration: Calibration) -> Setting:
     """The chosen one. Where there is none, the fastest that lost at most two points on average."""
     if judging := calibration.judging:
-        return Setting(judging.score, judging.threshold)
+        return Setting(judging.score, judging.threshold, judging.resume)
     points = calibration.evidence["points"]
     near = [
         p for p in points if p["tally"]["lost"] - p["tally"]["gained"] <= 0.02 * p["tally"]["count"]

@@ -25,7 +25,7 @@ def options(line, model="org/large"):
 def test_a_stored_calibration_sets_how_the_server_judges(tmp_path, encoding):
     (file := tmp_path / "parse.json").write_text(STORED.read_text(), encoding, newline="\r\n")
     found = options(f"--spectre-parse all --spectre-parse-calibration {file}", "/models/large")
-    assert found.judging == Judging("verdict", 0.9, "Right?", ("Aye", "Nay"), 16)
+    assert found.judging == Judging("verdict", 0.9, "Right?", ("Aye", "Nay"), 16, resume=False)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_a_stored_calibration_sets_how_the_server_judges(tmp_path, encoding):
         ({"model": "org/other"}, "", "is for org/other, not org/large"),
         ({"model": "org/large-chat"}, "", "is for org/large-chat, not org/large"),
         ({"judging": None}, "", "no threshold both safe and faster"),
-        ({"version": 2}, "", "has format 2"),
+        ({"version": 3}, "", "has format 3"),
         ({"version": "1"}, "", "has format '1'"),
         ({"judging": {"threshold": 7}}, "", "threshold"),
         ({}, "--spectre-parse-gap 8", "Remove --spectre-parse-gap"),
@@ -69,6 +69,7 @@ def test_a_head_needs_no_drafter_unless_parse_does():
         ({"other": [1]}, True, Terms("likelihood", 0.6)),
         ({"spectre_parse": True, "spectre_parse_threshold": 0}, False, Terms("likelihood", 0)),
         ({"spectre_parse_score": "verdict"}, True, Terms("verdict", 0.997)),
+        ({"spectre_parse_resume": True}, True, Terms("likelihood", 0.6, resume=True)),
         ({"spectre_parse": "audit"}, False, Terms("likelihood", 0.6, audit=True)),
     ],
 )

@@ -14,6 +14,7 @@ from families.servers import drafter_of, target_of
 
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.policy.cost import read_profile
+from sglang_spec.policy.parse.route import FIRST_TRIALS
 from support import tiny_models
 from support.served import at_once, eventually
 
@@ -89,6 +90,23 @@ class TestTensorParallelism:
             answers = at_once(lambda job: ask(*job)[0], jobs)
         assert answers[::2] == alone
         assert drafter.status()["counters"]["drafter_steps.shared"] > 0
+
+
+def test_a_server_that_may_judge_all_requests_stops_when_that_does_not_pay(drafter, tmp_path):
+    """Nothing that the drafter writes is likely to a target with other random weights."""
+
+    def outcome(**fields):
+        answer = target.generate([500, 501], 12, ignore_eos=True, custom_params=fields)
+        return answer["meta_info"]["spectre_parse"]["outcome"]
+
+    model = tiny_models.qwen3_moe(tmp_path)
+    with target_of(model, drafter, tmp_path, "--spectre-parse", "all") as target:
+        eventually(lambda: outcome(spectre_parse=True) == "none")
+        outcomes = [outcome() for _ in range(FIRST_TRIALS + 5)]
+        assert "exact_is_faster" not in outcomes[:FIRST_TRIALS]
+        assert outcomes[FIRST_TRIALS:] == ["exact_is_faster"] * 5
+        assert outcome(spectre_parse=True) != "exact_is_faster"
+        target.assert_nothing_leaked()
 
 
 class TestDpAttentionWithExpertParallelism:

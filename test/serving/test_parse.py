@@ -127,22 +127,77 @@ def test_a_verdict_decides_in_the_same_way(target, audit):
     assert judged(answer) == audit["boundaries"][scores.index(max(scores))]
 
 
-def test_others_keep_their_answers_and_nothing_is_streamed_before_it_passes(target, plain, exact):
-    def streamed(fields):
-        params = {"temperature": 0, "max_new_tokens": TOKENS, "custom_params": fields}
-        body = {"text": PROMPT, "sampling_params": params, "stream": True}
-        lines = target.post("/generate", body, stream=True).iter_lines()
-        return [json.loads(x[6:])["output_ids"] for x in lines if x.startswith(b"data: {")]
+def streamed(server, fields, tokens=TOKENS):
+    """The answer as it stood after each chunk."""
+    params = {"temperature": 0, "max_new_tokens": tokens, "custom_params": fields}
+    body = {"text": PROMPT, "sampling_params": params, "stream": True}
+    lines = server.post("/generate", body, stream=True).iter_lines()
+    return (json.loads(x[6:])["output_ids"] for x in lines if x.startswith(b"data: {"))
 
+
+def test_a_segment_is_streamed_while_the_draft_is_unfinished(target, ghost, tokenizer):
+    whole, unfinished = " one two three four.", " Five six"
+    with ghost(whole + unfinished), target.counting() as counters:
+        chunks = list(streamed(target, KEEP_ALL, 12))
+    assert chunks[1][1:] == tokenizer.encode(whole)
+    assert (counters["parse_requests.part"], counters["parse_tokens.kept"]) == (1, 5)
+
+
+def test_the_drafter_is_stopped_at_the_first_segment_that_fails(target, ghost):
+    fields = {"spectre_parse": True, "spectre_parse_threshold": 0.02}
+    with ghost(" zebra of of seven q." * 30):
+        answer = target.generate(PROMPT, 190, custom_params=fields, stop=[" tips"])
+    assert outcome(answer) == "none"
+    assert answer["meta_info"]["spectre_parse"]["drafted_tokens"] < 70
+
+
+@pytest.mark.parametrize("server", ["target", "tight_target"])
+def test_the_drafter_goes_on_after_the_targets_repair(request, server, plain, audit, tokenizer):
+    target, scores = request.getfixturevalue(server), audit["scores"]["likelihood"]
+    fields = {"spectre_parse": True, "spectre_parse_resume": True}
+    fields["spectre_parse_threshold"] = threshold = min(s for s in scores if s > scores[-1]) - 1e-6
+    answer = target.generate(PROMPT, 96, custom_params=fields, ignore_eos=True)
+    tokens, drafts = answer["output_ids"], answer["meta_info"]["spectre_parse"]["segments"]
+    text, reading = [*tokenizer.encode(PROMPT), *tokens], {"return_logprob": True}
+    meta = plain.generate(text, 1, reading | {"logprob_start_len": 0})["meta_info"]
+    logprobs, at, kept = [x[0] for x in meta["input_token_logprobs"][-len(tokens) :]], 1, 0
+    assert len(drafts) > 1
+    for *passed, failed in drafts[:-1]:
+        for size in passed:
+            assert math.exp(sum(logprobs[at : at + size]) / size) >= threshold - 1e-4
+            at, kept = at + size, kept + size
+        repair = max(4, failed)
+        own = plain.generate(text[: at - len(tokens)], repair, ignore_eos=True)["output_ids"]
+        assert tokens[at : at + repair] == own
+        at += repair
+    assert judged(answer) - kept in (sum(drafts[-1]), sum(drafts[-1][:-1]))
+    assert judged(answer) > sum(drafts[0][:-1]), "a later draft has passed too"
+    target.assert_nothing_leaked()
+
+
+def test_with_the_overlap_scheduler_a_judged_answer_keeps_the_tokens_before_its_stop(
+    tight_target, audit, exact, tokenizer
+):
+    stop = audit["draft"][20]
+    answer = tight_target.generate(PROMPT, TOKENS, custom_params=KEEP_ALL, stop_token_ids=[stop])
+    assert answer["output_ids"] == [exact[0], *audit["draft"][: audit["draft"].index(stop) + 1]]
+    assert outcome(answer) == "whole"
+
+
+def test_others_keep_their_answers_and_nothing_is_streamed_before_it_passes(
+    target, plain, audit, exact
+):
     def sampled(server):
         params = {"temperature": 0.8, "sampling_seed": 3, "frequency_penalty": 0.5}
         answer = server.generate(PROMPT, 24, {"return_logprob": True}, **params)
         return answer["meta_info"]["output_token_logprobs"]
 
     refuse = {"spectre_parse": True, "spectre_parse_threshold": 1}
-    jobs = [lambda f=f: streamed(f) for f in (KEEP_ALL, refuse, {})] + [lambda: sampled(target)]
+    jobs = [lambda f=f: list(streamed(target, f)) for f in (KEEP_ALL, refuse, {})]
+    jobs.append(lambda: sampled(target))
     whole, refused, unasked, logprobs = at_once(lambda job: job(), jobs)
-    assert list(map(len, whole)) == [1, TOKENS]
+    assert whole[-1] == [exact[0], *audit["draft"]]
+    assert {len(chunk) - 1 for chunk in whole} <= {0, *audit["boundaries"]}
     assert all(chunk == exact[: len(chunk)] for chunk in refused)
     assert refused[-1] == unasked[-1] == exact
     assert logprobs == sampled(plain)

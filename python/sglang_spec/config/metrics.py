@@ -32,7 +32,7 @@ FALLBACKS = (
 SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")
 _PARSE_OUTCOMES = (
     *("whole", "part", "none", "audit", "unsupported", "paused", "aborted"),
-    *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full"),
+    *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full", "exact_is_faster"),
 )
 _REFUSALS = (
     *("version", "tokenizer", "full", "busy", "pace", "memory", "context"),

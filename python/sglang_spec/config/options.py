@@ -26,6 +26,7 @@ from sglang_spec.config.parse import (
     THRESHOLDS,
     Judging,
     Score,
+    Yield,
     is_same_model,
     parse_verdicts,
     read_calibration,
@@ -204,12 +205,12 @@ class Options:
     parse: Literal["off", "request", "all"] = choice(
         "off",
         "off|request|all",
-        "PARSE, which changes answers: for requests that ask, or for all that do not refuse.",
+        "PARSE, which changes answers: for requests that ask, or also for others while it pays.",
         role="target",
     )
     parse_calibration: str | None = option(
         None,
-        "From `sglang-spec calibrate parse`. It sets the next five options.",
+        "From `sglang-spec calibrate parse`. It sets the next six options.",
         parse=str,
         metavar="FILE",
         role="target",
@@ -246,6 +247,11 @@ class Options:
         metavar="N",
         role="target",
     )
+    parse_resume: bool = option(
+        _JUDGING.resume,
+        "With `likelihood`: the drafter goes on once the target has rewritten a failed segment.",
+        role="target",
+    )
     parse_rows: int = option(
         512,
         "Most tokens in one judging pass, suffixes included. Other requests decode between passes.",
@@ -262,6 +268,7 @@ class Options:
     )
     access: Access = dataclasses.field(default_factory=Access)
     parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
+    parse_yield: Yield | None = None  # how that calibration's examples fared
     # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
     num_steps: int = DEFAULT_NUM_STEPS
     num_draft_tokens: int = DEFAULT_NUM_STEPS + 1
@@ -331,7 +338,8 @@ def _calibrated(values: dict[str, Any], args: argparse.Namespace) -> dict[str, A
     settings = {f"parse_{name}": value for name, value in asdict(calibration.judging).items()}
     if clash := next((f for f in FLAGS if f.name in settings and f.name in values), None):
         raise ConfigError(f"Remove {clash.spelling}, which {file} sets.")
-    return settings | {"parse_draft_model": calibration.draft_model}
+    settings["parse_draft_model"] = calibration.draft_model
+    return settings | {"parse_yield": calibration.mean_yield}
 
 
 def _check_role(role: Role | None, algorithm: str | None, given: list[Flag]) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from sglang_spec.config.declare import ConfigError
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # the second only where a reader must know of `resume`
 Score = Literal["likelihood", "verdict"]
 SCORES: tuple[Score, ...] = ("likelihood", "verdict")
 THRESHOLDS: dict[Score, float] = {"likelihood": 0.8, "verdict": 0.997}
@@ -29,6 +29,14 @@ class Judging(msgspec.Struct, frozen=True):
     question: str = "Is your answer correct so far? Say Yes or No."
     verdicts: tuple[str, str] = ("Yes", "No")
     gap: Annotated[int, msgspec.Meta(ge=MIN_GAP, le=MAX_GAP)] = 32
+    resume: bool = False  # the drafter goes on once the target has rewritten a segment that failed
+
+
+class Yield(msgspec.Struct, frozen=True):
+    """What judging brought a request, and the server's time that it took."""
+
+    tokens: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 def parse_verdicts(text: str) -> tuple[str, str]:
@@ -44,14 +52,15 @@ class Calibration(msgspec.Struct, frozen=True):
     draft_model: str
     judging: Judging | None  # None if no threshold was both safe and faster
     evidence: dict[str, Any] = {}  # for people; the server does not read it
+    mean_yield: Yield | None = None  # of the examples that were timed with that threshold
 
 
 def read_calibration(file: str) -> Calibration:
     try:
         fields = json.loads(Path(file).read_bytes())
         version = fields.get("version") if isinstance(fields, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"it has format {version!r}; this release reads {FORMAT_VERSION}")
+        if version not in FORMAT_VERSIONS:
+            raise ValueError(f"it has format {version!r}; this release reads {FORMAT_VERSIONS}")
         return msgspec.convert(fields, Calibration)
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
@@ -76,12 +85,14 @@ class Terms:
     score: Score
     threshold: float
     audit: bool = False
+    resume: bool = False
 
 
 class RequestFields(msgspec.Struct):
     spectre_parse: bool | Literal["audit"] | None = None
     spectre_parse_score: Score | None = None
     spectre_parse_threshold: Share | None = None
+    spectre_parse_resume: bool | None = None
 
 
 def terms_of(custom: Mapping[str, object], judging: Judging, *, default: bool) -> Terms | None:
@@ -97,4 +108,6 @@ def terms_of(custom: Mapping[str, object], judging: Judging, *, default: bool) -
     if threshold is None and score == judging.score:
         threshold = judging.threshold
     threshold = THRESHOLDS[score] if threshold is None else threshold
-    return Terms(score, threshold, audit=fields.spectre_parse == "audit")
+    audit, resume = fields.spectre_parse == "audit", fields.spectre_parse_resume
+    resume = judging.resume if resume is None else resume
+    return Terms(score, threshold, audit, resume and score == "likelihood" and not audit)

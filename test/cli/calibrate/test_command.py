@@ -41,9 +41,14 @@ class Target:
         report = {"draft": draft, "boundaries": [LENGTH], "is_finished": True}
         report |= {"scores": {"likelihood": [score], "verdict": [0.5]}, "judged_rows": LENGTH}
         report |= {"drafted_tokens": LENGTH, "draft_seconds": 0.1, "judge_seconds": 0.1}
+        report |= {"segments": [[LENGTH]], "passes": 1}
+        meta = {"spectre_parse": report}
+        seconds = 1.8 if fields["spectre_parse"] is False else 2
         if fields["spectre_parse"] is True and score >= fields["spectre_parse_threshold"]:
-            tokens = [0, WRONG] if self.wrong_when_live else [0, *draft]
-        return Answer(request, 0, [(0, 1), (2, LENGTH)], tokens, "", {"spectre_parse": report})
+            tokens, seconds = [0, WRONG] if self.wrong_when_live else [0, *draft], 0.2
+            meta["spectre_judged_tokens"] = LENGTH
+        chunks = [(0, 1), (seconds, LENGTH)]
+        return Answer(request, 0, chunks, tokens, "", meta)
 
 
 @pytest.fixture
@@ -78,6 +83,16 @@ def test_the_score_that_separates_is_chosen_and_checked_on_held_out_examples(tar
     assert 0.8 <= calibration.judging.threshold < 0.82
     assert calibration.evidence["separation"] == {"likelihood": 1.0, "verdict": 0.5}
     assert (calibration.evidence["held_out"]["count"], calibration.draft_model) == (75, "small")
+    assert (calibration.version, calibration.judging.resume) == (2, True)
+    assert calibration.mean_yield.seconds == pytest.approx(0.2)
+    share = calibration.mean_yield.tokens / LENGTH
+    assert calibration.evidence["served_speedup"] == pytest.approx(1.8 / (2 - 1.8 * share))
+
+
+def test_without_resuming_it_writes_a_file_that_the_first_release_reads(target):
+    assert calibrate("--no-resume") == 0
+    calibration = read_calibration("parse.json")
+    assert (calibration.version, calibration.judging.resume) == (1, False)
 
 
 def test_a_choice_that_fails_the_held_out_check_is_not_shipped(target, capsys):
@@ -96,11 +111,11 @@ def test_a_drafter_that_translates_is_named_before_any_work(target, capsys):
 
 def test_it_goes_on_after_an_interruption_that_left_half_a_line(target):
     target.breaks_after = 100
-    assert calibrate() == 130
+    assert calibrate("--no-resume") == 130
     with open("parse.json.progress", "a") as file:
         file.write('{"version": 1, "ke')
-    assert calibrate() == 0
-    assert target.asked == 1 + 225 + 2 * 75
+    assert calibrate("--no-resume") == 0
+    assert target.asked == 1 + 225 + command.TIMED + 2 * 75
 
 
 @pytest.mark.parametrize(

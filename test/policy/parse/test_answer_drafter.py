@@ -34,6 +34,8 @@ def write(target, longest=1000, meanwhile=lambda author: None, model=None):
         network.receive(PLAIN_S)
         meanwhile(author)
         author.poll(script.text[PROMPT], ending, PLAIN_S, network.now())
+    assert not target.controller.requests.depth.any()
+    author.close()
     assert not any(drafter.link.rows for drafter in drafters(target).values())
     assert len(target.controller.requests) == 0
     return author, network.now() - began

@@ -77,5 +77,19 @@ def test_an_unlikely_segment_ends_the_trial_with_few_rows_wasted():
     assert trial.rows <= 2 * 48
 
 
+def test_a_growing_draft_is_judged_as_far_as_it_has_boundaries():
+    trial = PrefixTrial(list(range(20)), [Boundary(8, 8)], Terms("likelihood", 0.5), 5, False)
+    trial.note([0.0] * len(trial.next_piece(99, 99).following), [])
+    assert (trial.passed, trial.has_unjudged, trial.is_over) == (8, False, False)
+    trial.boundaries += [Boundary(13, 13), Boundary(18, 18)]
+    trial.note([-9.0] * len(trial.next_piece(99, 99).following), [])
+    assert (trial.passed, trial.segments, trial.has_failed, trial.is_over) == (
+        8,
+        [8, 5],
+        True,
+        True,
+    )
+
+
 def test_no_piece_is_made_where_not_even_one_boundary_fits():
     assert trial_of("verdict").next_piece(13, 1) is None

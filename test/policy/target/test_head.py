@@ -1,7 +1,10 @@
 """Which source a request's draft comes from, with a DSpark head beside a remote drafter."""
 
+import dataclasses
+
 import numpy as np
-from policy.simulated import profile, scenario, speedup
+import pytest
+from policy.simulated import gpu_scenario, profile, scenario, speedup
 
 from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.head import HeadTiming
@@ -55,6 +58,15 @@ def test_a_head_that_costs_more_than_it_brings_is_only_tried_now_and_then():
     target = WithHead(scenario(drafters=0, options=OPTIONS, tokens=600), reach=1, head_s=0.5)
     target.run()
     assert 0 < target.runs < 0.12 * 600
+
+
+@pytest.mark.parametrize("users", [1, 8, 32])
+def test_on_a_gpu_a_head_that_does_not_pay_leaves_no_gap_and_one_that_does_is_used(users):
+    """A gap takes 3 ms here, of a step of 20."""
+    case = gpu_scenario(users, drafters=0, options=OPTIONS, host_s=0.003 / users)
+    case = dataclasses.replace(case, tokens=1500 * users)
+    assert speedup(WithHead(case, reach=1, head_s=0.03)) > 0.97
+    assert speedup(WithHead(case, reach=3)) > 2
 
 
 def test_one_free_row_does_not_make_the_head_run_for_a_whole_batch():

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from sglang_spec.cli.calibrate.pace import Pace
 from sglang_spec.cli.calibrate.statistics import interval, loss_bound
-from sglang_spec.cli.calibrate.trial import Audit, Pace, Setting, Trial
+from sglang_spec.cli.calibrate.trial import Audit, Setting, Trial
 from sglang_spec.cli.generate import Request
 from sglang_spec.config.parse import SCORES, Score
 
@@ -54,11 +55,12 @@ def level_of_each(confidence: float) -> float:
     return 1 - (1 - confidence) / len(SCORES)
 
 
-def settings_for(audits: Sequence[Audit], score: Score, levels: int) -> list[Setting]:
+def settings_for(audits: Sequence[Audit], score: Score, levels: int, resume: bool) -> list[Setting]:
     """Strictest first. They depend on the scores alone, not on which answers are right."""
     scores = [value for audit in audits for value in audit.scores(score)] or [1.0]
     quantiles = np.quantile(scores, 1 - np.arange(1, levels + 1) / (levels + 1))
-    return [Setting(score, t) for t in dict.fromkeys(round(float(q), 6) for q in quantiles)]
+    thresholds = dict.fromkeys(round(float(q), 6) for q in quantiles)
+    return [Setting(score, t, resume and score == "likelihood") for t in thresholds]
 
 
 def curve(
@@ -70,13 +72,13 @@ def curve(
     confidence: float,
 ) -> list[Point]:
     own, points = [is_right(audit.request, audit.entry.tokens) for audit in audits], []
-    for setting, answers in zip(settings, trial.answers(audits, settings), strict=True):
+    for setting, courses in zip(settings, trial.courses(audits, settings), strict=True):
+        answers = [course.tokens for course in courses]
         marks = list(map(is_right, (audit.request for audit in audits), answers))
         tokens = max(1, sum(len(answer) - 1 for answer in answers))
-        seconds = sum(map(pace.seconds, audits, itertools.repeat(setting), answers))
         tally = Tally.of(own, marks, confidence, level_of_each(confidence))
-        judged = sum(len(audit.kept(setting)) - 1 for audit in audits)
-        points.append(Point(setting, tally, judged / tokens, tokens * pace.decode_s / seconds))
+        judged = sum(course.kept for course in courses)
+        points.append(Point(setting, tally, judged / tokens, pace.speedup(courses)))
     return points
 
 

@@ -14,19 +14,20 @@ from sglang_spec.cli import launch, models, plots
 from sglang_spec.cli.arguments import checked, count, token_count
 from sglang_spec.cli.calibrate import choice, report, statistics
 from sglang_spec.cli.calibrate.choice import Point, Tally
-from sglang_spec.cli.calibrate.journal import Journal
+from sglang_spec.cli.calibrate.journal import Entry, Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
-from sglang_spec.cli.calibrate.trial import Audit, Pace, Trial
+from sglang_spec.cli.calibrate.pace import Pace
+from sglang_spec.cli.calibrate.trial import Audit, Setting, Trial
 from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.prompts import Prompt, read_prompts
 from sglang_spec.cli.terminal import say
 from sglang_spec.config.declare import number
-from sglang_spec.config.parse import FIELD, FORMAT_VERSION, SCORES, Calibration, Judging
+from sglang_spec.config.parse import FIELD, FORMAT_VERSIONS, SCORES, Calibration, Judging, Yield
 
 MIN_EXAMPLES = 4
-TIMED = 3  # examples that are run one at a time
+TIMED = 8  # examples that are run one at a time, and as many of the held-out ones
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Thresholds for each score (default 5).",
     )
+    text = "Let the drafter go on once the target has rewritten a failed segment (default on)."
+    add("--resume", action=argparse.BooleanOptionalAction, default=True, help=text)
     add("--concurrency", type=count, default=8, metavar="N", help="Requests at once (default 8).")
     add("--seed", type=int, default=0, metavar="N", help="Of the draw and the split (default 0).")
     text = "Accuracy against speed (default: the output's name with .png)."
@@ -149,7 +152,8 @@ class _Calibrator:
         self._draft_model = authors[0]
         self._tokenizer = models.Tokenizer(args.model or self._model)
         self._references: dict[str, str] = {}
-        asking = msgspec.structs.replace(self._judging, score=SCORES[0], threshold=None)
+        asking = msgspec.structs.asdict(self._judging) | {"score": SCORES[0], "threshold": None}
+        del asking["resume"]  # like the other two, it is in each request
         path = args.output.with_name(f"{args.output.name}.progress")
         journal = Journal(path, (self._model, self._draft_model, asking))
         self._trial = Trial(client, journal, args.concurrency)
@@ -158,8 +162,15 @@ class _Calibrator:
         args, trial = self._args, self._trial
         requests, checks = list(map(self._request, tuning)), list(map(self._request, held_out))
         timed = trial.audit(requests[:TIMED], timed=True)
-        audits, pace = timed + trial.audit(requests[TIMED:]), Pace.of(timed)
-        settings = [s for score in SCORES for s in choice.settings_for(audits, score, args.levels)]
+        unchecked = list(map(Setting("likelihood", 0).applied_to, requests[:TIMED]))
+        streamed = trial.ask("Timing the judging", unchecked, timed=True)
+        pace = Pace.of([audit.entry for audit in timed], streamed)
+        audits = timed + trial.audit(requests[TIMED:])
+        settings = [
+            setting
+            for score in SCORES
+            for setting in choice.settings_for(audits, score, args.levels, args.resume)
+        ]
         points = choice.curve(trial, audits, settings, self._is_right, pace, args.confidence)
         marks = [self._is_right(audit.request, audit.entry.tokens) for audit in audits]
         own = Tally.of(marks, marks, args.confidence, args.confidence)
@@ -167,15 +178,20 @@ class _Calibrator:
         evidence = {"max_loss": args.max_loss, "confidence": args.confidence, "match": args.match}
         evidence |= {"exact": own, "points": points, "pace": pace}
         evidence["separation"] = self._separation(audits)
-        judging = None
+        judging = mean_yield = None
         if (best := choice.choose(points, args.max_loss)) is None:
             safe = len(choice.safe(points, args.max_loss))
             say(f"Thresholds shown to be within the bound: {safe}. None of them is faster.")
         else:
-            evidence["held_out"] = check = self._check(best, checks)
+            own_entries, judged = self._serve(best.setting, checks)
+            evidence["held_out"] = check = self._check(best, checks, own_entries, judged)
+            evidence["served_speedup"] = served = _rate(judged[:TIMED]) / _rate(own_entries[:TIMED])
+            say(f"Its speed was estimated at {best.speedup:.2f}x, and served at {served:.2f}x.")
             if check.loss <= args.max_loss:
                 judging = msgspec.structs.replace(self._judging, **dataclasses.asdict(best.setting))
-        return Calibration(FORMAT_VERSION, self._model, self._draft_model, judging, evidence)
+                mean_yield = _mean_yield(judged[:TIMED])
+        version = FORMAT_VERSIONS[bool(judging and judging.resume)]
+        return Calibration(version, self._model, self._draft_model, judging, evidence, mean_yield)
 
     def _request(self, prompt: Prompt) -> Request:
         self._references[prompt.name] = prompt.answer
@@ -213,16 +229,16 @@ class _Calibrator:
         )
         return areas
 
-    def _check(self, best: Point, requests: Sequence[Request]) -> Tally:
+    def _serve(self, setting: Setting, requests: Sequence[Request]) -> Iterator[list[Entry]]:
+        """The exact answers, and then PARSE's."""
+        judged = list(map(setting.applied_to, requests))
+        for label, part in (("Held out, exact", requests), ("Held out, with PARSE", judged)):
+            timed = self._trial.ask(f"{label}, timed", part[:TIMED], timed=True)
+            yield timed + self._trial.ask(label, part[TIMED:])
+
+    def _check(self, best: Point, requests: Sequence[Request], *arms: list[Entry]) -> Tally:
         """With real PARSE requests, on examples that had no part in the choice."""
-        judged = list(map(best.setting.applied_to, requests))
-        own, new = (
-            [
-                self._is_right(r, e.tokens)
-                for r, e in zip(part, self._trial.ask(label, part), strict=True)
-            ]
-            for label, part in (("Held out, exact", requests), ("Held out, with PARSE", judged))
-        )
+        own, new = (list(map(self._is_right, requests, (e.tokens for e in arm))) for arm in arms)
         tally = Tally.of(own, new, self._args.confidence, self._args.confidence)
         verdict = "within" if tally.loss <= self._args.max_loss else "beyond"
         say(
@@ -230,3 +246,15 @@ class _Calibrator:
             f"held-out answers it loses {tally.lost} and gains {tally.gained}: {verdict} the bound."
         )
         return tally
+
+
+def _rate(entries: Sequence[Entry]) -> float:
+    tokens = sum(len(entry.tokens) - 1 for entry in entries)
+    return max(1, tokens) / max(1e-9, sum(entry.decode_s for entry in entries))
+
+
+def _mean_yield(entries: Sequence[Entry]) -> Yield:
+    def mean(name: str) -> float:
+        return sum(float(entry.report.get(name, 0)) for entry in entries) / len(entries)
+
+    return Yield(mean("judged_tokens"), mean("draft_seconds") + mean("judge_seconds"))

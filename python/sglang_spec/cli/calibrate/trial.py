@@ -1,31 +1,33 @@
-"""Learns from a running target what PARSE would answer at any threshold, and how fast."""
+"""Learns from a running target what PARSE would answer at any threshold."""
 
 import asyncio
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from sglang_spec.cli.calibrate.journal import Entry, Journal
+from sglang_spec.cli.calibrate.pace import Course
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request, generate, open_session
 from sglang_spec.cli.load import together
 from sglang_spec.cli.terminal import progress
-from sglang_spec.config.parse import FIELD, Score
+from sglang_spec.config.parse import FIELD, JUDGED_TOKENS, Score
 from sglang_spec.policy.parse.prefixes import longest
 
 _TRIES = 3
 _PASSING = ("no_drafter", "drafter_lost", "drafter_slow", "kv_full", "paused")
-_OVERSHOOT = 1.5  # pieces double, so on average half as much again is judged as had to be
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     score: Score
     threshold: float
+    resume: bool = False
 
     def applied_to(self, request: Request) -> Request:
-        fields = {FIELD: True, f"{FIELD}_score": self.score, f"{FIELD}_threshold": self.threshold}
-        return dataclasses.replace(request, custom_params=fields)
+        fields = {f"{FIELD}_{name}": value for name, value in dataclasses.asdict(self).items()}
+        return dataclasses.replace(request, custom_params={FIELD: True} | fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,39 +53,14 @@ class Audit:
         length = longest(self.boundaries, self.scores(setting.score), setting.threshold)
         return self.entry.tokens[:1] + self.draft[:length]
 
-    def judged_rows(self, setting: Setting) -> float:
+    def course(self, setting: Setting, tokens: list[int]) -> Course:
+        """For a setting that does not resume, and so has only this draft."""
+        kept, spans = len(self.kept(setting)) - 1, itertools.pairwise([0, *self.boundaries])
         if setting.score == "verdict":
-            return float(self.entry.report.get("judged_rows", 0))
-        failing = [length for length in self.boundaries if length >= len(self.kept(setting))]
-        return min([len(self.draft), *(_OVERSHOOT * length for length in failing)])
-
-
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    """Seconds for each token, with one request at a time."""
-
-    draft_s: float
-    judge_s: float
-    decode_s: float  # on the exact path, with speculation
-
-    @classmethod
-    def of(cls, audits: Sequence[Audit]) -> "Pace":
-        def total(name: str) -> float:
-            return sum(float(audit.entry.report.get(name, 0)) for audit in audits)
-
-        draft_s, judge_s = total("draft_seconds"), total("judge_seconds")
-        decode_s = sum(audit.entry.decode_s for audit in audits) - draft_s - judge_s
-        tokens = sum(len(audit.entry.tokens) - 1 for audit in audits)
-        if not (tokens and total("judged_rows")):
-            raise CommandError("The answers end at their first token: there is nothing to draft.")
-        return cls(
-            draft_s / total("drafted_tokens"), judge_s / total("judged_rows"), decode_s / tokens
-        )
-
-    def seconds(self, audit: Audit, setting: Setting, answer: list[int]) -> float:
-        written = len(answer) - len(audit.kept(setting))
-        drafting = self.draft_s * audit.entry.report.get("drafted_tokens", 0)
-        return float(drafting + self.judge_s * audit.judged_rows(setting) + self.decode_s * written)
+            return Course(
+                tokens, kept, [[len(self.draft)]], self.entry.report.get("judged_rows", 0)
+            )
+        return Course(tokens, kept, [[end - start for start, end in spans if start <= kept]])
 
 
 class Trial:
@@ -95,15 +72,20 @@ class Trial:
         label = "Timing one request at a time" if timed else "Answering and scoring"
         return list(map(Audit, requests, self.ask(label, asked, timed=timed)))
 
-    def answers(
-        self, audits: Sequence[Audit], settings: Sequence[Setting]
-    ) -> list[list[list[int]]]:
-        """For each setting, what PARSE would answer: the target writes on from what passes."""
-        plans = [[_rest(audit, audit.kept(setting)) for audit in audits] for setting in settings]
+    def courses(self, audits: Sequence[Audit], settings: Sequence[Setting]) -> list[list[Course]]:
+        """For each setting, what PARSE would answer."""
+        plans = [[_rest(audit, setting) for audit in audits] for setting in settings]
         needed = [request for plan in plans for _, request in plan if request]
         entries = iter(self.ask("Writing on from the prefixes that would pass", needed))
+
+        def course(audit: Audit, setting: Setting, start: list[int], more: object) -> Course:
+            if more and setting.resume:
+                return Course.of(next(entries))
+            return audit.course(setting, start + (next(entries).tokens if more else []))
+
         return [
-            [start + (next(entries).tokens if more else []) for start, more in p] for p in plans
+            [course(audit, setting, *rest) for audit, rest in zip(audits, plan, strict=True)]
+            for setting, plan in zip(settings, plans, strict=True)
         ]
 
     def ask(self, label: str, requests: Sequence[Request], *, timed: bool = False) -> list[Entry]:
@@ -126,9 +108,10 @@ class Trial:
             nonlocal done, failure
             while waiting:
                 answer = await generate(session, self._client, request := waiting.pop())
-                report = answer.meta_info.get(FIELD, {})
-                if report.get("outcome") in _PASSING:
-                    failure = f"{request.name}: {report['outcome']}"
+                meta = answer.meta_info
+                report = meta.get(FIELD, {}) | {"judged_tokens": meta.get(JUDGED_TOKENS, 0)}
+                if (cause := report.get("cause") or report.get("outcome")) in _PASSING:
+                    failure = f"{request.name}: {cause}"
                 else:
                     self._journal.add(
                         request, answer.output_ids, report, answer.last - answer.first
@@ -141,13 +124,15 @@ class Trial:
         return failure
 
 
-def _rest(audit: Audit, kept: list[int]) -> tuple[list[int], Request | None]:
+def _rest(audit: Audit, setting: Setting) -> tuple[list[int], Request | None]:
     """The answer as far as it is known, and the request that completes it."""
-    own, request = audit.entry.tokens, audit.request
+    own, request, kept = audit.entry.tokens, audit.request, audit.kept(setting)
+    if kept[1:] == audit.draft and audit.entry.report.get("is_finished"):
+        return kept, None
+    if setting.resume:  # later drafts differ with the threshold, so only serving it can tell
+        return [], setting.applied_to(request)
     if kept == own[: len(kept)]:
         return own, None
-    if kept[1:] == audit.draft and audit.entry.report["is_finished"]:
-        return kept, None
     return kept, dataclasses.replace(
         request,
         input_ids=[*request.input_ids, *kept],

@@ -24,11 +24,8 @@ class AnswerDrafter:
         self, request: TargetReq, dispatcher: Dispatcher, longest: int, model: str | None = None
     ) -> None:
         """With a `model`, no other may write the draft."""
-        self._dispatcher, self._requests, self._longest = (
-            dispatcher,
-            dispatcher.pool.requests,
-            longest,
-        )
+        self._dispatcher, self._requests = dispatcher, dispatcher.pool.requests
+        self.longest = longest
         copy = dataclasses.replace(
             request, exclusion=None, is_whole_answer=True, draft_model=model, max_length=MAX_COUNT
         )
@@ -67,7 +64,11 @@ class AnswerDrafter:
             self._dispatcher.ask(rows, MAX_DEPTH)
         self.failure = self._failure()
         if self.is_complete or self.failure:
-            self.close()
+            self.rest()
+
+    def rest(self) -> None:
+        """The drafter stops writing, and keeps its KV until `close`."""
+        self._dispatcher.ask(self._rows, 0)
 
     def close(self) -> None:
         for row in self._rows.tolist():
@@ -84,7 +85,7 @@ class AnswerDrafter:
             self._shunned = bool(self._drafter and self._drafter.whole_breaker.is_open)
 
     def _failure(self) -> str | None:
-        if len(self.draft) > self._longest or self._requests.skipped[self._rows]:
+        if len(self.draft) > self.longest or self._requests.skipped[self._rows]:
             return "overlong"
         if self._drafter is None:
             # One that has room is only reading other prompts, which it will soon have done.

@@ -1,6 +1,7 @@
 """PARSE: where a drafted answer may be cut, and how its prefixes are judged piece by piece."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,6 +56,7 @@ class PrefixTrial:
     boundaries: list[Boundary]
     terms: Terms
     suffix: int  # its length
+    is_complete: bool = True  # or the draft is still growing, and boundaries are yet to come
 
     def __post_init__(self) -> None:
         wanted = SCORES if self.terms.audit else (self.terms.score,)
@@ -73,11 +75,24 @@ class PrefixTrial:
         return self.start + self.suffix * len(self.scores.get("verdict", ()))
 
     @property
-    def is_over(self) -> bool:
+    def has_unjudged(self) -> bool:
+        return self._done < len(self.boundaries)
+
+    @property
+    def has_failed(self) -> bool:
         """A prefix is only as likely as its worst segment, so after one fails all do."""
-        if self._done == len(self.boundaries) or "verdict" in self.scores:
-            return self._done == len(self.boundaries)
-        return min(self.scores["likelihood"], default=1.0) < self.terms.threshold
+        scores = [] if "verdict" in self.scores else self.scores["likelihood"]
+        return bool(scores) and scores[-1] < self.terms.threshold
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_failed or (self.is_complete and not self.has_unjudged)
+
+    @property
+    def segments(self) -> list[int]:
+        """The lengths of those that passed, and of the one after them if that was judged."""
+        ends, passed = [0, *(cut.length for cut in self.boundaries[: self._done])], self.passed
+        return [end - start for start, end in itertools.pairwise(ends) if start <= passed]
 
     @property
     def passed(self) -> int:

@@ -26,4 +26,5 @@ class Depths(NamedTuple):
 
     def after(self, matched: Array, least: int) -> Array:
         """For matches of these lengths, of which those below `least` are not followed."""
-        return np.where(matched >= SURE_MATCH, self.sure, self.usual) * (matched >= least)
+        depths = np.where(matched >= SURE_MATCH, self.sure, self.usual)
+        return np.where(matched >= least, depths, 0)

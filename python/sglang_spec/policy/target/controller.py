@@ -89,8 +89,10 @@ class Controller:
         options, requests, network = round_.options, self.requests, self._network
         if options.state != "on" or not round_.wants_drafts:
             return False
-        insists = round_.share is not None or options.mode == "ordinary" or options.dspark_path
-        cost = -np.inf if insists else round_.rate * self._round_stats.gap_s
+        gap_s = self._round_stats.gap_s
+        probes = options.dspark_path and self._head.is_probe_due(round_, gap_s)
+        insists = round_.share is not None or options.mode == "ordinary" or probes
+        cost = -np.inf if insists else round_.rate * gap_s
         while max(self._benefits.values()) > cost and ((requests.depth > 0) & ~requests.done).any():
             is_plain = self._benefits[requests.messages != self._messages_seen] <= cost
             lead_s = is_plain * LAUNCH_SHARE * round_.plain_s
@@ -118,7 +120,7 @@ class Controller:
             plan = self._wait(plan, shape, chains)
         if head:
             plan = self._run_head(plan, shape, chains, head)
-        self._note_benefit(plan.choice.profit - round_.rate * (plan.waited_s or 0.0))
+        self._note_benefit(plan.choice.profit - round_.rate * ((plan.waited_s or 0) + plan.head_s))
         return plan._replace(ahead=ahead)
 
     def review(self, round_: Round, grammars: Grammars | None = None) -> Plan:
@@ -127,10 +129,12 @@ class Controller:
         if not round_.wants_drafts:
             lengths = self.requests.length[round_.rows]
             return Plan(round_, lengths, DraftTrees.empty(len(none)), Choice(none, 0.0), none)
-        plan = self._plan(round_, *self._sources(round_, grammars))
+        shape, chains = self._sources(round_, grammars)
+        plan = self._plan(round_, shape, chains)
         seen = None if round_.options.mode == "parallel" else self._outlook(plan)
         by_waiting = max(0.0, seen.gain - self._cost_of(seen, round_)) if seen else 0.0
-        self._note_benefit(plan.choice.profit + by_waiting)
+        by_head = self._head.forgone(plan, shape.has_room) if round_.options.dspark_path else 0.0
+        self._note_benefit(plan.choice.profit + by_waiting + by_head)
         return plan._replace(verified=none, ahead=int(plan.trees.has_model.sum()))
 
     def ask_during(self, plan: Plan) -> Plan:
@@ -156,9 +160,19 @@ class Controller:
         self.stats.gauges[("rollback_share",)] = self._switch.rollback_share
         self.stats.gauges[("rollback_threshold",)] = min(self._switch.threshold, 10.0)
 
+    def exact_rate(self) -> float:
+        """The tokens a second that rounds would now yield, with every request in them."""
+        arrived = self.requests.arrived_as
+        rows = [row for row, request in arrived.items() if not request.is_whole_answer]
+        return self._pace(self.requests.length[rows])[1]
+
+    def _pace(self, contexts: Array) -> tuple[float, float]:
+        """A plain step's time, and the tokens a second."""
+        plain_s = self.cost.time(contexts, np.zeros_like(contexts))
+        return plain_s, max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
+
     def _new_round(self, rows: Array, contexts: Array, kv_limits: Array) -> Round:
-        options, plain_s = self.options, self.cost.time(contexts, np.zeros_like(contexts))
-        rate = max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
+        options, (plain_s, rate) = self.options, self._pace(contexts)
         budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
         overlaps, tolls = options.mode != "ordinary" or options.state == "shadow", (0.0, 0.0)
         links = [drafter.link for drafter in self.pool.drafters.values() if drafter.link.up]
@@ -256,7 +270,7 @@ class Controller:
     def _run_head(self, plan: Plan, shape: Shape, chains: list[Chains], head: RunHead) -> Plan:
         """A request takes the head's draft if that is better than the one it has."""
         round_, price = plan.round, plan.round.asking_price
-        places = self._head.wanted(plan, (shape.depths > 0) & (shape.sizes > 0))
+        places = self._head.wanted(plan, shape.has_room)
         if not len(places):
             return plan
         started_at = self._network.now()

@@ -98,7 +98,8 @@ class Corpus:
         return np.where(ended, NO_TOKEN, tokens), self._votes[places]
 
     def _endings(self, positions: Array) -> Array:
-        return self._tokens.take(positions[..., None] - BACK, mode="wrap")
+        endings: Array = self._tokens.take(positions[..., None] - BACK, mode="wrap")
+        return endings
 
     def _keys(self, scopes: Array, endings: Array) -> Array:
         hashes = (endings + 1) @ self._weights + scopes[:, None] * self._scope_weights

@@ -55,17 +55,29 @@ class HeadPolicy:
 
     def wanted(self, plan: Plan, able: Array) -> Array:
         """Places in the batch. `able` marks the requests that have room for a draft."""
-        self._rounds += 1
-        round_, worth = plan.round, plan.trees.profits(plan.round.asking_price)
-        neediest = worth.argsort(kind="stable")
-        neediest = neediest[able[neediest]]
+        round_, (neediest, worth) = plan.round, _by_need(plan, able)
         if round_.share is None:
-            places = self._best_part(plan, neediest[worth[neediest] < self.net_gain(round_)])
+            places, _ = self._best_part(plan, neediest[worth < self.net_gain(round_)])
         else:
-            places = neediest[worth[neediest] * len(self._recent) <= self._pooled.sum()]
-        places = places if len(places) else self._probe(round_, neediest)
+            places = neediest[worth * len(self._recent) <= self._pooled.sum()]
+        if not len(places) and self.is_probe_due(round_):
+            places = neediest[: self._probe_size(round_)]
+            self._probes += self._rounds >= FIRST_TRIALS
+        self._rounds += 1
         self._idle_rounds = 0 if len(places) else self._idle_rounds + 1
         return places
+
+    def forgone(self, plan: Plan, able: Array) -> float:
+        """Call in a round that cannot run it: the tokens that it would have brought."""
+        self._idle_rounds += 1
+        neediest, worth = _by_need(plan, able)
+        return self._best_part(plan, neediest[worth < self.net_gain(plan.round)])[1]
+
+    def is_probe_due(self, round_: Round, gap_s: float = 0.0) -> bool:
+        """`gap_s` is what it costs to have a gap at all, in a round that would have none."""
+        probe_s = gap_s + self._timing.at_most(self._probe_size(round_))
+        is_paid = PROBE_SHARE * self._idle_rounds * round_.plain_s >= probe_s
+        return self._rounds < FIRST_TRIALS or (self._idle_rounds >= PROBE_GAP and is_paid)
 
     def note(self, survivals: Array, seconds: float) -> None:
         """survivals: [requests that it ran for, size]"""
@@ -74,7 +86,7 @@ class HeadPolicy:
         self._pooled = -np.sort(-pooled[pooled > 0])
         self._timing.note(len(survivals), seconds)
 
-    def _best_part(self, plan: Plan, places: Array) -> Array:
+    def _best_part(self, plan: Plan, places: Array) -> tuple[Array, float]:
         """The price is that of the cheapest rows. Only the budget knows how few of those remain."""
         round_, known = plan.round, plan.trees.survivals
         size, gains = round_.options.num_draft_tokens - 1, {0: plan.choice.profit}
@@ -83,7 +95,8 @@ class HeadPolicy:
             survivals[places[:count]] = self._expected(count, size)
             profit = round_.budget.choose(survivals).profit
             gains[count] = profit - round_.rate * self._timing.at_most(count)
-        return places[: max(gains, key=gains.__getitem__)]
+        best = max(gains, key=gains.__getitem__)
+        return places[:best], gains[best] - gains[0]
 
     def _expected(self, count: int, size: int) -> Array:
         """The survivals [count, size] of so many usual trees."""
@@ -93,13 +106,14 @@ class HeadPolicy:
         survivals = np.diff(np.interp(marks, np.arange(len(totals)), totals)) / stride
         return survivals.reshape(size, count).T
 
-    def _probe(self, round_: Round, able: Array) -> Array:
-        if self._rounds <= FIRST_TRIALS:
-            return able[:2]
-        # Every other one is for all requests, since the head may pay only for many at once.
-        places = able if self._probes % 2 else able[:2]
-        allowed_s = PROBE_SHARE * self._idle_rounds * round_.plain_s
-        if self._idle_rounds < PROBE_GAP or allowed_s < self._timing.at_most(len(places)):
-            return able[:0]
-        self._probes += 1
-        return places
+    def _probe_size(self, round_: Round) -> int:
+        """Every other one is for all requests, since the head may pay only for many at once."""
+        return len(round_.rows) if self._probes % 2 else min(2, len(round_.rows))
+
+
+def _by_need(plan: Plan, able: Array) -> tuple[Array, Array]:
+    """The places that are `able`, from the poorest draft on, and what their drafts are worth."""
+    worth = plan.trees.profits(plan.round.asking_price)
+    places = worth.argsort(kind="stable")
+    places = places[able[places]]
+    return places, worth[places]

@@ -39,6 +39,11 @@ class Shape(NamedTuple):
     branch: bool
     constraints: Constraints | None = None
 
+    @property
+    def has_room(self) -> Array:
+        """For a model's draft."""
+        return (self.depths > 0) & (self.sizes > 0)
+
 
 class Candidates(NamedTuple):
     """All the tokens that were on offer, whether or not they are in a tree."""

@@ -50,7 +50,7 @@ class DraftCoordinator:
         self._ranks, self._secret, self._stats = Ranks(), secrets.token_bytes(16), Stats()
         runner, config, tokenizer = self._worker.runner, scheduler.model_config, scheduler.tokenizer
         profile = load_or_measure(runner, Ranks(whole=True), options.cost_profile, runner.most_rows)
-        # PARSE has a copy of each request, and one that has ended may still be in flight.
+        # PARSE has up to two copies of each request, and one that has ended may still be in flight.
         requests = RequestTable(4 * scheduler.req_to_token_pool.size + 4, config.vocab_size)
         hello = Hello(0, list(VERSIONS), config.model_path[-200:], fingerprint_of(tokenizer))
         hello.tokenizer = describe_tokenizer(tokenizer) if options.drafters else None
@@ -127,7 +127,7 @@ class DraftCoordinator:
             return {}
         if self._ranks.is_leader:
             self._admit(batch.reqs)  # a decode server has seen no prefill
-        return self._parse.run(batch, self.options)
+        return self._parse.run(batch, self.in_flight(), self.options)
 
     def begin(self, reqs: list[Any], progress: Progress) -> bool:
         """Returns whether the round is to have a gap, in which it chooses drafts."""
@@ -217,12 +217,13 @@ class DraftCoordinator:
     def _admit(self, reqs: list[Any]) -> Array:
         """Their rows in the table. Those that are new to it get one."""
         rows = look_up(self._rows, reqs)
-        for place in (rows < 0).nonzero()[0]:
+        for place in (new := (rows < 0).nonzero()[0]):
             req, request = reqs[place], describe(reqs[place], self._secret)
             rows[place] = self._rows[req] = self._controller.requests.admit(request)
             self._controller.known.predictions.add(self._rows[req])
-            if self._parse:
-                self._parse.queue.admit(req, request, self.options)
+        if self._parse:
+            for place in new:
+                self._parse.queue.admit(reqs[place], int(rows[place]), self.options)
         return rows
 
     def _release(self, req: Any) -> None:
@@ -247,8 +248,10 @@ class DraftCoordinator:
         pool = self._controller.pool
         for address in pool.drafters:
             pool.reset(address, "an error in the target")
-        for row in self._rows.values():
+        for req, row in self._rows.items():
             pool.requests.remove(row)
+            if self._parse:
+                self._parse.queue.drop(req)
         self._rows = {}
 
     def wakers(self) -> list[Any]:

@@ -10,14 +10,13 @@ from sglang.srt.runtime_context import get_exec
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import Drafting, Text, bytes_per_slot
+from sglang_spec.dspark.drafting import GRAPH_READS, Drafting, Text, bytes_per_slot
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.forest import Forest
 from sglang_spec.srt.options import options_of
 
 _PROBES = 64
-_MOST_UNREAD = 64  # tokens
 _TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
 
 
@@ -49,6 +48,7 @@ class HeadServer:
             raise config.other_target(path, notes, target, "their embeddings differ")
         self._drafting = Drafting(head, notes, runner.device)
         self._unread: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._unread_tokens = 0
 
     def reserve(self) -> None:
         runner, graphs = self._runner, get_exec().graph.cuda_graph_config.decode.backend
@@ -65,14 +65,15 @@ class HeadServer:
         self, slots: torch.Tensor, positions: torch.Tensor, output: Any, rows: torch.Tensor
     ) -> None:
         # Under load the head seldom runs, and reading many steps at once is much cheaper.
-        self._unread.append((slots, positions, output.hidden_states[rows]))
-        if sum(len(part[0]) for part in self._unread) >= _MOST_UNREAD:
+        if self._unread_tokens + len(slots) > GRAPH_READS[-1]:
             self._catch_up()
+        self._unread.append((slots, positions, output.hidden_states[rows]))
+        self._unread_tokens += len(slots)
 
     def _catch_up(self) -> None:
         if self._unread:
             self._drafting.read(*map(torch.cat, zip(*self._unread, strict=True)))
-            self._unread.clear()
+            self._unread, self._unread_tokens = [], 0
 
     def draft(
         self,

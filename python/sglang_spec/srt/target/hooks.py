@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_spec
 
 from sglang_spec.srt.releases.current import commit_verify
+from sglang_spec.srt.target.stops import until_stop
 
 Original = Callable[..., Any]
 
@@ -18,8 +19,10 @@ def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any, 
     tokens, count = commit_verify(original, processor, result, batch, absent, *rest), 0
     for place, kept in step.judged.items():
         if not ((req := batch.reqs[place]).finished() or req.is_retracted):
-            tokens[place], count = kept, count + len(kept)
-            req.kv.kv_committed_len += len(kept)
+            # Only now is every earlier token in the request, and no earlier step still to end it.
+            tokens[place] = kept[: until_stop(req, kept)] if kept else []
+            count += len(tokens[place])
+            req.kv.kv_committed_len += len(tokens[place])
     result.num_correct_drafts += count
     # The reporter is about to add the whole batch to these.
     reporter = processor.metrics_reporter

@@ -68,10 +68,6 @@ class StepInFlight:
         result.speculative_output_stride = result.speculative_num_draft_tokens = 1
         return cls(reqs, result, {place: judged.get(place, []) for place in range(len(reqs))})
 
-    @property
-    def is_read(self) -> bool:
-        return self._block is not None
-
     def read(self) -> Block:
         """Waits for the copy that the scheduler has started. This is the round's one read."""
         if self._block is None:
@@ -88,6 +84,12 @@ class StepInFlight:
                 tokens[place, : len(kept)], counts[place] = kept, len(kept)
             self._block = Block(tokens, counts)
         return self._block
+
+    def tokens_of(self, req: Any) -> list[int]:
+        if (place := self.places.get(req)) is None:
+            return []
+        tokens, counts = self.read()
+        return list(tokens[place, : counts[place]].tolist())
 
     def settle(self) -> Block:
         self.is_settled = True

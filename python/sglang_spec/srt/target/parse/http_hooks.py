@@ -46,7 +46,7 @@ def _keep_exact(obj: Any) -> None:
 def take_report(
     original: Original, manager: Any, meta: Any, state: Any, info: Any, index: int, *args: Any
 ) -> None:
-    if FIELD in info and (report := next(filter(None, info[FIELD][index]), None)):
+    if FIELD in info and (report := next(filter(None, info[FIELD][index][::-1]), None)):
         state.spectre_report = report
     others = {name: values for name, values in info.items() if name != FIELD}
     original(manager, meta, state, others, index, *args)

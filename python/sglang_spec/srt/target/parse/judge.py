@@ -50,13 +50,11 @@ class Judge:
         free = max(0, free // page - 2 * (page > 1)) * page
         table = batch.req_to_token_pool.req_to_token.shape[1] // page * page
         limit = min(req.kv.kv_allocated_len + free, table, self._runner.model_config.context_len)
-        return int(limit - req.kv.kv_committed_len - start - 2)  # `run` takes up to two more
+        return int(limit - start - 2)  # `run` takes up to two more
 
     def run(self, batch: Any, index: int, piece: Piece) -> tuple[list[float], list[float]]:
         own, part = batch.reqs[index].kv, part_of(batch, [index])
-        layout, read = judging.layout_of(
-            piece, self._suffix.tokens, own.kv_committed_len + piece.start
-        )
+        layout, read = judging.layout_of(piece, self._suffix.tokens, piece.start)
         if layout.width in (1, self._verify.width):  # a captured graph would take the step
             layout = dataclasses.replace(layout.padded(layout.width + 1), counts=layout.counts + 1)
         end = ceil_align(int(layout.contexts[0]) + layout.width + 1, self._runner.page_size)
@@ -69,10 +67,10 @@ class Judge:
         self._hidden_states.write(part, loaded.positions[chain], chain, output)
         return judging.scores_in(output.next_token_logits, piece, self._suffix.verdicts)
 
-    def keep(self, batch: Any, index: int, count: int) -> None:
+    def keep(self, batch: Any, index: int, context: int) -> None:
         """The chain's KV stands where the text's belongs. One slot stays for the next step."""
         own = batch.reqs[index].kv
-        kept = ceil_align(own.kv_committed_len + count + 1, self._runner.page_size)
+        kept = ceil_align(context + 1, self._runner.page_size)
         if kept < own.kv_allocated_len:
             batch.tree_cache.free_kv_row(own, [(kept, own.kv_allocated_len)])
             own.kv_allocated_len = kept

@@ -2,50 +2,67 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from sglang_spec.config.options import Options
-from sglang_spec.config.parse import FIELD, Terms, terms_of
+from sglang_spec.config.parse import FIELD, Terms, Yield, terms_of
 from sglang_spec.policy.parse.answer_drafter import AnswerDrafter
-from sglang_spec.policy.parse.prefixes import Piece, PrefixTrial
-from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.requests import TargetReq
+from sglang_spec.policy.parse.prefixes import Piece
+from sglang_spec.policy.parse.record import AnswerRecord
+from sglang_spec.policy.parse.route import RouteChooser
+from sglang_spec.policy.target.controller import Controller
+from sglang_spec.srt.target.parse.attempt import Attempt
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.reading import Reader
+from sglang_spec.srt.target.results import StepInFlight
 from sglang_spec.srt.target.sampler import has_penalties
 
 MIN_TOKENS = 3  # a shorter answer takes one step after its prefill in any case
+# A drafter keeps a finished draft for so many rounds, so that the exact path can share its KV.
+_SPENT_ROUNDS = 2
+
+
+class Release(NamedTuple):
+    """What a request gains in a round that it sits out."""
+
+    tokens: list[int]
+    context: int | None = None  # if it decodes from the next round on: the KV that it then has
 
 
 @dataclasses.dataclass
 class _Entry:
-    terms: Terms
-    drafter: AnswerDrafter
-    trial: PrefixTrial | None = None
-    held_since: float = 0.0
-    seconds: dict[str, float] = dataclasses.field(default_factory=lambda: {"draft": 0, "judge": 0})
+    row: int  # in the table
+    record: AnswerRecord
+    draft_model: str | None
+    is_chosen: bool  # by the server
+    repair_end: int | None = None  # the answer's length at which the next draft begins
 
 
 class ParseQueue:
     """Only the leading rank has entries."""
 
-    def __init__(self, dispatcher: Dispatcher, reader: Reader, judge: Judge, suffix: int) -> None:
-        self._dispatcher, self._stats = dispatcher, dispatcher.stats
-        self._reader, self._judge, self._suffix = reader, judge, suffix
+    def __init__(self, controller: Controller, reader: Reader, judge: Judge) -> None:
+        self._controller, self._stats = controller, controller.stats
+        self._reader, self._judge = reader, judge
+        self._route = RouteChooser(controller.options.parse_yield)
         self._entries: dict[Any, _Entry] = {}
-        self._results: dict[Any, list[int]] = {}
+        self._held: dict[Any, Attempt] = {}
+        self._ended: dict[Any, Release] = {}
+        self._spent: dict[AnswerDrafter, tuple[Any, int]] = {}  # its request, and its last round
+        self._rounds, self._company = 0, 1
 
     def __contains__(self, req: Any) -> bool:
-        return req in self._entries
+        return req in self._held
 
-    def admit(self, req: Any, request: TargetReq, options: Options) -> None:
-        """Call for each request that is new to the target."""
-        custom, terms = req.sampling_params.custom_params or {}, None
-        default = options.parse == "all" and request.exclusion != "opt_out"
+    def admit(self, req: Any, row: int, options: Options) -> None:
+        """Call for each request that is new to the target, once all that came with it have rows."""
+        table = self._controller.requests
+        custom, exclusion = req.sampling_params.custom_params or {}, table.arrived_as[row].exclusion
+        default, terms = options.parse == "all" and exclusion != "opt_out", None
         with contextlib.suppress(ValueError):  # over HTTP it has been refused already
             terms = terms_of(custom, options.judging, default=default)
         is_fresh = len(req.output_ids) <= 1 and FIELD not in (req.customized_info or {})
@@ -53,95 +70,169 @@ class ParseQueue:
             return
         wants_odds = req.return_logprob or req.return_sampling_mask
         is_steered = has_penalties(req) or req.sampling_params.logit_bias or req.grammar
-        if wants_odds or is_steered or request.exclusion not in (None, "opt_out"):
-            self._report(req, "unsupported")
+        is_chosen = not any(name.startswith(FIELD) for name in custom)
+        if wants_odds or is_steered or exclusion not in (None, "opt_out"):
+            self._decline(req, "unsupported")
         elif options.state != "on":
-            self._report(req, "paused")
+            self._decline(req, "paused")
+        elif is_chosen and not self._route.judges(self._controller.exact_rate()):
+            self._decline(req, "exact_is_faster")
         else:
-            # A calibrated threshold bounds the loss only for the drafter that it was found with.
-            is_calibrated = terms == terms_of({}, options.judging, default=True)
-            model = options.parse_draft_model if is_calibrated else None
-            drafter = AnswerDrafter(request, self._dispatcher, options.parse_max_draft, model)
-            drafter.prepare(time.monotonic())
-            self._entries[req] = _Entry(terms, drafter)
+            model = _draft_model(terms, options)
+            self._entries[req] = _Entry(row, AnswerRecord(terms), model, is_chosen)
+            self._hold(req, list(req.output_ids))
 
     def drop(self, req: Any) -> None:
-        if req in self._entries:
-            stopped = req.finished() and not isinstance(req.finished_reason, FINISH_ABORT)
-            outcome = "kv_full" if req.is_retracted else "none" if stopped else "aborted"
-            self._close(req, outcome, keep=False)
-            del self._results[req]
+        stopped = req.finished() and not isinstance(req.finished_reason, FINISH_ABORT)
+        cause = "kv_full" if req.is_retracted else "none" if stopped else "aborted"
+        if req in self._held:
+            self._end(req, cause)
+        elif req in self._entries:
+            self._finish(req, self._entries[req].record.outcome(None))
+        self._ended.pop(req, None)
+        self._close([drafter for drafter, (owner, _) in self._spent.items() if owner is req])
+
+    def begin_round(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
+        """Holds again the requests whose repair is done."""
+        self._rounds, self._company = self._rounds + 1, len(reqs)
+        if len(self._held) < len(reqs) and (latest := self._controller.latest):
+            self._route.note_step(latest.plain_s)
+        self._close([drafter for drafter, (_, last) in self._spent.items() if last <= self._rounds])
+        for req, entry in list(self._entries.items()):
+            if entry.repair_end is not None and not (req.finished() or req.is_retracted):
+                coming = in_flight.tokens_of(req) if in_flight else []
+                if len(req.output_ids) + len(coming) >= entry.repair_end:
+                    self._hold(req, [*req.output_ids, *coming])
 
     def poll(self, reqs: list[Any], options: Options, step_s: float) -> bool:
         """Takes in what the drafters have written. Returns whether all of `reqs` wait for more."""
-        for req in reqs:
-            entry, now = self._entries.get(req), time.monotonic()
-            if entry and (req.to_finish or options.state != "on"):
-                self._close(req, "aborted" if req.to_finish else "paused", keep=False)
-            elif entry and entry.trial is None and req.output_ids:  # else its prefill is in flight
-                entry.held_since = entry.held_since or now
-                entry.seconds["draft"] = now - entry.held_since
-                self._poll(req, entry, step_s, now)
-        held = self._entries
-        return all(req in held and held[req].trial is None and req.output_ids for req in reqs)
-
-    def _poll(self, req: Any, entry: _Entry, step_s: float, now: float) -> None:
-        drafter, first = entry.drafter, req.output_ids[0]
-        drafter.poll(first, functools.partial(self._reader.ending, req), step_s, now)
-        if drafter.failure:
-            self._close(req, drafter.failure)
-        elif drafter.is_complete:
-            cuts = self._reader.boundaries(drafter.draft)
-            entry.trial = PrefixTrial([first, *drafter.draft], cuts, entry.terms, self._suffix)
-            if not cuts:
-                self._close(req)
+        for req in filter(self._held.__contains__, reqs):
+            attempt = self._held[req]
+            if req.to_finish or options.state != "on":
+                self._end(req, "aborted" if req.to_finish else "paused")
+            elif req.finished():  # SGLang may take in a step after it has made the next batch
+                self._end(req, "none")
+            else:
+                attempt.poll(step_s, time.monotonic())
+                if attempt.drafter.failure or attempt.trial.is_over:
+                    self._end(req, attempt.drafter.failure)
+        return all(req in self._held and self._held[req].is_waiting for req in reqs)
 
     def next_piece(self, batch: Any, most: int, cheap: int) -> tuple[int, Piece] | None:
-        """For the oldest request that has its draft: its place in the batch, and what to run."""
+        """For the oldest request that has segments to judge: its place in the batch, and the rows.
+
+        The piece's `start` counts from the start of the prompt.
+        """
         for index, req in enumerate(batch.reqs):
-            if req in self._entries and (trial := self._entries[req].trial):
-                room = self._judge.room(batch, req, trial.start)
-                if piece := trial.next_piece(min(most, room), cheap):
-                    return index, piece
-                self._close(req, None if trial.passed else "kv_full")
+            if (attempt := self._held.get(req)) and attempt.trial.has_unjudged:
+                start = attempt.context + attempt.trial.start
+                room = self._judge.room(batch, req, start)
+                if piece := attempt.trial.next_piece(min(most, room), cheap):
+                    return index, piece._replace(start=start)
+                self._end(req, "kv_full")
         return None
 
     def note(self, req: Any, scores: tuple[list[float], list[float]], seconds: float) -> None:
-        entry = self._entries[req]
-        assert entry.trial is not None
-        entry.trial.note(*scores)
-        entry.seconds["judge"] += seconds
-        if entry.trial.is_over:
-            self._close(req)
+        attempt, record = self._held[req], self._entries[req].record
+        attempt.trial.note(*scores)
+        attempt.judge_s += seconds
+        record.passes += 1
+        if attempt.trial.is_over:
+            self._end(req, None)
 
-    def results(self, reqs: list[Any]) -> dict[int, list[int] | None]:
-        """By place in `reqs`, those that sit this round out: the tokens that passed, or None."""
-        held: dict[int, list[int] | None] = {i: None for i, req in enumerate(reqs) if req in self}
-        return held | {
-            i: self._results.pop(req) for i, req in enumerate(reqs) if req in self._results
-        }
+    def results(self, reqs: list[Any]) -> dict[int, Release]:
+        """By place in `reqs`, those that sit this round out."""
+        results: dict[int, Release] = {}
+        for place, req in enumerate(reqs if self._held or self._ended else ()):
+            if req in self._ended:
+                results[place] = self._ended.pop(req)
+            elif attempt := self._held.get(req):
+                record, at = self._entries[req].record, attempt.before + attempt.released
+                results[place] = Release(tokens := attempt.release())
+                if tokens:  # the request may end before the draft does
+                    record.kept += len(tokens)
+                    _report(req, at, {"outcome": "part", "judged_tokens": record.kept})
+        return results
 
-    def _close(self, req: Any, outcome: str | None = None, *, keep: bool = True) -> None:
+    def _hold(self, req: Any, outputs: list[int]) -> None:
+        controller, entry = self._controller, self._entries[req]
+        self._limit(entry, None)
+        text = np.array([*req.origin_input_ids, *outputs], np.int32)
+        request = dataclasses.replace(controller.requests.arrived_as[entry.row], text=text)
+        longest = controller.options.parse_max_draft
+        drafter = AnswerDrafter(request, controller.dispatcher, longest, entry.draft_model)
+        drafter.prepare(time.monotonic())
+        before = max(1, len(outputs))
+        self._held[req] = Attempt(req, before, entry.record.terms, drafter, self._reader)
+
+    def _limit(self, entry: _Entry, repair_end: int | None) -> None:
+        """No verify may run past the end of a repair."""
+        table, entry.repair_end = self._controller.requests, repair_end
+        request = table.arrived_as[entry.row]
+        if not request.exclusion:
+            end = request.prompt_length + repair_end if repair_end else request.max_length
+            table.max_length[entry.row] = end
+
+    def _end(self, req: Any, cause: str | None) -> None:
+        """`cause` is why the draft cannot be judged any further, unless the judging is over."""
+        attempt, entry = self._held.pop(req), self._entries[req]
+        trial, record, at = attempt.trial, entry.record, attempt.before + attempt.released
+        attempt.drafter.rest()
+        self._spent[attempt.drafter] = req, self._rounds + _SPENT_ROUNDS
+        tokens = [] if cause else attempt.release()
+        self._ended[req] = Release(tokens, attempt.context + attempt.released)
+        record.kept += len(tokens)
+        self._account(attempt, record)
+        report, outcome = record.report(cause), record.outcome(cause)
+        if record.terms.audit and not cause:
+            draft, lengths = attempt.drafter.draft, [cut.length for cut in trial.boundaries]
+            report |= {"draft": draft, "boundaries": lengths, "scores": trial.scores}
+            report |= {"is_finished": self._reader.finishes(req, draft)}
+            report["outcome"] = outcome = "audit"
+        _report(req, at, report)
+        repair = record.repair_length(attempt.released) if trial.has_failed else None
+        end = attempt.before + attempt.released + (repair or 0)
+        if repair and end + MIN_TOKENS <= req.sampling_params.max_new_tokens:
+            self._limit(entry, end)
+        else:
+            self._finish(req, outcome)
+
+    def _account(self, attempt: Attempt, record: AnswerRecord) -> None:
+        drafted, trial, judge_s = len(attempt.drafter.draft), attempt.trial, attempt.judge_s
+        draft_s = time.monotonic() - attempt.began_at - judge_s if attempt.began_at else 0.0
+        record.drafted, record.rows = record.drafted + drafted, record.rows + trial.rows
+        record.draft_s, record.judge_s = record.draft_s + draft_s, record.judge_s + judge_s
+        record.charged_s += judge_s + draft_s / self._company
+        record.segments.append(trial.segments)
+        self._stats.count("parse_tokens", "kept", by=attempt.released)
+        self._stats.count("parse_tokens", "discarded", by=drafted - attempt.released)
+        self._stats.count("parse_seconds", "draft", by=draft_s)
+        self._stats.count("parse_seconds", "judge", by=judge_s)
+
+    def _finish(self, req: Any, outcome: str) -> None:
         entry = self._entries.pop(req)
-        entry.drafter.close()
-        draft, trial = entry.drafter.draft, entry.trial
-        kept = draft[: trial.passed] if trial and keep else []
-        details: dict[str, object] = {f"{phase}_seconds": s for phase, s in entry.seconds.items()}
-        if entry.terms.audit and trial and trial.is_over:
-            lengths = [boundary.length for boundary in trial.boundaries]
-            details |= {"draft": draft, "boundaries": lengths, "scores": trial.scores}
-            details |= {"judged_rows": trial.rows, "is_finished": self._reader.finishes(req, draft)}
-            outcome = "audit"
-        outcome = outcome or ("none" if not kept else "whole" if kept == draft else "part")
-        self._results[req] = kept
-        self._report(req, outcome, judged_tokens=len(kept), drafted_tokens=len(draft), **details)
-        self._stats.count("parse_tokens", "kept", by=len(kept))
-        self._stats.count("parse_tokens", "discarded", by=len(draft) - len(kept))
-        for phase, seconds in entry.seconds.items():
-            self._stats.count("parse_seconds", phase, by=seconds)
-
-    def _report(self, req: Any, outcome: str, **details: object) -> None:
-        """SGLang sends one such value with each token. This one goes with the second."""
-        report = {"outcome": outcome, "judged_tokens": 0} | details
-        req.customized_info = (req.customized_info or {}) | {FIELD: [None, report]}
         self._stats.count("parse_requests", outcome)
+        if entry.is_chosen:
+            self._route.note(Yield(entry.record.kept, entry.record.charged_s))
+
+    def _decline(self, req: Any, outcome: str) -> None:
+        _report(req, 1, {"outcome": outcome, "judged_tokens": 0})
+        self._stats.count("parse_requests", outcome)
+
+    def _close(self, drafters: list[AnswerDrafter]) -> None:
+        for drafter in drafters:
+            del self._spent[drafter]
+            drafter.close()
+
+
+def _draft_model(terms: Terms, options: Options) -> str | None:
+    """A calibrated threshold bounds the loss only for the drafter that it was found with."""
+    is_calibrated = terms == terms_of({}, options.judging, default=True)
+    return options.parse_draft_model if is_calibrated else None
+
+
+def _report(req: Any, at: int, report: dict[str, object]) -> None:
+    """SGLang sends one such value with each token. This goes with token `at` of the answer."""
+    req.customized_info = info = req.customized_info or {}
+    reports = info.setdefault(FIELD, [])
+    reports[at:] = [*[None] * (at - len(reports)), report]

@@ -9,18 +9,21 @@ from sglang_spec.verify.judging import Suffix
 class Reader:
     def __init__(self, tokenizer: Any, suffix: Suffix, gap: int) -> None:
         self._tokenizer, self._markers, self._gap = tokenizer, suffix.markers, gap
+        self.suffix_length = len(suffix.tokens)
         added = tokenizer.added_tokens_decoder
         self._special = {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
         self._size = len(tokenizer)
         self._reach = max(len(marker.encode()) for marker in suffix.markers)  # in tokens, at most
+        starts = (marker[:end] for marker in suffix.markers for end in range(1, len(marker)))
+        self._marker_starts = (*starts, "\ufffd")
 
-    def ending(self, req: Any, draft: list[int], checked: int) -> int | None:
-        """The draft's length, if it ends after its first `checked` tokens.
+    def ending(self, req: Any, before: int, draft: list[int], checked: int) -> int | None:
+        """The length of a draft that follows `before` tokens, if it ends after its first `checked`.
 
         It ends where the request would stop, and before anything that would end its turn early.
         """
-        before = len(req.output_ids)
-        req.output_ids.extend(draft[:checked])
+        known = len(req.output_ids)  # with some of the draft, if that has passed
+        req.output_ids.extend(draft[known - before : checked])
         try:
             for index in range(checked, len(draft)):
                 if draft[index] >= self._size:
@@ -36,8 +39,13 @@ class Reader:
                     return index + 1
             return None
         finally:
-            del req.output_ids[before:]
+            del req.output_ids[known:]
             req.finished_reason = req.finished_len = None
+
+    def may_be_cut(self, draft: list[int]) -> bool:
+        """Whether it ends in the start of a marker, which `ending` would then take back."""
+        tail = self._tokenizer.decode(draft[-self._reach :])
+        return bool(tail.endswith(self._marker_starts))
 
     def finishes(self, req: Any, draft: list[int]) -> bool:
         """Whether the request ends with this draft, which may instead have been cut short."""

@@ -12,7 +12,7 @@ from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.queue import ParseQueue
 from sglang_spec.srt.target.parse.reading import Reader
-from sglang_spec.srt.target.stops import until_stop
+from sglang_spec.srt.target.results import StepInFlight
 from sglang_spec.verify.judging import Suffix
 
 CHEAP_STEPS = 4  # a first piece may cost as much as this many plain steps
@@ -28,13 +28,16 @@ class ParseRunner:
             raise ConfigError(f"With this gap and question, --spectre-parse-rows must be {least}+.")
         self._judge = Judge(worker.model_runner, worker.runner, worker.hidden_states, suffix)
         reader = Reader(tokenizer, suffix, options.judging.gap)
-        self.queue = ParseQueue(controller.dispatcher, reader, self._judge, len(suffix.tokens))
+        self.queue = ParseQueue(controller, reader, self._judge)
         self._cost, self._network, self._ranks = controller.cost, network, Ranks()
 
-    def run(self, batch: Any, options: Options) -> dict[int, list[int]]:
+    def run(
+        self, batch: Any, in_flight: StepInFlight | None, options: Options
+    ) -> dict[int, list[int]]:
         """Judges at most one piece. Returns the requests that sit out the verify, by their place,
         each with the tokens that it gains instead."""
-        leads = self._ranks.is_leader
+        if leads := self._ranks.is_leader:
+            self.queue.begin_round(batch.reqs, in_flight)
         if job := self._ranks.share(self._next_piece(batch, options) if leads else None):
             started_at = time.monotonic()
             scores = self._judge.run(batch, *job)
@@ -42,7 +45,10 @@ class ParseRunner:
                 self._network.receive(promptly=False)  # or their silence would count against them
                 self.queue.note(batch.reqs[job[0]], scores, time.monotonic() - started_at)
         results = self._ranks.share(self.queue.results(batch.reqs) if leads else {})
-        return {index: self._carry_out(batch, index, kept) for index, kept in results.items()}
+        for index, release in results.items():
+            if release.context is not None:
+                self._judge.keep(batch, index, release.context)
+        return {index: release.tokens for index, release in results.items()}
 
     def _next_piece(self, batch: Any, options: Options) -> Any:
         if not any(req in self.queue for req in batch.reqs):
@@ -59,11 +65,3 @@ class ParseRunner:
         job = self.queue.next_piece(batch, options.parse_rows, cheap)
         self._network.send(self._cost.time([0], [options.parse_rows]) if job else None)
         return job
-
-    def _carry_out(self, batch: Any, index: int, kept: list[int] | None) -> list[int]:
-        if kept is None:
-            return []
-        if kept:
-            kept = kept[: until_stop(batch.reqs[index], kept)]
-        self._judge.keep(batch, index, len(kept))
-        return kept
