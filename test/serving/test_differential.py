@@ -21,7 +21,7 @@ def references():
 def compare(plain, references, request):
     """Returns the counters' rise on the server that was compared."""
 
-    def run(server, share=1.0):
+    def run(server, share=1.0, **fixed):
         seed, count = request.config.getoption("--seed"), request.config.getoption("--requests")
         cases_rng, rng, differences = random.Random(seed), random.Random(seed + 1), []
         cases = [surface.random_case(cases_rng) for _ in range(round(share * count))]
@@ -30,7 +30,7 @@ def compare(plain, references, request):
             references.update(enumerate(answers, start))
         with server.counting() as counters:
             for start in range(0, len(cases), WAVE):
-                settings, users = _random_settings(rng), rng.choice((1, 2, 3, 5, WAVE))
+                settings, users = _random_settings(rng) | fixed, rng.choice((1, 2, 3, 5, WAVE))
                 with server.settings(**settings):
                     ask = functools.partial(surface.answer, server)
                     answers = at_once(ask, cases[start : start + WAVE], users)
@@ -82,7 +82,7 @@ def test_with_a_real_drafter(compare, target, drafter):
 def test_with_a_drafter_that_lies(compare, target, drafter, links):
     with drafter.settings(state="paused"), Liar(links.liar, MEDIUM):
         eventually(lambda: target.drafters_up() == 2)
-        counters = compare(target, 0.5)
+        counters = compare(target, 0.5, memory="off")  # or earlier answers outdo its lies
     assert counters["source_tokens.remote.rejected"] > 50
     target.assert_nothing_leaked()
 

@@ -46,6 +46,8 @@ def test_it_finds_out_when_judging_pays_again():
 def test_of_a_first_burst_only_a_few_are_judged():
     chooser = RouteChooser(None)
     assert sum(chooser.judges(EXACT_RATE) for _ in range(64)) == FIRST_TRIALS
+    chooser.note_no_drafter()
+    assert [chooser.judges(EXACT_RATE) for _ in range(2)] == [True, False]
 
 
 def test_a_calibration_decides_from_the_first_request_on():

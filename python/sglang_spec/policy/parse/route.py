@@ -41,10 +41,14 @@ class RouteChooser:
         return self._run > 0
 
     def note(self, outcome: Yield) -> None:
-        """Of a request that `judges` chose, however it ended."""
+        """Of a request that `judges` chose."""
         self._tokens = MEMORY * self._tokens + outcome.tokens
         self._seconds = MEMORY * self._seconds + outcome.seconds
         self._weight = MEMORY * self._weight + 1
+
+    def note_no_drafter(self) -> None:
+        """In place of `note`. Such a request has shown nothing, so a first trial is made again."""
+        self._trials += not self._weight
 
     def note_step(self, seconds: float) -> None:
         self._credit_s += PROBE_SHARE * seconds

@@ -212,7 +212,9 @@ class ParseQueue:
     def _finish(self, req: Any, outcome: str) -> None:
         entry = self._entries.pop(req)
         self._stats.count("parse_requests", outcome)
-        if entry.is_chosen:
+        if entry.is_chosen and outcome == "no_drafter":
+            self._route.note_no_drafter()
+        elif entry.is_chosen:
             self._route.note(Yield(entry.record.kept, entry.record.charged_s))
 
     def _decline(self, req: Any, outcome: str) -> None:
