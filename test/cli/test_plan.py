@@ -27,6 +27,7 @@ from sglang_spec.policy.simulation.plain import PlainTarget
 from sglang_spec.policy.simulation.predict import predict
 from sglang_spec.policy.simulation.scenario import Workload, linear_profile, scaled
 from sglang_spec.policy.simulation.target import Target
+from sglang_spec.policy.target.chains import Depths
 from sglang_spec.policy.target.lookup import Lookup
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
 
@@ -120,7 +121,7 @@ def test_the_made_up_text_has_the_hit_rate_and_the_lookup_share():
         hit = script.candidates(position - 1, script.text[position - 1])[0][0] == token
         hits += hit
         lookup.index(rows)
-        chains = lookup.propose(rows, one)
+        chains = lookup.propose(rows, Depths(one, one))
         looked_up += bool(hit and chains and chains.tokens[0, 0] == token)
         table.append(rows, one, np.array([token]))
     assert hits / 2000 == pytest.approx(0.7, abs=0.01)
@@ -151,7 +152,7 @@ def test_the_simulated_pass_finds_what_the_real_beam_does(monkeypatch):
     from sglang_spec.verify import beam
 
     def both(task, reqs, scripts):
-        def rank(*_):
+        def rank(*_, **__):
             step = real.next_step()
             owners = np.arange(len(task.rows)).repeat(step.counts)
             places = step.positions.numpy() + task.offsets[owners]

@@ -26,7 +26,7 @@ MIN_TOKENS = 3  # a shorter answer takes one step after its prefill in any case
 _SPENT_ROUNDS = 2
 
 
-class Release(NamedTuple):
+class Passed(NamedTuple):
     """What a request gains in a round that it sits out."""
 
     tokens: list[int]
@@ -51,7 +51,7 @@ class ParseQueue:
         self._route = RouteChooser(controller.options.parse_yield)
         self._entries: dict[Any, _Entry] = {}
         self._held: dict[Any, Attempt] = {}
-        self._ended: dict[Any, Release] = {}
+        self._ended: dict[Any, Passed] = {}
         self._spent: dict[AnswerDrafter, tuple[Any, int]] = {}  # its request, and its last round
         self._rounds, self._company = 0, 1
 
@@ -140,15 +140,15 @@ class ParseQueue:
         if attempt.trial.is_over:
             self._end(req, None)
 
-    def results(self, reqs: list[Any]) -> dict[int, Release]:
+    def results(self, reqs: list[Any]) -> dict[int, Passed]:
         """By place in `reqs`, those that sit this round out."""
-        results: dict[int, Release] = {}
+        results: dict[int, Passed] = {}
         for place, req in enumerate(reqs if self._held or self._ended else ()):
             if req in self._ended:
                 results[place] = self._ended.pop(req)
             elif attempt := self._held.get(req):
                 record, at = self._entries[req].record, attempt.before + attempt.released
-                results[place] = Release(tokens := attempt.release())
+                results[place] = Passed(tokens := attempt.release())
                 if tokens:  # the request may end before the draft does
                     record.kept += len(tokens)
                     _report(req, at, {"outcome": "part", "judged_tokens": record.kept})
@@ -180,7 +180,7 @@ class ParseQueue:
         attempt.drafter.rest()
         self._spent[attempt.drafter] = req, self._rounds + _SPENT_ROUNDS
         tokens = [] if cause else attempt.release()
-        self._ended[req] = Release(tokens, attempt.context + attempt.released)
+        self._ended[req] = Passed(tokens, attempt.context + attempt.released)
         record.kept += len(tokens)
         self._account(attempt, record)
         report, outcome = record.report(cause), record.outcome(cause)

@@ -45,10 +45,10 @@ class ParseRunner:
                 self._network.receive(promptly=False)  # or their silence would count against them
                 self.queue.note(batch.reqs[job[0]], scores, time.monotonic() - started_at)
         results = self._ranks.share(self.queue.results(batch.reqs) if leads else {})
-        for index, release in results.items():
-            if release.context is not None:
-                self._judge.keep(batch, index, release.context)
-        return {index: release.tokens for index, release in results.items()}
+        for index, passed in results.items():
+            if passed.context is not None:
+                self._judge.keep(batch, index, passed.context)
+        return {index: passed.tokens for index, passed in results.items()}
 
     def _next_piece(self, batch: Any, options: Options) -> Any:
         if not any(req in self.queue for req in batch.reqs):
