@@ -196,7 +196,7 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("results/foreign_drafters"))
+    parser.add_argument("--out", type=Path, default=Path("build/foreign-drafters"))
     parser.add_argument("--model", default=models.DEFAULT_MODEL)
     parser.add_argument("--drafters", nargs="+", default=DRAFTERS)
     parser.add_argument("--num-prompts", type=int, help="Default: 4 for speed, 10 for accept.")

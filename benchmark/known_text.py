@@ -1,7 +1,8 @@
-"""What memory, predictions and grammars bring, beside plain decoding and SGLang's NGRAM.
+"""What memory, predictions and grammars bring, beside a checkout that has none of them.
 
 `request_sets.py` makes the files for --sql and --json. Requests go one at a time, each on a warm
-prefix cache, so speeds are of decoding. Every answer is compared with the plain server's.
+prefix cache, so speeds are of decoding. All arms' answers are compared. SQL also runs on SGLang's
+NGRAM, and edits with speculation turned off.
 """
 
 import argparse
@@ -32,6 +33,7 @@ class Arm(NamedTuple):
     name: str
     server: Server
     hints: bool = False  # it sends a salt, without which there is no memory, and any prediction
+    speculates: bool = True
 
 
 class Totals:
@@ -67,6 +69,8 @@ def ask(arm: Arm, prompt: list[int], body: Body, tokens: int) -> tuple[Body, flo
         params["json_schema"] = json.dumps(shape["json_schema"]["schema"])
     if arm.hints and "old" in body:
         params["custom_params"] = {"spectre_prediction": body["old"]}
+    if not arm.speculates:
+        params["custom_params"] = {"spectre": False}
     request = {"input_ids": prompt, "sampling_params": params}
     request |= {"cache_salt": "one tenant"} if arm.hints else {}
     started_at = time.perf_counter()
@@ -100,8 +104,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("sql", "json", "humaneval", "spec-bench"):
         parser.add_argument(f"--{name}", type=Path, metavar="FILE")
-    parser.add_argument("--requests", type=int, default=60, help="of each set, at most")
-    parser.add_argument("--baselines", nargs="*", default=["plain", "ngram"])
+    parser.add_argument("--requests", type=int, nargs=4, default=[60] * 4, help="of those sets")
+    parser.add_argument("--earlier", type=Path, required=True, metavar="CHECKOUT")
     parser.add_argument("--out", type=Path, default=Path("build/known-text"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -109,19 +113,22 @@ def main() -> None:
         models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, cores.choose(None, None), args.out
     )
     ngram = Server(setup.model, NGRAM, cores=setup.cores.target, log=args.out / "ngram.log")
-    baselines = [Arm("plain", setup.plain()), Arm("ngram", ngram)]
-    baselines, target = [arm for arm in baselines if arm.name in args.baselines], setup.target()
-    arms = [*baselines, Arm("no hints", target), Arm("hints", target, hints=True)]
+    target, env = setup.target(), {"PYTHONPATH": str(args.earlier / "python")}
+    log = args.out / "earlier.log"
+    earlier = Server(setup.model, target.flags, cores=target.cores, log=log, env=env)
+    arms = [Arm("earlier", earlier), Arm("present", target, hints=True)]
+    others = {"sql": [Arm("ngram", ngram)], "humaneval": [Arm("plain", target, speculates=False)]}
     sets = {"sql": lines, "json": lines, "humaneval": edits, "spec_bench": chats}
-    servers = [target, setup.drafter(), *(arm.server for arm in baselines)]
+    servers = [target, setup.drafter(), earlier, *([ngram] if args.sql else [])]
     with launch.supervising(servers):
         launch.bring_up(servers)
-        Client(target.url).wait_for_drafter()
+        for arm in arms:
+            Client(arm.server.url).wait_for_drafter()
         tokenizer = models.Tokenizer(setup.model)
-        for name, read in sets.items():
+        for (name, read), count in zip(sets.items(), args.requests, strict=True):
             if file := getattr(args, name):
-                bodies = list(itertools.islice(read(file), args.requests))
-                measure(name, bodies, arms, tokenizer)
+                bodies = list(itertools.islice(read(file), count))
+                measure(name, bodies, [*others.get(name, []), *arms], tokenizer)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.config.options import Options
+from sglang_spec.policy.target.corpus import Corpus
 from sglang_spec.policy.target.known_text import KnownText
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
 
@@ -19,6 +20,8 @@ class Target:
         self.options = Options(memory=memory, lookup="off", num_draft_tokens=32)
         self.table = RequestTable(8, 2**20)
         self.known = KnownText(self.table, tokens)
+        # A secret hash would now and then lose a short match to a collision.
+        self.known.memory.corpus = Corpus(tokens, seed=0)
 
     def admit(self, prompt, prediction=None, **fields):
         prediction = prediction and np.array(prediction)
@@ -60,6 +63,19 @@ def test_a_short_match_gives_a_short_draft_and_no_prompt_is_ever_drafted():
     target.answer(PROMPT, ANSWER, **ALICE)
     assert target.recall([7, *ANSWER[:3]], **ALICE)[0] == ANSWER[3:6]
     assert target.recall(PROMPT[:-5], **ALICE)[0] == []
+
+
+@pytest.mark.parametrize(
+    ("rate", "matched", "is_drafted"), [(100, 3, True), (4000, 3, False), (4000, 20, True)]
+)
+def test_a_busy_target_spends_its_gap_on_the_memory_only_for_long_matches(
+    rate, matched, is_drafted
+):
+    target = Target()
+    target.answer(PROMPT, ANSWER, **ALICE)
+    rows = np.array([target.admit([7, *ANSWER[:matched]], **ALICE)])
+    target.known.index(rows, target.options, rate)
+    assert bool(target.known.propose(rows, target.options)) == is_drafted
 
 
 def test_confidence_rises_with_the_match_and_with_answers_that_agree():

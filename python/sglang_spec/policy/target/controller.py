@@ -78,7 +78,7 @@ class Controller:
         self.pool.note_round()
         self._wanted = self.dispatcher.assign(round_, self._network.now())
         if round_.wants_drafts:
-            self.known.index(rows, round_.options)
+            self.known.index(rows, round_.options, round_.rate)
         return round_
 
     def is_worth_a_gap(self, round_: Round, listen_until: float) -> bool:

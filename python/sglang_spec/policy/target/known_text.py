@@ -19,12 +19,13 @@ class KnownText:
         self._requests, self._lookup = requests, Lookup(requests)
         self.memory, self.predictions = Memory(requests, memory_tokens), Predictions(requests)
 
-    def index(self, rows: Array, options: Options) -> None:
-        """A round calls this while the device works."""
+    def index(self, rows: Array, options: Options, rate: float = 0.0) -> None:
+        """A round calls this while the device works. Its time is worth `rate` tokens a second."""
         if options.lookup == "on":
             self._lookup.index(rows[self._requests.room(rows) > 0])
         for corpus in (self.memory.corpus, self.predictions.corpus):
             corpus.index(_INDEXED + _INDEXED_EACH * len(rows))
+        self.memory.foresee(rows, options.memory, rate)
 
     def propose(self, rows: Array, options: Options) -> list[Chains]:
         """Where several name a token, it counts for the last of them."""

@@ -16,11 +16,14 @@ _LEAST_MATCH = 2
 _ODDS = (np.arange(3 * LONGEST_MATCH)[:, None] / 5) ** 1.7 * np.array([0.4, 1, 2.5, 4, 6])
 _CONFIDENCE = _ODDS / (1 + _ODDS)
 _SOURCE = SOURCES.index("memory")
+GAP_S = 0.0008  # that probing it and merging its drafts add to a round's gap
+_UNFORESEEN = 0.25  # tokens that a round may expect of the matches that its last step begins
 
 
 class Memory:
     def __init__(self, requests: RequestTable, capacity: int) -> None:
         self._requests, self.corpus = requests, Corpus(capacity)
+        self._pays = True
 
     def _scopes(self, rows: Array | int, setting: str) -> Array:
         requests = self._requests
@@ -37,12 +40,26 @@ class Memory:
         self.corpus.clear()
         self._requests.scope[:] = NO_SCOPE
 
+    def foresee(self, rows: Array, setting: str, rate: float) -> None:
+        """While the device works: whether the matches so far are worth this round's `GAP_S`.
+
+        `rate` is the tokens a second that time is worth.
+        """
+        self._pays = (cost := rate * GAP_S - _UNFORESEEN) <= 0
+        if not self._pays and len(self.corpus) and (scopes := self._scopes(rows, setting)).any():
+            # A match's odds are the tokens that it should bring. Other sources bring about one.
+            odds = _ODDS[self._matches(rows, scopes)[1].clip(0), 1] * (scopes != NO_SCOPE)
+            self._pays = (odds - 1).clip(0).sum() >= cost
+
+    def _matches(self, rows: Array, scopes: Array) -> tuple[Array, Array]:
+        endings = self._requests.at(rows[:, None], self._requests.length[rows, None] - BACK)
+        return self.corpus.longest(self.corpus.candidates(scopes, endings), scopes, endings)
+
     def propose(self, rows: Array, depths: Depths, setting: str) -> Chains | None:
-        requests, corpus = self._requests, self.corpus
-        if not len(corpus) or not (scopes := self._scopes(rows, setting)).any():
+        corpus = self.corpus
+        if not (self._pays and len(corpus) and (scopes := self._scopes(rows, setting)).any()):
             return None
-        endings = requests.at(rows[:, None], requests.length[rows, None] - BACK)
-        starts, matched = corpus.longest(corpus.candidates(scopes, endings), scopes, endings)
+        starts, matched = self._matches(rows, scopes)
         # A short match says little about much more than its own length.
         depths = depths._replace(usual=np.minimum(depths.usual, matched))
         counts = depths.after(matched, _LEAST_MATCH) * (scopes != NO_SCOPE)
