@@ -187,7 +187,7 @@ if __name__ == "__main__":
     parser.add_argument("--run", choices=SUPPORTED[1:])
     if release := parser.parse_args().run:
         with tempfile.NamedTemporaryFile() as report:
-            pytest = [sys.executable, "-m", "pytest", "--slow", "--sglang", release]
+            pytest = [sys.executable, "-m", "pytest", "--slow", "-n", "2", "--sglang", release]
             tests = [f"test/{test}" for test in TESTS]
             subprocess.run([*pytest, "--junitxml", report.name, *tests], cwd=ROOT)
             note_results(release, report.name)

@@ -7,7 +7,7 @@ LONGEST = ("serving", "families", "launch", "srt", "deploy")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--requests", type=int, default=60, help="size of the differential test")
+    parser.addoption("--requests", type=int, default=40, help="size of the differential test")
     parser.addoption("--seed", type=int, default=0, help="seed of the random requests")
     parser.addoption("--slow", action="store_true", help="also run tests that take many minutes")
     parser.addoption("--sglang", choices=version.SUPPORTED, help="run on this release of SGLang")

@@ -62,6 +62,7 @@ def _parse_arguments() -> argparse.Namespace:
     add = adder("all experiments")
     add("--run", listed(_one_of(*EXPERIMENTS)), "throughput", f"Any of {', '.join(EXPERIMENTS)}.")
     add("--out", Path, "build/paced", "The folder for a JSON file of each.")
+    add("--plot", Path, None, "Where to draw the last of throughput and tenants.")
     add("--tokens", token_count, 256, "Of an answer.")
     add("--seed", int, "0", "Of the language and the prompts.")
     add("--context", length, 1000, "Tokens that the target is charged for, beyond the real ones.")
@@ -80,7 +81,6 @@ def _parse_arguments() -> argparse.Namespace:
     add("--users", sizes, "1,4,32", "Of the drafter's own.")
     add("--allowances", listed(number(float, 0, 100)), "0,0.05,0.1,0.25,0.5", "Their slowdown.")
     add("--sweep-batch", checked(number(int, 1, 256)), 1, "The target's requests.")
-    add("--plot", Path, None, "Where to draw speedup against slowdown.")
     add = adder("targets")
     add("--targets", checked(number(int, 1, 60)), 16, "That share the drafter.")
     add("--requests", count, 256, "Of all targets together.")
@@ -132,6 +132,8 @@ def main() -> None:
             EXPERIMENTS[name].show(results)
             _check_for_errors(rig)
             _save(name, results, args)
+            if name == "throughput" and args.plot:
+                throughput.draw(results, args.plot)
             if name == "tenants" and args.plot:
                 tenants.draw(results, args.sweep_batch, args.plot)
 

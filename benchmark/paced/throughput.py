@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import statistics
 import time
+from pathlib import Path
 
 import msgspec
 
+from sglang_spec.cli import plots
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.terminal import say, show_table
 
@@ -18,6 +20,12 @@ CASES = ("stock", "on", "paused", "penalty", "sampled", "memory", "tenants", "go
 _SAMPLING = {
     "penalty": {"repetition_penalty": 1.05},
     "sampled": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+}
+_DRAWN = {
+    "on": "Greedy",
+    "sampled": "Sampled",
+    "tenants": "Greedy, while the drafter has four steady users",
+    "stock": "Stock SGLang",
 }
 _USERS, _USERS_ALONE_S = 4, 10
 
@@ -97,3 +105,15 @@ def show(rows: list[Row]) -> None:
         speedup = f"{row.speedup:.2f}x ({row.low:.2f}-{row.high:.2f})"
         lines.append((row.case, str(row.batch), speedup, *cells))
     show_table("Throughput (simulated)", header, lines)
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    with plots.figure_at(path) as figure:
+        axes = figure.subplots()
+        for case, label in _DRAWN.items():
+            if places := [(row.batch, row.speedup) for row in rows if row.case == case]:
+                axes.plot(*zip(*places, strict=True), "o-", label=label)
+        axes.set(title="Real servers on a simulated GPU", xlabel="Requests at once")
+        axes.set(ylabel="Throughput over plain decoding", ylim=(0, None))
+        axes.grid(alpha=0.3)
+        axes.legend()

@@ -40,7 +40,7 @@ def test_the_loss_is_the_papers(scrambled, files):
     torch.testing.assert_close(scrambled([sample], anchors, SCHEDULE.warmth(119)), expected)
 
 
-@pytest.mark.parametrize("rank", [8, 0])
+@pytest.mark.parametrize("rank", [8, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_head_learns_what_only_the_hidden_states_tell(files, tmp_path, rank):
     made = heads.objective(files, markov_rank=rank, confidence_head_with_markov=bool(rank))
     assert evaluation.replay(made, files[20:]).accept_length() < 1.2

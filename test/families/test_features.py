@@ -194,6 +194,7 @@ class TestQwen35WithAnAdapterAsOnAGpu(Recurrent):
         eventually(both_are_served)
 
 
+@pytest.mark.slow
 class TestQwen3Next(Recurrent):
     """Without it, SGLang caches the state that a request has ended with."""
 

@@ -92,6 +92,7 @@ class TestTensorParallelism:
         assert drafter.status()["counters"]["drafter_steps.shared"] > 0
 
 
+@pytest.mark.slow
 def test_a_server_that_may_judge_all_requests_stops_when_that_does_not_pay(drafter, tmp_path):
     """Nothing that the drafter writes is likely to a target with other random weights."""
 
@@ -108,6 +109,7 @@ def test_a_server_that_may_judge_all_requests_stops_when_that_does_not_pay(draft
         target.assert_nothing_leaked()
 
 
+@pytest.mark.slow
 class TestDpAttentionWithExpertParallelism:
     """These steps are padded to one width, as on a GPU."""
 

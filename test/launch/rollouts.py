@@ -4,7 +4,6 @@ It has its own process, since an engine's shutdown ends every child of its proce
 """
 
 import json
-import multiprocessing
 import os
 import sys
 from unittest import mock
@@ -37,10 +36,8 @@ def error_of(function, *args, **keywords):
     return ""
 
 
-def main(model, other_model, link, cost_profile, start_method):
+def main(model, other_model, link, cost_profile):
     seen = {"light": "torch" not in sys.modules, "errors": {}}
-    multiprocessing.set_start_method(start_method)
-    mock.patch("multiprocessing.set_start_method").start()  # SGLang always asks for "spawn"
     from safetensors.torch import load_file
 
     from support.served import eventually

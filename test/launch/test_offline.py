@@ -11,13 +11,13 @@ from launch import rollouts
 
 from support.served import TIMEOUT_S
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
-def seen(request, pair, link, folder):
+def seen(pair, link, folder):
     models = [server.model for server in pair]
     command = [sys.executable, rollouts.__file__, *models, link, str(folder / "cost.json")]
-    # Forked children need not import SGLang again, which halves this test's time.
-    command.append("spawn" if request.config.getoption("--slow") else "fork")
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=TIMEOUT_S)
