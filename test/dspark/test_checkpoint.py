@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.drafting import Drafting
 from sglang_spec.dspark.features import Sample
 from sglang_spec.protocol.messages import Sampling
 
@@ -24,8 +24,9 @@ def drafts(folder, sample, anchors, sampling=None):
     slots = torch.randperm(64, generator=torch.Generator().manual_seed(0))[: len(sample.features)]
     for part in torch.arange(len(slots)).split(7):
         drafting.read(slots[part], part, sample.features[part])
-    texts = [Text(0, n, int(sample.tokens[n]), sampling) for n in anchors]
-    forest = drafting.draft(slots[None], texts, heads.BLOCK, 0.0)
+    texts = torch.tensor([(0, n, sample.tokens[n]) for n in anchors])
+    samplings = [sampling] * len(texts)
+    forest = drafting.launch(slots[None], texts, max(anchors), samplings, heads.BLOCK, 0.0).forest()
     first = forest.along_paths(np.logical_and, forest.is_first())
     return [forest.token[first & (forest.owner == n)].tolist() for n in range(len(texts))]
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.drafting import Drafting
 from sglang_spec.dspark.model import Head
 
 HEADS = json.loads((Path(__file__).with_name("data") / "full-size.json").read_bytes())
@@ -47,6 +47,6 @@ def test_random_weights_load_and_draft_a_whole_block(shapes, tmp_path):
     drafting.reserve(16)
     slots = torch.arange(1, 9)
     drafting.read(slots, slots - 1, torch.randn(8, shapes["fc.weight"][1]))
-    forest = drafting.draft(slots[None], [Text(0, 8, 42, None)], 7, 0.0)
+    forest = drafting.launch(slots[None], torch.tensor([[0, 8, 42]]), 8, [None], 7, 0.0).forest()
     assert set(forest.position) == set(range(9, 16))
     assert ((forest.confidence > 0) & (forest.confidence < 1)).all()

@@ -7,6 +7,7 @@ GPU. Entering it changes torch's CUDA state for good, so it needs a process of i
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import types
 from unittest import mock
@@ -278,13 +279,28 @@ class Device(TorchDispatchMode):
 
 @contextlib.contextmanager
 def device(most_values=math.inf):
-    """Streams and events are the CPU's. An event counts as a sync when it is first waited for."""
+    """Streams and events are the CPU's. Waiting for an event counts as a sync, unless it or a
+    later one has been waited for."""
     fake, idle = Device(most_values), contextlib.nullcontext
+    turns, passed = itertools.count(1), 0
+
+    def record(event, _stream=None):
+        event.turn = next(turns)
 
     def synchronize(event):
-        if not vars(event).get("has_passed"):
-            event.has_passed = True
+        nonlocal passed
+        if vars(event).setdefault("turn", next(turns)) > passed:
+            passed = event.turn
             fake.wait("an event")
+
+    class TimedEvent(torch.cpu.Event):
+        def __init__(self, *, enable_timing=False):
+            self.is_timed = enable_timing
+
+        def elapsed_time(self, end):
+            assert self.is_timed
+            assert self.turn < end.turn <= passed
+            return 1.0
 
     torch._C._ensureCUDADeviceGuardSet()
     with contextlib.ExitStack() as stack:
@@ -294,10 +310,10 @@ def device(most_values=math.inf):
         streams = dict.fromkeys(("_lazy_init", "Stream", "stream", "graph_pool_handle"), idle)
         graphs = {"CUDAGraph": types.SimpleNamespace, "graph": fake.capture}
         for context in (
-            mock.patch.multiple(torch.cuda, **streams, **graphs),
+            mock.patch.multiple(torch.cuda, **streams, **graphs, Event=TimedEvent),
             mock.patch.multiple(torch.cuda, synchronize=lambda *_: fake.wait("synchronize")),
             mock.patch.object(torch, "get_device_module", return_value=torch.cpu),
-            mock.patch.object(torch.cpu.Event, "synchronize", synchronize),
+            mock.patch.multiple(torch.cpu.Event, record=record, synchronize=synchronize),
             mock.patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True),
             _Pinning(),
             fake,

@@ -16,7 +16,7 @@ from sglang_spec.cli.train import sizes
 from sglang_spec.dspark import checkpoint
 from sglang_spec.dspark import drafting as module
 from sglang_spec.dspark.config import Notes
-from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.drafting import Drafting
 from sglang_spec.dspark.model import Head
 from sglang_spec.protocol.messages import Sampling
 
@@ -41,18 +41,18 @@ def _few_graphs(texts, window):
 
 def count(requests, *, sampled):
     """The counts of reading a verify's hidden states, and drafting from them."""
-    head, texts = _paper_head(), min(requests, max(module.GRAPH_TEXTS))
-    with fake_cuda.device(2**17) as device, _few_graphs(texts, 1024):
+    head = _paper_head()
+    with fake_cuda.device(2**17) as device, _few_graphs(requests, 1024):
         drafting = Drafting(head, Notes(), "cuda")
         drafting.reserve(requests * CONTEXT)
         drafting.capture(table := torch.zeros(requests, 4096, dtype=torch.int32, device="cuda"))
         slots = torch.arange(requests * ACCEPTED, device="cuda")
         features = torch.zeros(len(slots), head.fc.in_features, dtype=torch.bfloat16, device="cuda")
         sampling = Sampling(1, 0.7, 20, 0.9, 0.0) if sampled else None
-        texts = [Text(row, CONTEXT, 7, sampling) for row in range(requests)]
+        ends = torch.tensor([(row, CONTEXT, 7) for row in range(requests)], device="cuda")
         device.take_counts()
         drafting.read(slots, slots, features)
-        drafting.draft(table, texts, head.config.block_size, 0.0)
+        drafting.launch(table, ends, CONTEXT, [sampling] * requests, head.config.block_size, 0.0)
         return device.counts
 
 
@@ -68,8 +68,8 @@ def trees_with_and_without_graphs():
     features = torch.randn(2, 30, head.fc.in_features, generator=torch.Generator().manual_seed(0))
     sampled = Sampling(5, 0.7, 20, 0.9, 0.0)
     batches = (
-        [Text(0, 9, 3, None), Text(0, 30, 6, sampled), Text(0, 2, 9, None)],
-        [Text(0, 4, 3, None)],
+        ([(0, 9, 3), (0, 30, 6), (0, 2, 9)], [None, sampled, None]),
+        ([(0, 4, 3)], [None]),
     )
     with fake_cuda.device() as device, _few_graphs(4, 64):
         table = torch.arange(1, 31, device="cuda")[None]
@@ -83,23 +83,26 @@ def trees_with_and_without_graphs():
             if graphs:
                 drafting.capture(table)
             device.take_counts()
-            for states, texts, floor in zip(features, batches, (0.0, 0.1), strict=True):
+            for states, (ends, samplings), floor in zip(features, batches, (0.0, 0.1), strict=True):
                 drafting.read(table[0], table[0] - 1, states.to("cuda"))
-                forest = drafting.draft(table, texts, 4, floor)
-                trees.append(np.stack(dataclasses.astuple(forest), 1))
+                on_device = torch.tensor(ends, device="cuda")
+                pending = drafting.launch(table, on_device, 30, samplings, 4, floor)
+                torch.cuda.synchronize()
+                trees.append(np.stack(dataclasses.astuple(pending.forest()), 1))
             found.append((np.concatenate(trees), device.counts.operators))
     return found
 
 
 def rounds_with_a_head():
-    """With the server's own head and policy. Returns the tokens, and each round's syncs."""
+    """With the server's own head and policy. Returns the tokens, each round's counts, and how many
+    trees of the head's each round had."""
     server = rig.scheduler.draft_worker.head
     with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=False) as (device, patch):
         patch(rig.scheduler.draft_worker, "runner", verify)
         patch(rig.scheduler.spectre._controller, "is_worth_a_gap", lambda *_: True)
-        patch(
-            rig.scheduler.spectre._controller._head, "wanted", lambda _plan, able: able.nonzero()[0]
-        )
+        policy = rig.scheduler.spectre._controller._head
+        patch(policy, "wanted", lambda _plan, able, _to_beat: able.nonzero()[0])
+        patch(policy, "note", (noted := []).append)
         patch(server, "_drafting", Drafting(*_own_head(), "cuda"))
         patch(server, "_unread", [])
         patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(lambda *_slots: None))
@@ -107,4 +110,8 @@ def rounds_with_a_head():
             patch(get_exec().graph.cuda_graph_config.decode, "backend", "full")
             server.reserve()
             reqs, turns = rounds.turns(device, patch, [range(5), range(9)], 5, {"temperature": 0})
-    return [list(req.output_ids) for req in reqs], [counts for counts, _ in turns]
+    return (
+        [list(req.output_ids) for req in reqs],
+        [counts for counts, _ in turns],
+        [*map(len, noted)],
+    )

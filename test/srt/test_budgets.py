@@ -89,18 +89,12 @@ def test_a_draft_pass_does_not_send_the_slots_of_texts_that_it_has_read(rig):
     assert short.sent_bytes == long.sent_bytes > 0
 
 
-def test_the_head_drafts_for_a_few_requests_with_two_graphs_and_one_read(rig):
-    counts = rig("heads:count", 1, sampled=True)
-    assert (counts.syncs, counts.copies) == (["a read"], 4)
+@pytest.mark.parametrize(("requests", "most_bytes"), [(1, 2.8e9), (64, 14.5e9)])
+def test_the_head_drafts_with_two_graphs_and_no_read(rig, requests, most_bytes):
+    counts = rig("heads:count", requests, sampled=True)
+    assert (counts.syncs, counts.copies) == ([], 4)
     assert counts.operators <= 12
-    assert counts.bytes <= 2.8e9  # its weights are 2.4e9
-
-
-def test_the_head_drafts_for_many_requests_with_one_read(rig):
-    counts = rig("heads:count", 64, sampled=True)
-    assert (counts.syncs, counts.copies) == (["a read"], 4)
-    assert counts.operators <= 750
-    assert counts.bytes <= 14.5e9
+    assert counts.bytes <= most_bytes  # its weights are 2.4e9
 
 
 def test_the_heads_graphs_draft_what_it_would_without_them(rig):
@@ -110,11 +104,12 @@ def test_the_heads_graphs_draft_what_it_would_without_them(rig):
     np.testing.assert_allclose(replayed, eager, atol=1e-3)
 
 
-def test_a_round_with_a_head_reads_the_device_twice(rig):
-    tokens, rounds = rig("heads:rounds_with_a_head")
+def test_a_round_with_a_head_reads_the_device_once(rig):
+    tokens, rounds, trees = rig("heads:rounds_with_a_head")
     assert tokens == [list(range(5, 10)), list(range(9, 14))]
-    assert [counts.syncs for counts in rounds[:2]] == [["an event", "a read"]] * 2
-    assert max(counts.operators for counts in rounds) <= 60
+    assert [counts.syncs for counts in rounds[:3]] == [["an event"]] * 3
+    assert trees[:2] == [2, 2]
+    assert max(counts.operators for counts in rounds) <= 70
 
 
 def test_no_variant_of_the_kv_move_is_left_to_compile_while_serving(rig):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,27 +14,18 @@ from sglang_spec.dspark.config import HeadConfig, Notes
 from sglang_spec.dspark.evaluation import evidence, uncalibrated
 from sglang_spec.dspark.graphs import Graphs
 from sglang_spec.dspark.model import Head
+from sglang_spec.dspark.trees import PATHS, PendingTrees
 from sglang_spec.policy.drafter.passes import CANDIDATES
-from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.messages import Sampling
 from sglang_spec.verify import candidates
 from sglang_spec.verify.candidates import Draws
-from sglang_spec.verify.device import is_asynchronous, upload
+from sglang_spec.verify.device import is_asynchronous
 
 WINDOW = 4096  # the head reads so many of a text's last tokens; published ones saw no more
 _GATHERED = 8 * WINDOW  # bounds the copy of their contexts that a batch needs
-PATHS = 3  # of one request, that the Markov head goes on from at each position
-# What graphs are captured for. With more context than this, the device is slower than the host.
-GRAPH_TEXTS, GRAPH_WINDOWS, _GRAPH_CONTEXT = (1, 2, 4, 8, 16), (512, 1024, 2048, WINDOW), 4 * WINDOW
-GRAPH_READS = (32, 256)  # tokens
-
-
-class Text(NamedTuple):
-    row: int  # of the table of KV slots
-    cached: int  # tokens that have their context; the anchor follows them
-    anchor: int
-    sampling: Sampling | None
+# What graphs are captured for.
+GRAPH_TEXTS, GRAPH_WINDOWS = (1, 2, 4, 8, 16, 32, 64, 128), (512, 1024, 2048, WINDOW)
+GRAPH_READS = (32, 256, 1024)  # tokens
 
 
 def bytes_per_slot(config: HeadConfig) -> int:
@@ -86,13 +76,12 @@ class Drafting:
         self._last_turn = torch.zeros(slots, dtype=torch.int64, device=self._device)
 
     def capture(self, table: Tensor) -> None:
-        """On CUDA, once slots are reserved. `draft` must then be given this same table."""
+        """On CUDA, once slots are reserved. `launch` must then be given this same table."""
         self._graphs = graphs = Graphs()
         for texts, window in itertools.product(GRAPH_TEXTS[::-1], GRAPH_WINDOWS[::-1]):
-            if texts * window <= _GRAPH_CONTEXT:
-                grow = functools.partial(self._grow, table, window, self.config.block_size, 0.0)
-                inputs = self._inputs([Text(0, 1, 0, None)] * texts, draws=True)
-                graphs.capture((texts, window), grow, *inputs)
+            grow = functools.partial(self._grow, table, window, self.config.block_size, 0.0)
+            ends = torch.zeros(texts, 3, dtype=torch.int64, device=self._device)
+            graphs.capture((texts, window), grow, ends, *self._draws([None] * texts))
         width = len(self.config.target_layer_ids) * self.config.hidden_size
         for tokens in GRAPH_READS:
             slots, positions = torch.zeros(2, tokens, dtype=torch.int64, device=self._device)
@@ -116,48 +105,51 @@ class Drafting:
         entries = self._head.context(features.to(self._dtype), positions)
         self._context[slots * (self._last_turn[slots] == turns)] = entries.nan_to_num().bfloat16()
 
-    def draft(self, table: Tensor, texts: Sequence[Text], depth: int, floor: float) -> Forest:
-        """Goes on from a token only while the chance of reaching it is at least `floor`."""
-        window = min(WINDOW, max(text.cached for text in texts))
-        shape = _least(GRAPH_TEXTS, len(texts)), _least(GRAPH_WINDOWS, window)
-        if self._graphs and shape in self._graphs:
-            padded = [*texts, *[texts[0]] * (shape[0] - len(texts))]
-            found = self._graphs.replay(shape, *self._inputs(padded, draws=True))
-        else:
-            inputs = self._inputs(texts, draws=any(text.sampling for text in texts))
-            found = self._grow(table, window, depth, floor, *inputs)
-        lengths = np.array([text.cached + 1 for text in texts])
-        return _forest(found.cpu().numpy()[:depth, :, : len(texts)], lengths, floor)
+    def launch(
+        self,
+        table: Tensor,
+        ends: Tensor,
+        longest: int,
+        samplings: Sequence[Sampling | None],
+        depth: int,
+        floor: float,
+    ) -> PendingTrees:
+        """It reads nothing, and goes on from a token only while its survival is at least `floor`.
 
-    def _inputs(self, texts: Sequence[Text], *, draws: bool) -> list[Tensor]:
-        """The texts' rows, lengths and anchors, and then the `Draws` of each level's paths."""
-        facts = np.array([text[:3] for text in texts])
-        inputs = upload((facts,), self._device)
-        if draws:
-            asked = [msgspec.structs.astuple(t.sampling) if t.sampling else (0,) * 5 for t in texts]
-            seeds, settings = np.array([a[0] for a in asked]), np.array([a[1:] for a in asked])
-            level, owner, _ = np.indices((self.config.block_size, len(texts), PATHS)).reshape(3, -1)
-            positions = facts[owner, 1] + level + 1
-            inputs += Draws.of(seeds[owner], positions, settings[owner], self._device)[0]
-        return inputs
+        ends: [texts, 3], on the device: each text's row of the table of KV slots, how many of its
+        tokens have their context (`longest` at most), and the anchor that follows those.
+        """
+        window = min(WINDOW, longest)
+        shape = _least(GRAPH_TEXTS, len(ends)), _least(GRAPH_WINDOWS, window)
+        if self._graphs and shape in self._graphs:
+            found = self._graphs.replay(shape, ends, *self._draws(samplings))[:depth]
+        else:
+            draws = self._draws(samplings) if any(samplings) else ()
+            found = self._grow(table, window, depth, floor, ends, *draws)
+        found, ends = (part.to("cpu", non_blocking=True) for part in (found, ends))
+        return PendingTrees(found, ends, floor)
+
+    def _draws(self, samplings: Sequence[Sampling | None]) -> Draws:
+        """Without positions, which only the device knows yet."""
+        asked = [msgspec.structs.astuple(s) if s else (0,) * 5 for s in samplings]
+        seeds, settings = np.array([a[0] for a in asked]), np.array([a[1:] for a in asked])
+        return Draws.of(seeds, np.zeros_like(seeds), settings, self._device)[0]
 
     @torch.inference_mode()
     def _grow(
-        self, table: Tensor, window: int, depth: int, floor: float, facts: Tensor, *draws: Tensor
+        self, table: Tensor, window: int, depth: int, floor: float, ends: Tensor, *draws: Tensor
     ) -> Tensor:
         """[levels, 3, texts, PATHS * CANDIDATES]: each candidate's token, its confidence, and in
         the first few places the candidates that the next level goes on from."""
-        groups = facts.split(_GATHERED // window)
+        groups = ends.split(_GATHERED // window)
         hidden = torch.cat([self._blocks(table, window, part) for part in groups])[:, :depth]
         logits, (count, levels) = self._head.lm_head(hidden), hidden.shape[:2]
         found = torch.zeros(levels, 3, count, PATHS * CANDIDATES, device=self._device)
-        by_level = [part.unflatten(0, (-1, count, PATHS)) for part in draws]
-        tokens, survivals = facts[:, 2:], torch.ones(count, 1, device=self._device)
+        tokens, survivals = ends[:, 2:], torch.ones(count, 1, device=self._device)
         for level in range(levels):
             paths = tokens.shape[1]
             state, scores = (x[:, level, None].expand(-1, paths, -1) for x in (hidden, logits))
-            noise = [part[level, :, :paths].flatten(0, 1) for part in by_level]
-            drawn = Draws(*noise) if noise else None
+            drawn = _at(Draws(*draws), ends[:, 1] + (level + 1), paths) if draws else None
             tokens, confidences = self._guess(level, state, scores, tokens, drawn)
             survivals, best = (survivals[:, :, None] * confidences).flatten(1).topk(PATHS)
             for place, part in zip(found[level], (tokens, confidences, best), strict=True):
@@ -169,8 +161,8 @@ class Drafting:
             tokens = tokens.flatten(1).gather(1, best)
         return found
 
-    def _blocks(self, table: Tensor, window: int, facts: Tensor) -> Tensor:
-        rows, cached, anchors = facts.T[..., None]
+    def _blocks(self, table: Tensor, window: int, ends: Tensor) -> Tensor:
+        rows, cached, anchors = ends.T[..., None]
         seen = cached.clamp(max=window)
         columns = cached - seen + torch.arange(window, device=self._device)
         context = self._context[table[rows, columns.minimum(cached - 1)]].to(self._dtype)
@@ -197,24 +189,11 @@ class Drafting:
         return tokens.reshape(shape), confidences.nan_to_num().view(shape)
 
 
+def _at(draws: Draws, positions: Tensor, paths: int) -> Draws:
+    """Each text's, at its position, once for each of its paths."""
+    keys = torch.stack((draws.keys[:, 0], positions), 1)
+    return Draws(*(part.repeat_interleave(paths, 0) for part in (keys, draws.settings)))
+
+
 def _least(sizes: Sequence[int], needed: int) -> int:
     return next((size for size in sizes if size >= needed), 0)
-
-
-def _forest(found: Array, lengths: Array, floor: float) -> Forest:
-    """From what `Drafting._grow` gives, without the paths that fell below the floor."""
-    forest, texts = Forest.empty(), np.arange(len(lengths))[:, None]
-    # At first the text itself is the only path.
-    nodes = np.full((len(lengths), PATHS), -1)
-    survivals, live = np.ones(nodes.shape, np.float32), np.indices(nodes.shape)[1] == 0
-    for level, (tokens, confidences, best) in enumerate(found):
-        if not live.any():
-            break
-        nodes, live = nodes.repeat(CANDIDATES, 1), live.repeat(CANDIDATES, 1)
-        owners, numbers = live.nonzero()[0], len(forest) + live.cumsum().reshape(live.shape) - 1
-        new = tokens[live].astype(np.int64), confidences[live], lengths[owners] + level
-        forest = forest.extended(Forest(owners, nodes[live], *new))
-        chosen = texts, best[:, :PATHS].astype(np.int64)
-        nodes, survivals = numbers[chosen], (survivals.repeat(CANDIDATES, 1) * confidences)[chosen]
-        live = live[chosen] & (survivals >= np.float32(floor))
-    return forest

@@ -1,6 +1,7 @@
-"""Moving arrays to the device, and whether the host can work while that does."""
+"""Moving arrays to the device, timing it, and whether the host can work while that does."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,34 @@ _PAGEABLE_BYTES = 2**16  # CUDA may hold a larger copy of unpinned memory until 
 def is_asynchronous(device: torch.device | str) -> bool:
     """Then reading a result stalls it, so it is better to compute too much than to look first."""
     return str(device) != "cpu" or os.environ.get(AS_GPU_VARIABLE) == "1"
+
+
+class Stopwatch:
+    """Times what is queued on the device inside `with`, without waiting for it there."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self._is_cuda = torch.device(device).type == "cuda"
+
+    def __enter__(self) -> "Stopwatch":
+        self._start = self._mark()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._end = self._mark()
+
+    def _mark(self) -> Any:
+        if not self._is_cuda:
+            return time.monotonic()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def wait(self) -> float:
+        """The seconds that the work took. This is free once anything queued later was read."""
+        if not self._is_cuda:
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
 
 
 def send(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:

@@ -19,20 +19,34 @@ class WithHead(Target):
     def __init__(self, case, reach, head_s=0.002, each_s=0.0):
         super().__init__(case)
         self.runs, self._reach, self._seconds = 0, reach, (head_s, each_s)
-        choose = self.controller.choose
-        self.controller.choose = lambda round_: choose(round_, self._draft)
+        self._drafted_for, controller = [], self.controller
+        choose, review, account = controller.choose, controller.review, controller.account
+        controller.choose = lambda round_: choose(round_, self._drafts())
+        controller.review = lambda round_, *_: review(round_, self._drafts())
+        controller.account = lambda plan, outcome: account(
+            plan, outcome._replace(head_s=self._time_of(plan))
+        )
 
-    def _draft(self, places, _depth, _floor):
-        self.runs += 1
+    def decode(self):
+        super().decode()
+        plan, _ = self._unaccounted
+        self._drafted_for = [self.running[place] for place in plan.head_for]
+        self.runs += bool(self._drafted_for)
+        self.ends_at += self._time_of(plan)
+
+    def _time_of(self, plan):
         fixed_s, each_s = self._seconds
-        self.network.sleep_until(self.network.now() + fixed_s + each_s * len(places))
+        return fixed_s + each_s * len(plan.head_for) if len(plan.head_for) else 0.0
+
+    def _drafts(self):
+        places = [place for place, s in enumerate(self.running) if s in self._drafted_for]
         nodes = []
         for place in places:
             script = self.running[place]
             for depth, token in enumerate(script.text[script.length :][: self._reach]):
                 parent = len(nodes) - 1 if depth else -1
                 nodes.append((place, parent, token, 0.95, script.length + depth))
-        return Forest(*map(np.array, zip(*nodes, strict=True)))
+        return Forest(*map(np.array, zip(*nodes, strict=True))) if nodes else None
 
     def accepted(self, source):
         return self.stats.counters["source_tokens", source, "accepted"]

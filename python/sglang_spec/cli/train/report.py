@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import time
 from pathlib import Path
 
 import torch
@@ -10,9 +9,10 @@ import torch
 from sglang_spec.cli import plots
 from sglang_spec.cli.terminal import say, show_table
 from sglang_spec.dspark import checkpoint
-from sglang_spec.dspark.drafting import Drafting, Text
+from sglang_spec.dspark.drafting import Drafting
 from sglang_spec.dspark.evaluation import Rounds, Weights, uncalibrated
 from sglang_spec.policy.cost import CostModel, read_profile
+from sglang_spec.verify.device import Stopwatch
 
 FORMAT_VERSION = 1
 _CONTEXT = 256
@@ -69,11 +69,11 @@ def _speedup(
         return None
     drafting.reserve(_CONTEXT)
     table, size = torch.arange(_CONTEXT, device=device)[None], drafting.config.block_size
-    times = []
+    ends, times = torch.tensor([[0, _CONTEXT, 0]], device=device), []
     for _ in range(9):
-        started_at = time.perf_counter()
-        drafting.draft(table, [Text(0, _CONTEXT, 0, None)], size, 0.0)
-        times.append(time.perf_counter() - started_at)
+        with Stopwatch(device) as stopwatch:
+            drafting.launch(table, ends, _CONTEXT, [None], size, 0.0)
+        times.append(stopwatch.wait())
     head_s, plain_s = statistics.median(times), cost.time([_CONTEXT], [0])
     return max(
         rounds.accept_length(drafts) * plain_s / (cost.time([_CONTEXT], [drafts]) + head_s)

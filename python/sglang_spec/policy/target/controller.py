@@ -16,13 +16,14 @@ from sglang_spec.policy.target.budget import Budget, Choice
 from sglang_spec.policy.target.chains import Chains
 from sglang_spec.policy.target.dispatch import Dispatcher
 from sglang_spec.policy.target.grammar import VISIT_S, Constraints, Grammar
-from sglang_spec.policy.target.head import HeadPolicy, RunHead
+from sglang_spec.policy.target.head import HeadPolicy
 from sglang_spec.policy.target.interference import Interference
 from sglang_spec.policy.target.known_text import KnownText
 from sglang_spec.policy.target.round import Outcome, Plan, Round
 from sglang_spec.policy.target.round_stats import RoundStats
 from sglang_spec.policy.target.trees import DraftTrees, ModelDrafts, Shape
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.link import Link
 
 # Trees should be back when this much of a step has passed, so that they are read before it ends.
@@ -37,6 +38,16 @@ def _tolls(link: Link, batch: int, rate: float) -> tuple[float, float]:
     """The larger the batch, the more rows a drafter computes for each that is verified."""
     row_s = min(batch, _MOST_ROWS_FOR_ONE) * link.prefill_s + link.step_s / batch
     return rate * row_s, rate * link.prefill_s
+
+
+def _with_better(plan: Plan, others: DraftTrees | None) -> Plan:
+    """A request takes the other draft if that is better than the one it has."""
+    if others is None:
+        return plan
+    round_, price = plan.round, plan.round.asking_price
+    best = plan.trees.or_else(others, others.profits(price) > plan.trees.profits(price))
+    choice = round_.budget.choose(best.survivals, round_.share)
+    return plan._replace(trees=best, choice=choice, verified=choice.counts)
 
 
 class Network(Protocol):
@@ -66,6 +77,8 @@ class Controller:
         # Tokens that drafts have lately brought a round, or would have, by whether trees had come.
         self._benefits = {False: np.inf, True: np.inf}
         self._has_news, self._messages_seen = False, 0
+        # The latest round's drafts before any wait, and its profit but for the head.
+        self._without_head: tuple[Plan, float]
 
     def prepare(self, rows: Array, company: Array, prefill_s: float) -> None:
         """Lets drafters read new prompts during the prefill. They will be decoded in `company`."""
@@ -89,10 +102,8 @@ class Controller:
         options, requests, network = round_.options, self.requests, self._network
         if options.state != "on" or not round_.wants_drafts:
             return False
-        gap_s = self._round_stats.gap_s
-        probes = options.dspark_path and self._head.is_probe_due(round_, gap_s)
-        insists = round_.share is not None or options.mode == "ordinary" or probes
-        cost = -np.inf if insists else round_.rate * gap_s
+        insists = round_.share is not None or options.mode == "ordinary"
+        cost = -np.inf if insists else round_.rate * self._round_stats.gap_s
         while max(self._benefits.values()) > cost and ((requests.depth > 0) & ~requests.done).any():
             is_plain = self._benefits[requests.messages != self._messages_seen] <= cost
             lead_s = is_plain * LAUNCH_SHARE * round_.plain_s
@@ -107,40 +118,54 @@ class Controller:
         self.requests.append(rows, counts, tokens[np.arange(tokens.shape[1]) < counts[:, None]])
 
     def choose(
-        self, round_: Round, head: RunHead | None = None, grammars: Grammars | None = None
+        self, round_: Round, head: Forest | None = None, grammars: Grammars | None = None
     ) -> Plan:
-        """The drafts to verify, after waiting for those that are worth it."""
-        if round_.options.state != "on" or not round_.wants_drafts:
-            return self.review(round_, grammars)
-        shape, chains = self._sources(round_, grammars)
-        plan = self._plan(round_, shape, chains)
-        self._wanted &= ~plan.trees.run_past(round_.options.num_steps)
-        ahead = int(plan.trees.has_model.sum())
-        if round_.options.mode != "parallel":
-            plan = self._wait(plan, shape, chains)
-        if head:
-            plan = self._run_head(plan, shape, chains, head)
-        self._note_benefit(plan.choice.profit - round_.rate * ((plan.waited_s or 0) + plan.head_s))
-        return plan._replace(ahead=ahead)
+        """The drafts to verify, after waiting for those that are worth it.
 
-    def review(self, round_: Round, grammars: Grammars | None = None) -> Plan:
+        `head` has what the head has drafted behind the last step, owned by places in the batch.
+        """
+        if round_.options.state != "on" or not round_.wants_drafts:
+            return self.review(round_, head, grammars)
+        shape, chains = self._sources(round_, grammars)
+        plan = at_hand = self._plan(round_, shape, chains)
+        by_head = self._head_trees(round_, head, shape, chains)
+        self._wanted &= ~plan.trees.run_past(round_.options.num_steps)
+        if round_.options.mode != "parallel":
+            plan = self._wait(plan, shape, chains, by_head)
+        wait_cost = round_.rate * (plan.waited_s or 0.0)
+        self._without_head = at_hand, plan.choice.profit - wait_cost
+        plan = _with_better(plan, by_head)
+        self._note_benefit(plan.choice.profit - wait_cost)
+        return plan._replace(ahead=int(at_hand.trees.has_model.sum()))
+
+    def review(
+        self, round_: Round, head: Forest | None = None, grammars: Grammars | None = None
+    ) -> Plan:
         """The drafts that a plain step could have verified. They show when to begin again."""
         none = np.zeros(len(round_.rows), np.int64)
         if not round_.wants_drafts:
             lengths = self.requests.length[round_.rows]
             return Plan(round_, lengths, DraftTrees.empty(len(none)), Choice(none, 0.0), none)
         shape, chains = self._sources(round_, grammars)
-        plan = self._plan(round_, shape, chains)
-        seen = None if round_.options.mode == "parallel" else self._outlook(plan)
+        at_hand = self._plan(round_, shape, chains)
+        by_head = self._head_trees(round_, head, shape, chains)
+        seen = None if round_.options.mode == "parallel" else self._outlook(at_hand, by_head)
         by_waiting = max(0.0, seen.gain - self._cost_of(seen, round_)) if seen else 0.0
-        by_head = self._head.forgone(plan, shape.has_room) if round_.options.dspark_path else 0.0
-        self._note_benefit(plan.choice.profit + by_waiting + by_head)
-        return plan._replace(verified=none, ahead=int(plan.trees.has_model.sum()))
+        self._without_head = at_hand, at_hand.choice.profit + by_waiting
+        plan = _with_better(at_hand, by_head)
+        self._note_benefit(plan.choice.profit + by_waiting)
+        return plan._replace(verified=none, ahead=int(at_hand.trees.has_model.sum()))
 
     def ask_during(self, plan: Plan) -> Plan:
-        """Sets the drafters to work on the round after, while the plan's step runs."""
+        """Sets the drafters and the head to work on the round after, while the plan's step runs."""
         round_, requests = plan.round, self.requests
-        step_s = self.cost.time(round_.contexts, plan.verified)
+        if round_.options.dspark_path and round_.options.state == "on" and round_.wants_drafts:
+            at_hand, profit = self._without_head
+            # Drafts that bring less than a gap costs are not verified.
+            to_beat = max(profit, round_.rate * self._round_stats.gap_s)
+            places = self._head.wanted(at_hand, requests.room(round_.rows) > 1, to_beat)
+            plan = plan._replace(head_for=places, head_s=self._head.timing.at_most(len(places)))
+        step_s = self.cost.time(round_.contexts, plan.verified) + plan.head_s
         self.dispatcher.ask_during(plan, self._wanted)
         self._network.send(step_s, DUE_SHARE * step_s)
         # A drafter that is still reading a prompt works on in any case.
@@ -148,6 +173,8 @@ class Controller:
         return plan._replace(shows_interference=bool(len(rows) and requests.is_ready(rows).all()))
 
     def account(self, plan: Plan, outcome: Outcome) -> None:
+        if outcome.head_s:
+            self._head.timing.note(len(plan.head_for), outcome.head_s)
         if not outcome.counts.any():
             return
         predicted_s = self.cost.time(plan.round.contexts, plan.verified)
@@ -217,15 +244,17 @@ class Controller:
         choice = round_.budget.choose(grown.survivals, round_.share)
         return Plan(round_, shape.lengths, grown, choice, choice.counts)
 
-    def _outlook(self, plan: Plan) -> wait.Outlook | None:
+    def _outlook(self, plan: Plan, by_head: DraftTrees | None) -> wait.Outlook | None:
         if not self._wanted.any():
             return None
-        head_gain = self._head.net_gain(plan.round) if plan.round.options.dspark_path else 0.0
+        head_gain = by_head.profits(plan.round.price) if by_head else None
         return wait.outlook(plan, self._wanted, self.pool, head_gain, self._network.now())
 
-    def _wait(self, plan: Plan, shape: Shape, chains: list[Chains]) -> Plan:
+    def _wait(
+        self, plan: Plan, shape: Shape, chains: list[Chains], by_head: DraftTrees | None
+    ) -> Plan:
         round_, network = plan.round, self._network
-        if (seen := self._outlook(plan)) is None:
+        if (seen := self._outlook(plan, by_head)) is None:
             return plan
         full_yield = len(round_.rows) * max(0.1, self._round_stats.accept_length - 1)
         pays = self._switch.should_wait(seen.gain, self._cost_of(seen, round_), full_yield)
@@ -251,7 +280,7 @@ class Controller:
                 # Deeper trees come with the next pass, which is about as long as the last.
                 pass_s, heard_at = network.now() - heard_at, network.now()
                 pass_s -= max(d.link.round_trip_s + d.link.step_s for d in seen.drafters)
-            if seen := self._outlook(plan):
+            if seen := self._outlook(plan, by_head):
                 pays = seen.gain > round_.rate * max(seen.wait_s, pass_s)
         for drafter in in_time:
             drafter.breaker.note_wait(in_time=True)
@@ -267,22 +296,16 @@ class Controller:
             return seen.any_empty or round_.share is not None
         return seen.any_empty and seen.gain > 0 and self._switch.is_probe_due(seen.wait_s)
 
-    def _run_head(self, plan: Plan, shape: Shape, chains: list[Chains], head: RunHead) -> Plan:
-        """A request takes the head's draft if that is better than the one it has."""
-        round_, price = plan.round, plan.round.asking_price
-        places = self._head.wanted(plan, shape.has_room)
-        if not len(places):
-            return plan
-        started_at = self._network.now()
-        forest = head(places, round_.options.num_steps, price)
-        head_s = self._network.now() - started_at
+    def _head_trees(
+        self, round_: Round, forest: Forest | None, shape: Shape, chains: list[Chains]
+    ) -> DraftTrees | None:
+        if forest is None or not len(forest):
+            return None
         kinds = self.requests.kind[round_.rows]
         drafts = ModelDrafts(forest, trees.HEAD, np.full(len(kinds), calibration.HEAD), kinds)
         grown = trees.grow(drafts, chains, shape, self.pool.calibration)
-        self._head.note(grown.survivals[places], head_s)
-        best = plan.trees.or_else(grown, grown.profits(price) > plan.trees.profits(price))
-        choice = round_.budget.choose(best.survivals, round_.share)
-        return plan._replace(trees=best, choice=choice, verified=choice.counts, head_s=head_s)
+        self._head.note(grown.survivals[grown.has_model])
+        return grown
 
     def _note_benefit(self, tokens: float) -> None:
         known = self._benefits[self._has_news]

@@ -1,18 +1,14 @@
-"""For which requests a round runs the DSpark head: those whose other drafts it would outdo."""
+"""For which requests the DSpark head runs behind a step: those whose drafts it would outdo."""
 
 import collections
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from sglang_spec.policy.stats import blend
 from sglang_spec.policy.target.round import Plan, Round
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.forest import Forest
 
-# From places in the batch, a depth and a floor, to drafts that those places own.
-RunHead = Callable[[Array, int, float], Forest]
 FIRST_TRIALS = 16  # rounds in which it runs for a few requests while it earns its trust
 # Runs that only keep the estimates fresh: their share of the time, and the fewest rounds between.
 PROBE_SHARE, PROBE_GAP = 0.01, 16
@@ -28,7 +24,8 @@ class HeadTiming:
 
     def at_most(self, count: int) -> float:
         """Fewer requests take no longer, and twice as many no more than twice as long."""
-        return min((s * max(1, count / known) for known, s in self._seconds.items()), default=0.0)
+        bounds = (s * max(1, count / known) for known, s in self._seconds.items())
+        return min(bounds, default=0.0) if count else 0.0
 
     def note(self, count: int, seconds: float) -> None:
         # A first run is slow, and so is one that a stall has hit.
@@ -42,61 +39,60 @@ class HeadTiming:
 
 class HeadPolicy:
     def __init__(self) -> None:
-        self._timing = HeadTiming()
+        self.timing = HeadTiming()
         self._recent: collections.deque[Array] = collections.deque(maxlen=REMEMBERED_TREES)
         self._pooled: Array = np.zeros(0)  # their survivals, falling
         self._rounds = self._probes = self._idle_rounds = 0
 
-    def net_gain(self, round_: Round) -> float:
-        """The most tokens that it could bring one request, beyond what they and it cost."""
-        count = len(round_.rows)
-        usual = np.maximum(0, self._pooled - round_.price).sum() / max(1, len(self._recent))
-        return float(usual) - round_.rate * self._timing.at_most(count) / count
+    def wanted(self, plan: Plan, able: Array, to_beat: float) -> Array:
+        """Places in the batch. The drafts of the next round are taken to be like the plan's.
 
-    def wanted(self, plan: Plan, able: Array) -> Array:
-        """Places in the batch. `able` marks the requests that have room for a draft."""
-        round_, (neediest, worth) = plan.round, _by_need(plan, able)
+        `able` marks the requests that have room for a draft. Without the head, the round's profit
+        is `to_beat`.
+        """
+        round_, worth = plan.round, plan.trees.profits(plan.round.asking_price)
+        neediest = worth.argsort(kind="stable")
+        neediest = neediest[able[neediest]]
         if round_.share is None:
-            places, _ = self._best_part(plan, neediest[worth < self.net_gain(round_)])
+            helped = neediest[worth[neediest] < self._net_gain(round_)]
+            places = helped[: self._best_count(plan, helped, to_beat)]
         else:
-            places = neediest[worth * len(self._recent) <= self._pooled.sum()]
-        if not len(places) and self.is_probe_due(round_):
+            places = neediest[worth[neediest] * len(self._recent) <= self._pooled.sum()]
+        if not len(places) and self._is_probe_due(round_):
             places = neediest[: self._probe_size(round_)]
             self._probes += self._rounds >= FIRST_TRIALS
         self._rounds += 1
         self._idle_rounds = 0 if len(places) else self._idle_rounds + 1
         return places
 
-    def forgone(self, plan: Plan, able: Array) -> float:
-        """Call in a round that cannot run it: the tokens that it would have brought."""
-        self._idle_rounds += 1
-        neediest, worth = _by_need(plan, able)
-        return self._best_part(plan, neediest[worth < self.net_gain(plan.round)])[1]
+    def note(self, survivals: Array) -> None:
+        """survivals: [requests that it ran for, size]"""
+        self._recent.extend(survivals[-REMEMBERED_TREES:])
+        pooled = np.concatenate((np.zeros(0), *self._recent))
+        self._pooled = -np.sort(-pooled[pooled > 0])
 
-    def is_probe_due(self, round_: Round, gap_s: float = 0.0) -> bool:
-        """`gap_s` is what it costs to have a gap at all, in a round that would have none."""
-        probe_s = gap_s + self._timing.at_most(self._probe_size(round_))
+    def _net_gain(self, round_: Round) -> float:
+        """The most tokens that it could bring one request, beyond what they and it cost."""
+        count = len(round_.rows)
+        usual = np.maximum(0, self._pooled - round_.price).sum() / max(1, len(self._recent))
+        return float(usual) - round_.rate * self.timing.at_most(count) / count
+
+    def _is_probe_due(self, round_: Round) -> bool:
+        probe_s = self.timing.at_most(self._probe_size(round_))
         is_paid = PROBE_SHARE * self._idle_rounds * round_.plain_s >= probe_s
         return self._rounds < FIRST_TRIALS or (self._idle_rounds >= PROBE_GAP and is_paid)
 
-    def note(self, survivals: Array, seconds: float) -> None:
-        """survivals: [requests that it ran for, size]"""
-        self._recent.extend(survivals)
-        pooled = np.concatenate(self._recent)
-        self._pooled = -np.sort(-pooled[pooled > 0])
-        self._timing.note(len(survivals), seconds)
-
-    def _best_part(self, plan: Plan, places: Array) -> tuple[Array, float]:
+    def _best_count(self, plan: Plan, places: Array, to_beat: float) -> int:
         """The price is that of the cheapest rows. Only the budget knows how few of those remain."""
         round_, known = plan.round, plan.trees.survivals
-        size, gains = round_.options.num_draft_tokens - 1, {0: plan.choice.profit}
+        size, gains = round_.options.num_draft_tokens - 1, {0: to_beat}
         for count in {math.ceil(len(places) / part) for part in _PARTS} - {0}:
-            survivals = np.pad(known, ((0, 0), (0, size - known.shape[1])))
+            survivals = np.zeros((len(known), size))
+            survivals[:, : known.shape[1]] = known
             survivals[places[:count]] = self._expected(count, size)
             profit = round_.budget.choose(survivals).profit
-            gains[count] = profit - round_.rate * self._timing.at_most(count)
-        best = max(gains, key=gains.__getitem__)
-        return places[:best], gains[best] - gains[0]
+            gains[count] = profit - round_.rate * self.timing.at_most(count)
+        return max(gains, key=gains.__getitem__)
 
     def _expected(self, count: int, size: int) -> Array:
         """The survivals [count, size] of so many usual trees."""
@@ -109,11 +105,3 @@ class HeadPolicy:
     def _probe_size(self, round_: Round) -> int:
         """Every other one is for all requests, since the head may pay only for many at once."""
         return len(round_.rows) if self._probes % 2 else min(2, len(round_.rows))
-
-
-def _by_need(plan: Plan, able: Array) -> tuple[Array, Array]:
-    """The places that are `able`, from the poorest draft on, and what their drafts are worth."""
-    worth = plan.trees.profits(plan.round.asking_price)
-    places = worth.argsort(kind="stable")
-    places = places[able[places]]
-    return places, worth[places]

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.budget import Budget, Choice
 from sglang_spec.policy.target.trees import DraftTrees
@@ -66,7 +68,8 @@ class Plan(NamedTuple):
     verified: Array  # `choice.counts`, or zeros if the step is a plain one all the same
     ahead: int = 0  # requests whose drafts were there when the round began
     waited_s: float | None = None  # None if it did not wait
-    head_s: float = 0.0
+    head_for: Array = np.zeros(0, np.int64)  # the places that the head drafts for behind the step
+    head_s: float = 0.0  # that this should take
     shows_interference: bool = False  # its step's time tells whether drafting slows a step
 
 
@@ -74,4 +77,5 @@ class Outcome(NamedTuple):
     tokens: Array  # [requests, most]: the accepted drafts and the bonus token
     counts: Array  # of those; 0 for a request that had ended already
     step_s: float
-    gap_s: float  # for which the device stood idle before the step, but for waits and the head
+    gap_s: float  # for which the device stood idle before the step, but for waits
+    head_s: float = 0.0

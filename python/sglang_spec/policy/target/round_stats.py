@@ -54,7 +54,7 @@ class RoundStats:
         stats.count(
             "rounds", ("ordinary" if ordinary else "parallel") if verified.any() else "plain"
         )
-        times = {"wait": waited_s, "head": plan.head_s, "gap": outcome.gap_s}
+        times = {"wait": waited_s, "head": outcome.head_s, "gap": outcome.gap_s}
         for phase, seconds in (times | {"verify": outcome.step_s}).items():
             stats.count("round_seconds", phase, by=seconds)
         stats.count("cost_error_seconds", by=abs(predicted_s - outcome.step_s))

@@ -35,7 +35,9 @@ class Outlook(NamedTuple):
     any_empty: bool  # one of those requests has no draft from its drafter at all
 
 
-def outlook(plan: Plan, wanted: Array, pool: Pool, head_gain: float, now: float) -> Outlook | None:
+def outlook(
+    plan: Plan, wanted: Array, pool: Pool, head_gain: Array | None, now: float
+) -> Outlook | None:
     """None if nothing could come. The target never waits for a drafter's prefill."""
     round_, trees, requests, rows = plan.round, plan.trees, pool.requests, plan.round.rows
     # One that is short of time may leave an ask lying, and does more good by drafting ahead.
@@ -58,7 +60,7 @@ def outlook(plan: Plan, wanted: Array, pool: Pool, head_gain: float, now: float)
         trip_s = max(0.0, trip_s - (now - requests.asked_at[rows[awaited]].max()))
     decay = min(0.85, min(map(pool.hit_rate, drafters)) + 0.05)
     gains = _gains_by_steps(plan, reach, tips, decay)
-    if head_gain > 0:  # only what waiting adds to the head's drafts is a gain
+    if head_gain is not None:  # only what waiting adds to the head's drafts is a gain
         gains = gains - np.maximum(0, head_gain - trees.profits(round_.price))[awaited].sum()
     waits = trip_s + step_s * np.arange(1, len(gains) + 1)
     best = (gains - round_.rate * waits).argmax()

@@ -20,6 +20,7 @@ from sglang_spec.policy.target.pool import Pool
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.policy.target.round import Outcome, Plan, Round
 from sglang_spec.protocol.arrays import Array, look_up
+from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.messages import VERSIONS, Hello
 from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.guard import survived
@@ -28,12 +29,14 @@ from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases.current import last_result
 from sglang_spec.srt.target import kv
 from sglang_spec.srt.target.grammar_drafts import GrammarDrafts, RequestGrammar
+from sglang_spec.srt.target.head import HeadRun
 from sglang_spec.srt.target.network import DrafterNetwork
 from sglang_spec.srt.target.parse.runner import ParseRunner
 from sglang_spec.srt.target.requests import describe
 from sglang_spec.srt.target.results import Block, Progress, StepInFlight
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.describe import describe_tokenizer
+from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous
 
 # The host stops listening to drafters this long before a step should end, so as not to be late.
@@ -70,6 +73,7 @@ class DraftCoordinator:
         self._guard = functools.partial(survived, self._stats, self._forget)
         self._is_asynchronous = is_asynchronous(scheduler.device) and bool(kv.lag())
         self._launch_blocks = True
+        self._head_run: HeadRun | None = None
         # The round under way.
         self._round: Round | None = None
         self._plan: Plan | None = None
@@ -152,10 +156,8 @@ class DraftCoordinator:
             if (round_ := self._round) and not progress.is_over:
                 self._controller.commit(round_.rows, *block)
                 self._network.receive(promptly=False)
-                head, table = self._worker.head, self._controller.requests
-                run_head = head and functools.partial(head.draft, reqs, table, round_.rows)
-                grammars = self._grammars(round_, progress)
-                plan = self._plan = self._controller.choose(round_, run_head, grammars)
+                sources = self._head_drafts(round_, reqs), self._grammars(round_, progress)
+                plan = self._plan = self._controller.choose(round_, *sources)
                 if size := plan.verified.max():
                     trees = plan.trees
                     drafts = trees.tokens[:, :size], trees.parents[:, :size], plan.verified
@@ -178,13 +180,18 @@ class DraftCoordinator:
             if progress.in_flight and not self._launch_blocks:
                 self._started_at = max(after, progress.in_flight.ends_at)
             with self._guard():
-                if self._round:
-                    self._controller.commit(self._round.rows, *block)
+                if round_ := self._round:
+                    self._controller.commit(round_.rows, *block)
                     self._network.receive(promptly=False)
-                    grammars = self._grammars(self._round, progress)
-                    self._plan = self._controller.review(self._round, grammars)
+                    head = self._head_drafts(round_, progress.reqs)
+                    grammars = self._grammars(round_, progress)
+                    self._plan = self._controller.review(round_, head, grammars)
         if not asks_first:
             self._ask_during()
+
+    def _head_drafts(self, round_: Round, reqs: list[Any]) -> Forest | None:
+        run, self._head_run = self._head_run, None
+        return run.drafts_for(reqs, self._controller.requests.length[round_.rows]) if run else None
 
     def _grammars(self, round_: Round, progress: Progress) -> dict[int, RequestGrammar]:
         if not (progress.has_grammar and round_.wants_drafts):
@@ -195,22 +202,28 @@ class DraftCoordinator:
         with self._guard():
             self._plan = self._plan and self._controller.ask_during(self._plan)
 
-    def launched(self, step: StepInFlight) -> StepInFlight:
+    def launched(self, step: StepInFlight, batch: Any, accepted: Accepted) -> StepInFlight:
+        """Queues the head's drafts for the next round behind the step, if the plan has any."""
         if plan := self._plan:
             step.plan, step.started_at = plan, self._started_at
-            step.ends_at = step.started_at + self._controller.cost.time(
-                plan.round.contexts, plan.verified
-            )
+            step_s = self._controller.cost.time(plan.round.contexts, plan.verified)
+            step.ends_at = step.started_at + step_s + plan.head_s
             if self._gap_began_at is not None:
-                others_s = (plan.waited_s or 0.0) + plan.head_s
-                step.gap_s = max(1e-9, step.started_at - self._gap_began_at - others_s)
+                waited_s = plan.waited_s or 0.0
+                step.gap_s = max(1e-9, step.started_at - self._gap_began_at - waited_s)
+            if len(plan.head_for):
+                with self._guard():
+                    head, table = self._worker.head, self._controller.requests
+                    self._head_run = head.launch(batch, plan, table, accepted)
+                    step.head_time = self._head_run.stopwatch
         return step
 
     def account(self, step: StepInFlight, block: Block) -> None:
         if step.plan:
             with self._guard():
                 active = [place for place in range(len(step.reqs)) if place not in step.judged]
-                times = step.ends_at - step.started_at, step.gap_s
+                head_s = step.head_time.wait() if step.head_time else 0.0
+                times = max(1e-9, step.ends_at - step.started_at - head_s), step.gap_s, head_s
                 outcome = Outcome(block.tokens[active], block.counts[active], *times)
                 self._controller.account(step.plan, outcome)
 

@@ -2,21 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import GRAPH_READS, Drafting, Text, bytes_per_slot
+from sglang_spec.dspark.drafting import Drafting, bytes_per_slot
+from sglang_spec.dspark.trees import PendingTrees
 from sglang_spec.policy.target.requests import RequestTable
-from sglang_spec.protocol.arrays import Array
+from sglang_spec.policy.target.round import Plan
+from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.protocol.forest import Forest
 from sglang_spec.srt.options import options_of
+from sglang_spec.verify.accept import Accepted
+from sglang_spec.verify.device import Stopwatch, upload
 
 _PROBES = 64
+_MOST_UNREAD = 256  # tokens, unless one step has more
 _TOLERANCE = 0.01  # far above a change of precision, and below what fine-tuning does
 
 
@@ -27,6 +33,23 @@ def add_head_kv(
     path = options_of(pool.server_args).dspark_path
     own = bytes_per_slot(config.read(config.locate(path))[0]) if path else 0
     return original(sizer, pool, *args, **kwargs) + own
+
+
+class HeadRun(NamedTuple):
+    """It stands before the copy of its step's tokens, so the round's one read brings it too."""
+
+    reqs: list[Any]
+    trees: PendingTrees
+    stopwatch: Stopwatch
+
+    def drafts_for(self, reqs: list[Any], lengths: Array) -> Forest:
+        """Owned by places in `reqs`. A text that has grown since then gets none."""
+        self.stopwatch.wait()
+        places = look_up(dict(zip(reqs, range(len(reqs)), strict=True)), self.reqs)
+        is_fresh = (places >= 0) & (lengths[places] == self.trees.lengths)
+        forest = self.trees.forest()
+        forest = forest.select(np.flatnonzero(is_fresh[forest.owner]))
+        return dataclasses.replace(forest, owner=places[forest.owner])
 
 
 class HeadServer:
@@ -65,7 +88,7 @@ class HeadServer:
         self, slots: torch.Tensor, positions: torch.Tensor, output: Any, rows: torch.Tensor
     ) -> None:
         # Under load the head seldom runs, and reading many steps at once is much cheaper.
-        if self._unread_tokens + len(slots) > GRAPH_READS[-1]:
+        if self._unread_tokens + len(slots) > _MOST_UNREAD:
             self._catch_up()
         self._unread.append((slots, positions, output.hidden_states[rows]))
         self._unread_tokens += len(slots)
@@ -75,24 +98,26 @@ class HeadServer:
             self._drafting.read(*map(torch.cat, zip(*self._unread, strict=True)))
             self._unread, self._unread_tokens = [], 0
 
-    def draft(
-        self,
-        reqs: list[Any],
-        requests: RequestTable,
-        rows: Array,
-        places: Array,
-        depth: int,
-        floor: float,
-    ) -> Forest:
-        """For the batch's `reqs` at these `places`. `rows` are the batch's in `requests`."""
-        self._catch_up()
-        rows, table = rows[places], self._runner.req_to_token_pool.req_to_token
-        cached = requests.length[rows] - 1
-        texts = [
-            Text(reqs[place].kv.req_pool_idx, length, anchor, requests.arrived_as[row].sampling)
-            for place, row, length, anchor in zip(
-                places, rows, cached.tolist(), requests.at(rows, cached).tolist(), strict=True
+    def launch(self, batch: Any, plan: Plan, requests: RequestTable, accepted: Accepted) -> HeadRun:
+        """Queues drafts behind the plan's step, from the tokens that it will have accepted."""
+        places, round_ = plan.head_for, plan.round
+        contexts = plan.lengths[places] - 1
+        samplings = [requests.arrived_as[row].sampling for row in round_.rows[places].tolist()]
+        with Stopwatch(batch.device) as stopwatch:
+            self._catch_up()
+            index, before = upload((places, contexts), batch.device)
+            counts = accepted.counts[index]
+            parts = (
+                batch.req_pool_indices[index],
+                before + counts,
+                accepted.tokens[index, counts - 1],
             )
-        ]
-        forest = self._drafting.draft(table, texts, depth, floor)
-        return dataclasses.replace(forest, owner=places[forest.owner])
+            trees = self._drafting.launch(
+                self._runner.req_to_token_pool.req_to_token,
+                torch.stack(parts, 1),
+                int(contexts.max()) + accepted.tokens.shape[1],
+                samplings,
+                round_.options.num_steps,
+                round_.asking_price,
+            )
+        return HeadRun([batch.reqs[place] for place in places], trees, stopwatch)

@@ -18,7 +18,7 @@ from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.srt.releases.current import hand_over
 from sglang_spec.srt.target.stops import until_stop
-from sglang_spec.verify.device import upload
+from sglang_spec.verify.device import Stopwatch, upload
 
 
 class _NoState(SpecInput):
@@ -54,6 +54,7 @@ class StepInFlight:
         self.plan: Plan | None = None
         self.started_at = self.ends_at = time.monotonic()  # the end is a guess until it is read
         self.gap_s = 0.0
+        self.head_time: Stopwatch | None = None  # of the head's drafts behind it
         self.is_settled = self.is_prefill
         self._block: Block | None = None
         self._yielded: Block | None = None

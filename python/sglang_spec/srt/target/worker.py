@@ -122,7 +122,7 @@ class SpectreWorker(BaseSpecWorker):
             self._recurrent.commit(batch, loaded, accepted)
         self.hidden_states.after_verify(batch, loaded, accepted, result.logits_output)
         _report(result, whole, active, layout, accepted)
-        return coordinator.launched(StepInFlight(whole.reqs, result, judged))
+        return coordinator.launched(StepInFlight(whole.reqs, result, judged), batch, accepted)
 
     def settle(self, step: StepInFlight | None) -> None:
         """Call before the next step's tokens are picked, and before SGLang takes this one's."""
