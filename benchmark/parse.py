@@ -1,107 +1,88 @@
-"""PARSE on unseen questions: accuracy and speed, for five ways of answering.
+"""PARSE against exact speculation, as served: accuracy, speed, and the wait for the first text.
 
-    python benchmark/parse.py TEST.jsonl CALIBRATION.json [--match verbatim] [--timed 4]
+    python benchmark/parse.py QUESTIONS.jsonl --thresholds 0.5 0.3 0 [--count 50]
 
-The calibration comes from `sglang-spec calibrate parse`, on other questions. Answers are kept
-beside it, so a run can be interrupted.
+The arms take turns on each question, one request at a time, with the prompt cached. A threshold of
+0 passes every draft, so it shows the drafter's accuracy and the most that judging can gain. The arm
+`all` leaves the choice to the server, at the threshold that it was launched with.
 """
 
 import argparse
-import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
+from scipy.stats import bootstrap
 
 from sglang_spec.cli import launch, models, prompts
 from sglang_spec.cli.calibrate.choice import Tally
-from sglang_spec.cli.calibrate.journal import Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
 from sglang_spec.cli.calibrate.report import accuracy
-from sglang_spec.cli.calibrate.trial import Setting, Trial
+from sglang_spec.cli.calibrate.trial import Setting
 from sglang_spec.cli.client import Client
-from sglang_spec.cli.generate import Request
+from sglang_spec.cli.generate import Answer, Request
 from sglang_spec.cli.load import ask, prefill
-from sglang_spec.cli.terminal import say, show_table
-from sglang_spec.config.parse import Calibration, read_calibration
+from sglang_spec.cli.terminal import progress, say, show_table
+from sglang_spec.config.parse import FIELD, JUDGED_TOKENS
 
-NO_DRAFTS = {"spectre": False}
-
-
-def setting_of(calibration: Calibration) -> Setting:
-    """The chosen one. Where there is none, the fastest that lost at most two points on average."""
-    if judging := calibration.judging:
-        return Setting(judging.score, judging.threshold, judging.resume)
-    points = calibration.evidence["points"]
-    near = [
-        p for p in points if p["tally"]["lost"] - p["tally"]["gained"] <= 0.02 * p["tally"]["count"]
-    ]
-    return Setting(**max(near or points[:1], key=lambda point: point["speedup"])["setting"])
+HEADER = ("Arm", "Accuracy", "Lost", "Gained", "Loss at most", "Judged", "Tokens/s", "Speed")
 
 
-def with_fields(request: Request, fields: dict[str, object]) -> Request:
-    return dataclasses.replace(request, custom_params={**(request.custom_params or {}), **fields})
+def arms_of(args: argparse.Namespace) -> dict[str, Callable[[Request], Request]]:
+    arms = {"exact": lambda request: dataclasses.replace(request, custom_params={FIELD: False})}
+    for threshold in args.thresholds:
+        arms[f"{threshold:g}"] = Setting("likelihood", threshold, args.resume).applied_to
+    return arms | ({"all": lambda request: request} if args.all else {})
 
 
-def show_accuracy(args, target, drafter, requests, setting, is_right) -> None:
-    def answers(client: Client, name: str, asked: Sequence[Request]):
-        journal = Journal(args.calibration.with_suffix(".answers"), name)
-        return Trial(client, journal, args.concurrency).ask(name, asked)
-
-    judged = answers(target, "PARSE", list(map(setting.applied_to, requests)))
-    # Where nothing passed, the answer came by the exact path, and is the target's own.
-    outcomes = [entry.report["outcome"] for entry in judged]
-    changed = [r for r, o in zip(requests, outcomes, strict=True) if o in ("whole", "part")]
-    own = dict(zip((r.name for r in changed), answers(target, "target", changed), strict=True))
-    arms = {
-        "target, with or without speculation": [
-            own.get(r.name, e) for r, e in zip(requests, judged, strict=True)
-        ],
-        "drafter": answers(drafter, "drafter", requests),
-        "PARSE, with or without speculation": judged,
-    }
-    marks = {name: list(map(is_right, requests, entries)) for name, entries in arms.items()}
-    rows = []
-    for name, new in marks.items():
-        tally = Tally.of(next(iter(marks.values())), new, 0.95, 0.95)
-        rows.append(
-            (name, accuracy(tally), str(tally.lost), str(tally.gained), f"{tally.loss_bound:.1%}")
-        )
-    header = ("Answered by", "Accuracy (95%)", "Lost", "Gained", "Loss at most")
-    show_table(f"{len(requests)} questions, {setting}", header, rows)
-    say(f"Drafts that passed: {dict(collections.Counter(outcomes))}")
+def rate(tokens: np.ndarray, seconds: np.ndarray, axis: int = -1) -> np.ndarray:
+    return tokens.sum(axis) / seconds.sum(axis)
 
 
-def show_speed(
-    target: Client, drafter: Client, requests: Sequence[Request], setting: Setting
-) -> None:
-    """One request at a time, with the arms taking turns on each."""
-    arms = {
-        "target": (target, lambda r: with_fields(r, NO_DRAFTS)),
-        "drafter": (drafter, lambda r: r),
-        "exact speculation": (target, lambda r: r),
-        "PARSE": (target, lambda r: with_fields(setting.applied_to(r), NO_DRAFTS)),
-        "PARSE with speculation": (target, setting.applied_to),
-    }
-    tokens, seconds = dict.fromkeys(arms, 0), dict.fromkeys(arms, 0.0)
-    for request in requests:
-        prefill(target, [request])
-        ids = {}
-        for name, (client, shape) in arms.items():
-            (answer,) = ask(client, [shape(request)])
-            ids[name] = answer.output_ids
-            tokens[name] += answer.decode_tokens
-            seconds[name] += answer.last - answer.first
-        if (
-            ids["target"] != ids["exact speculation"]
-            or ids["PARSE"] != ids["PARSE with speculation"]
-        ):
-            raise SystemExit(f"Speculation changed the answer to {request.name}.")
-    rates = {name: tokens[name] / seconds[name] for name in arms}
-    rows = [
-        (n, str(tokens[n]), f"{r:.1f}", f"{r / rates['target']:.2f}x") for n, r in rates.items()
-    ]
-    show_table(f"Decoding, {len(requests)} questions", ("Arm", "Tokens", "Tokens/s", "Speed"), rows)
+def speed(answers: Sequence[Answer], exact: Sequence[Answer]) -> tuple[str, str]:
+    """Tokens a second, and that over the exact path's, with its 95% interval."""
+
+    def ratio(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
+        return rate(*columns[:2], axis) / rate(*columns[2:], axis)
+
+    pairs = zip(answers, exact, strict=True)
+    rows = [[x for a in pair for x in (a.decode_tokens, a.last - a.first)] for pair in pairs]
+    columns = np.array(rows).T
+    interval = bootstrap(columns, ratio, paired=True, method="percentile", rng=0)
+    low, high = interval.confidence_interval
+    return f"{rate(*columns[:2]):.1f}", f"{ratio(*columns):.2f}x ({low:.2f}-{high:.2f})"
+
+
+def show(answers: dict[str, list[Answer]], is_right: Callable[[Answer], bool]) -> None:
+    exact, rows = answers["exact"], []
+    for name, own in answers.items():
+        tally = Tally.of([*map(is_right, exact)], [*map(is_right, own)], 0.95, 0.95)
+        judged = sum(a.meta_info.get(JUDGED_TOKENS, 0) for a in own)
+        share = judged / sum(a.decode_tokens for a in own)
+        losses = str(tally.lost), str(tally.gained), f"{tally.loss_bound:.1%}"
+        rows.append((name, accuracy(tally), *losses, f"{share:.0%}", *speed(own, exact)))
+        if passed := [a for a in own if a.meta_info.get(JUDGED_TOKENS) and a.decode_tokens]:
+            say(f"{name}: {costs(passed)}")
+    show_table(f"{len(exact)} questions", HEADER, rows)
+
+
+def costs(answers: Sequence[Answer]) -> str:
+    def total(name: str) -> float:
+        return sum(answer.meta_info[FIELD].get(name, 0) for answer in answers)
+
+    firsts = [(a.arrivals[1][0] - a.first, a.arrivals[1][1]) for a in answers]
+    first_s, tokens = map(statistics.median, zip(*firsts, strict=True))
+    judge_ms, wait_ms = (
+        1000 * total(name) / max(1, total("judged_rows"))
+        for name in ("judge_seconds", "draft_seconds")
+    )
+    return (
+        f"the first text came after {first_s:.2f} s and had {tokens:g} tokens (medians). "
+        f"A judged row took {judge_ms:.0f} ms, and {wait_ms:.0f} ms of waiting for the drafter."
+    )
 
 
 @contextlib.contextmanager
@@ -109,7 +90,7 @@ def pair(args: argparse.Namespace, *flags: str) -> Iterator[tuple[Client, Client
     if args.urls:
         yield Client(args.urls[0]), Client(args.urls[1])
         return
-    args.target_flags = ["--spectre-parse", "request", *flags, *(args.target_flags or ())]
+    args.target_flags = ["--spectre-parse", "all", *flags, *(args.target_flags or ())]
     args.drafter_flags = ["--spectre-draft-kv-share", "0.9"]
     with launch.from_arguments(args) as setup:
         servers = [setup.target(), setup.drafter()]
@@ -127,32 +108,27 @@ def add_servers(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("questions", type=Path)
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("--count", type=int, default=100, help="Questions to mark.")
-    parser.add_argument("--timed", type=int, default=4, help="Questions to time.")
+    parser.add_argument("--thresholds", type=float, nargs="*", default=[])
+    parser.add_argument("--resume", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--match", choices=list(MATCHES), default="auto")
-    parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--concurrency", type=int, default=16)
+    parser.add_argument("--max-new-tokens", type=int, default=64)
     add_servers(parser)
     args = parser.parse_args()
-    calibration = read_calibration(args.calibration)
-    tokenizer, setting = models.Tokenizer(calibration.model), setting_of(calibration)
-    questions = {
-        p.name: p for p in prompts.read_prompts(args.questions)[: max(args.count, args.timed)]
-    }
-    requests = [
-        Request(p.name, tokenizer.encode(p.messages), args.max_new_tokens)
-        for p in questions.values()
-    ]
-
-    def is_right(request, entry) -> bool:
-        return MATCHES[args.match](tokenizer.decode(entry.tokens), questions[request.name].answer)
-
+    questions = {p.name: p for p in prompts.read_prompts(args.questions)[: args.count]}
+    arms = arms_of(args)
+    answers: dict[str, list[Answer]] = {name: [] for name in arms}
     with pair(args) as (target, drafter):
-        if args.count:
-            show_accuracy(args, target, drafter, requests[: args.count], setting, is_right)
-        if args.timed:
-            show_speed(target, drafter, requests[: args.timed], setting)
+        tokenizer = models.Tokenizer(str(target.model_info()["model_path"]))
+        with progress("Asking", lambda: f"{len(answers['exact'])} of {len(questions)}"):
+            for name, question in questions.items():
+                request = Request(name, tokenizer.encode(question.messages), args.max_new_tokens)
+                prefill(target, [request])
+                prefill(drafter, [request], drafter=True)
+                for arm, shape in arms.items():
+                    answers[arm] += ask(target, [shape(request)])
+    show(answers, lambda a: MATCHES[args.match](a.text, questions[a.request.name].answer))
 
 
 if __name__ == "__main__":

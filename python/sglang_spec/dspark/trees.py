@@ -22,7 +22,8 @@ class PendingTrees(NamedTuple):
     @property
     def lengths(self) -> Array:
         """Of the texts that they follow."""
-        return self.ends.numpy()[:, 1] + 1
+        lengths: Array = self.ends.numpy()[:, 1] + 1
+        return lengths
 
     def forest(self) -> Forest:
         """Without the paths that fell below the floor."""

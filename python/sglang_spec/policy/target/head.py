@@ -51,7 +51,7 @@ class HeadPolicy:
         is `to_beat`.
         """
         round_, worth = plan.round, plan.trees.profits(plan.round.asking_price)
-        neediest = worth.argsort(kind="stable")
+        neediest: Array = worth.argsort(kind="stable")
         neediest = neediest[able[neediest]]
         if round_.share is None:
             helped = neediest[worth[neediest] < self._net_gain(round_)]
