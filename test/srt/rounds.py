@@ -91,6 +91,7 @@ class _Drafts:
         worker, coordinator = rig.scheduler.draft_worker, rig.scheduler.spectre
         patch(worker, "runner", verify)
         patch(worker, "head", None)
+        patch(coordinator._controller._head, "wanted", lambda *_: np.empty(0, int))
         patch(worker.hidden_states, "sinks", [])
         patch(coordinator, "begin", functools.partial(self._begin, coordinator.begin))
         patch(coordinator, "choose", functools.partial(self._choose, coordinator.choose))
