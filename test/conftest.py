@@ -1,9 +1,12 @@
+import os
+import sys
+
 import pytest
 
 from sglang_spec.srt import version
 from support import releases
 
-LONGEST = ("serving", "families", "launch", "srt", "deploy")
+LONGEST = ("serving", "families", "releases", "launch", "deploy", "srt")
 
 
 def pytest_addoption(parser):
@@ -16,6 +19,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes on a CPU; runs with --slow")
     releases.use(config.getoption("--sglang") or releases.INSTALLED)
+    # Servers keep the cores busy, so a thread that spins for another would wait a whole time slice.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # the tests' tensors are too small to gain from more
 
 
 @pytest.hookimpl(optionalhook=True)

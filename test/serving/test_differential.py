@@ -10,6 +10,8 @@ from support.liar import Liar
 from support.served import MEDIUM, at_once, eventually
 
 WAVE = 10
+# With these the drafter's tokens are verified however busy the machine is.
+FIRST_WAVE = {"verify_budget": "full", "mode": "ordinary", "lookup": "off", "memory": "off"}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,8 @@ def compare(plain, references, request):
             references.update(enumerate(answers, start))
         with server.counting() as counters:
             for start in range(0, len(cases), WAVE):
-                settings, users = _random_settings(rng) | fixed, rng.choice((1, 2, 3, 5, WAVE))
+                settings = _random_settings(rng) | ({} if start else FIRST_WAVE) | fixed
+                users = rng.choice((1, 2, 3, 5, WAVE))
                 with server.settings(**settings):
                     ask = functools.partial(surface.answer, server)
                     answers = at_once(ask, cases[start : start + WAVE], users)
