@@ -25,6 +25,7 @@ def judge_on_both():
         Piece(0, text[:20], text[1:21], [4, 11, 19]),
         Piece(20, text[20:25], text[21:26], [4]),
         Piece(25, text[25:29], text[26:30], []),
+        Piece(29, text[29:30], [], []),  # the draft's last token, which is a segment of its own
     ]
 
     def scores(verify, batch):

@@ -68,14 +68,16 @@ def layout_of(piece: Piece, suffix: Sequence[int], context: int) -> tuple[Layout
         parents += [place, *range(len(tokens), len(tokens) + len(suffix) - 1)]
         tokens += suffix
         read.append(len(tokens) - 1)
-    return Layout.of([(tokens, parents)], [context]), read
+    # The piece before has scored a last segment of one token, but a pass must have some logits.
+    return Layout.of([(tokens, parents)], [context]), read or [0]
 
 
 def scores_in(
     logits: torch.Tensor, piece: Piece, verdicts: tuple[int, int]
 ) -> tuple[list[float], list[float]]:
     """logits: [rows, vocabulary]. The draft's logprobs, and P(right) / (P(right) + P(wrong))."""
-    chain, asked = logits.float().split([len(piece.following), len(piece.asked)])
+    sizes = [len(piece.following), len(piece.asked)]
+    chain, asked = logits[: sum(sizes)].float().split(sizes)
     following = torch.tensor(piece.following, dtype=torch.int64, device=logits.device)
     logprobs = chain.gather(1, following[:, None])[:, 0] - chain.logsumexp(1)
     margins = (asked[:, verdicts[0]] - asked[:, verdicts[1]]).double()

@@ -91,5 +91,14 @@ def test_a_growing_draft_is_judged_as_far_as_it_has_boundaries():
     )
 
 
+def test_a_last_segment_of_one_token_is_scored_by_the_piece_before():
+    trial = PrefixTrial(
+        list(range(10)), [Boundary(8, 8), Boundary(9, 9)], Terms("likelihood", 0), 5
+    )
+    pieces = judge(trial, lambda token: -1.0 * (token == 9), None, 99, 1)
+    assert [(piece.chain[-1], piece.following[-1:]) for piece in pieces] == [(8, [9]), (9, [])]
+    assert trial.scores["likelihood"] == pytest.approx([1, math.exp(-1)])
+
+
 def test_no_piece_is_made_where_not_even_one_boundary_fits():
     assert trial_of("verdict").next_piece(13, 1) is None
