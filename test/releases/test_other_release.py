@@ -37,7 +37,10 @@ def servers(tmp_path_factory):
     target += ["--spectre-parse", "request", "--spectre-cost-profile", str(folder / "cost.json")]
     launches = {
         "target": (OTHER, target),
-        "drafter": (OTHER, [*role("draft", links[0]), *sharing]),
+        "drafter": (
+            OTHER,
+            [*role("draft", links[0]), *sharing, "--spectre-draft-weights", "stored"],
+        ),
         "neighbour": (version.release(), [*role("draft", links[1]), "--spectre-state", "paused"]),
     }
     with contextlib.ExitStack() as stack:
@@ -146,6 +149,34 @@ def test_parse_judges_one_request_while_others_decode_beside_it(servers):
         return judged["meta_info"]["spectre_judged_tokens"] == 8
 
     eventually(is_judged)
+
+
+def test_a_judged_draft_by_the_targets_own_model_is_a_greedy_answer(servers, request):
+    """Wherever the draft ends, and whichever of its segments fail."""
+    rng, target = random.Random(request.config.getoption("--seed")), servers.target
+    audit = functools.partial(target.generate, "Once", 99, custom_params={"spectre_parse": "audit"})
+    scores = eventually(lambda: audit()["meta_info"]["spectre_parse"].get("scores"))
+
+    def case(tokens):
+        score = rng.choice(("likelihood", "likelihood", "verdict"))
+        terms = {"score": score, "threshold": rng.choice((0, 0, *scores[score]))}
+        terms["resume"] = rng.random() < 0.5
+        fields = {f"spectre_parse_{name}": value for name, value in terms.items()}
+        return rng.sample(range(100, 999), 4), tokens, fields | {"spectre_parse": True}
+
+    def shortfalls(prompt, output):
+        """Of each token's logprob from the best. A drafter may break a tie in another way."""
+        reading = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+        meta = servers.drafter.generate(prompt + output, 1, reading)["meta_info"]
+        pairs = zip(meta["input_top_logprobs"], meta["input_token_logprobs"], strict=True)
+        return [best[0][0] - own[0] for best, own in list(pairs)[len(prompt) :]]
+
+    cases = [case(3 + n % 70) for n in range(2 * request.config.getoption("--requests"))]
+    answers = at_once(lambda c: target.generate(*c[:2], custom_params=c[2]), cases, 4)
+    for (prompt, tokens, fields), answer in zip(cases, answers, strict=True):
+        assert shortfalls(prompt, answer["output_ids"]) == [0] * tokens, fields
+    outcomes = {answer["meta_info"]["spectre_parse"]["outcome"] for answer in answers}
+    assert outcomes >= {"whole", "part", "none"}
 
 
 def test_changing_a_setting_needs_the_admin_key_and_reading_does_not(servers):
