@@ -2,8 +2,9 @@
 
     python benchmark/dspark.py --prompts gsm8k_test.jsonl HEAD [OTHER_HEAD]
 
-Each head drafts whole chains, which gives its accepted length, greedy and at temperature 1. The
-first is also timed: against plain decoding, and under load against a draft of one token.
+In `greedy` and `sampled` each head drafts whole chains, which gives its accepted length. The first
+head is also timed against plain decoding: alone in `greedy`, and with more users in `load`.
+`one-token` compares it with a draft of one token, at equal throughput.
 """
 
 import argparse
@@ -28,7 +29,8 @@ from sglang_spec.dspark import config
 CHAINS = {"verify_budget": "full", "lookup": "off"}
 ALONE = {"lookup": "off"}
 ONE_TOKEN = CHAINS | {"num_steps": 1}
-USERS = (1, 2, 4, 8)
+USERS, MANY_USERS = (1, 2, 4, 8), (16, 32)
+RUNS = ("greedy", "sampled", "load", "one-token")
 
 
 def show_acceptance(results: Results, block_size: int) -> None:
@@ -63,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("heads", type=Path, nargs="+")
     parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--run", choices=RUNS, nargs="+", default=RUNS)
     parser.add_argument("--count", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/figures"))
@@ -70,7 +73,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     description, notes = config.read(args.heads[0])
     encode, logs = models.Tokenizer(notes.target).encode, Path(tempfile.mkdtemp())
-    pool = prompts.read_prompts(args.prompts)[: max(args.count, *USERS)]
+    pool = prompts.read_prompts(args.prompts)[: max(args.count, *MANY_USERS)]
 
     def endpoint(name: str, *flags: str) -> Endpoint:
         own = cores.choose().target
@@ -95,12 +98,17 @@ def main() -> None:
         arms = [plain, alone, Arm("head+lookup", "variant", heads[0])]
         chains = [Arm(f"chains-{head.name}", "variant", head, settings=CHAINS) for head in heads]
         loads = [Load(requests=args.count)]
-        show_acceptance(run("dspark", [*arms, *chains], loads, 128), description.block_size)
-        results = run("dspark-sampled", [plain, *chains], loads, 64, temperature=1.0)
-        show_acceptance(results, description.block_size)
-        arms = [plain, Arm("one-token", "variant", heads[0], settings=ONE_TOKEN), alone]
-        loads = [Load(users, requests=max(4, users)) for users in USERS]
-        show_equal_throughput(run("dspark-load", arms, loads, 64))
+        if "greedy" in args.run:
+            show_acceptance(run("dspark", [*arms, *chains], loads, 128), description.block_size)
+        if "sampled" in args.run:
+            results = run("dspark-sampled", [plain, *chains], loads, 64, temperature=1.0)
+            show_acceptance(results, description.block_size)
+        loads = [Load(users, requests=max(4, users)) for users in (*USERS, *MANY_USERS)]
+        if "load" in args.run:
+            run("dspark-load", [plain, alone], loads, 32)
+        if "one-token" in args.run:
+            arms = [plain, Arm("one-token", "variant", heads[0], settings=ONE_TOKEN), alone]
+            show_equal_throughput(run("dspark-one-token", arms, loads[: len(USERS)], 64))
 
 
 if __name__ == "__main__":
