@@ -181,3 +181,11 @@ def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(target):
     assert link.outgoing(1.02, 100) is None
     link.outgoing(1.01 + HEARTBEAT_S, 10)
     assert len(asks(link.outgoing(1.02 + HEARTBEAT_S, 100))) == 2
+
+
+def test_a_late_word_from_an_earlier_session_changes_nothing(target):
+    row = opened(target, [1, 2])
+    target.receive(m.Refusal(0, "session", "it has ended"), 1.0)
+    target.receive(m.Trees(0, 1.0, 0.0, 0.01, 0.001, 4, 100, "", [0]), 1.0)
+    assert target.link.up
+    assert target.is_open(row)

@@ -6,7 +6,7 @@ import pytest
 from protocol.world import Drafter, hello, make_sessions, over_the_wire
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.sessions import drop_outdated_asks
+from sglang_spec.protocol.sessions import MAX_LEASE_S, drop_outdated_asks
 
 
 class Connection:
@@ -156,6 +156,15 @@ def test_a_request_that_is_not_mentioned_outlives_its_lease_no_longer():
     connection.send(now=8.0, asks=[ask(1, 1)])
     connection.sessions.expire(12.0)
     assert (connection.send(now=12.0).lost, list(connection.session.rows)) == ([0], [1])
+
+
+def test_a_target_cannot_lease_a_request_for_ever():
+    connection = Connection(sessions := make_sessions())
+    sessions.receive(connection, m.TreeUpdate(1, 0.0, 1e9, opens=[m.Open(0, 1, [1])]), 0.0)
+    sessions.expire(MAX_LEASE_S - 1)
+    assert len(sessions.reqs) == 1
+    sessions.expire(MAX_LEASE_S + 1)
+    assert len(sessions.reqs) == 0
 
 
 def test_an_ask_that_needs_no_step_still_gets_its_tree():

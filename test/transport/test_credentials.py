@@ -1,16 +1,18 @@
 import dataclasses
 import itertools
 import logging
+import types
 from pathlib import Path
 
 import pytest
 import zmq
 
-from sglang_spec.config.access import Token
+from sglang_spec.config.access import Access, Token
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.protocol.messages import Hello, TreeUpdate
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Disconnected, Received
+from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.over_zmq import curve
 from support.relay import Relay, _Connection
 
@@ -59,7 +61,7 @@ def test_the_drafters_file_names_the_target(net, mount):
     assert net.greet(drafter, target)[0].identity == "bob"
 
 
-@pytest.mark.parametrize("token", [EVE, None])
+@pytest.mark.parametrize("token", [EVE, ALICE[:-1], ALICE + "a", None])
 def test_a_target_without_a_listed_token_is_told_so(net, mount, token):
     drafter = net.drafter(token_file=mount("all", ALICE))
     target = net.target(drafter.address, token_file=token and mount("own", token))
@@ -112,6 +114,19 @@ def test_revoking_a_token_cuts_only_its_connections(net, mount, caplog):
     said = caplog.text + repr([end.events for end in net.ends])
     assert ALICE not in said
     assert BOB not in said
+
+
+def test_a_file_that_is_caught_half_written_revokes_nothing(mount):
+    whole, in_force = f"alice {ALICE}\nbob {BOB}", []
+    keyring = Keyring(Access(token_file=mount("all", whole)), "draft")
+    texts = [f"alice {ALICE}", whole, f"bob {BOB}", f"bob {BOB}"]
+
+    def is_stopping(_seconds):
+        in_force.append(len(keyring.secrets.tokens))
+        return not (texts and mount("all", texts.pop(0)))
+
+    keyring.watch(types.SimpleNamespace(wait=is_stopping))
+    assert in_force == [2, 2, 2, 2, 1]
 
 
 def test_a_token_is_rotated_without_a_restart(net, mount):

@@ -1,9 +1,10 @@
 import random
 import types
+from unittest import mock
 
 import pytest
 
-from sglang_spec.policy.target.wait import Outlook, Switch
+from sglang_spec.policy.target.wait import MAX_WAIT_STEPS, Deadline, Outlook, Switch
 
 
 def waits(switch, gain):
@@ -43,3 +44,13 @@ def test_waits_that_take_longer_than_foreseen_are_priced_so_until_that_is_forgot
     for _ in range(2000):
         switch.note_round(0.02, waited=False)
     assert switch.overrun_s < 1e-4
+
+
+def test_a_drafter_that_claims_to_be_slow_cannot_hold_a_round_for_long():
+    plan = mock.Mock(**{"round.plain_s": 0.02, "round.rate": 50.0, "round.options.num_steps": 4})
+    drafter = mock.Mock(**{"link.round_trip_s": 0.001, "link.step_s": 30.0})
+    deadline = Deadline(plan, 0.0)
+    for turn in range(3):
+        plan.choice.profit = 100.0 * turn
+        deadline.move(plan, Outlook(1.0, 30.0, None, [drafter], True), True, 0.05 * turn)
+        assert deadline.at == MAX_WAIT_STEPS * 0.02
