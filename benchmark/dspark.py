@@ -29,8 +29,13 @@ from sglang_spec.dspark import config
 CHAINS = {"verify_budget": "full", "lookup": "off"}
 ALONE = {"lookup": "off"}
 ONE_TOKEN = CHAINS | {"num_steps": 1}
-USERS, MANY_USERS = (1, 2, 4, 8), (16, 32)
+FEW_USERS = (1, 2, 4, 8)
+USERS = (*FEW_USERS, 16, 32)
 RUNS = ("greedy", "sampled", "load", "one-token")
+
+
+def loads_of(user_counts: tuple[int, ...]) -> list[Load]:
+    return [Load(users, requests=max(4, users)) for users in user_counts]
 
 
 def show_acceptance(results: Results, block_size: int) -> None:
@@ -55,7 +60,7 @@ def show_equal_throughput(results: Results) -> None:
         for arm in ("one-token", "head")
     }
     throughputs, speeds = zip(*sorted(curves["head"]), strict=True)
-    for users, (throughput, speed) in zip(USERS, curves["one-token"], strict=True):
+    for users, (throughput, speed) in zip(FEW_USERS, curves["one-token"], strict=True):
         gain = f"{np.interp(throughput, throughputs, speeds) / speed - 1:+.0%} for each user"
         gain = gain if throughput <= throughputs[-1] else "beyond the head's curve"
         say(f"At {throughput:.1f} tokens/s, which one token gives {users} users: {gain}")
@@ -73,7 +78,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     description, notes = config.read(args.heads[0])
     encode, logs = models.Tokenizer(notes.target).encode, Path(tempfile.mkdtemp())
-    pool = prompts.read_prompts(args.prompts)[: max(args.count, *MANY_USERS)]
+    pool = prompts.read_prompts(args.prompts)[: max(args.count, *USERS)]
 
     def endpoint(name: str, *flags: str) -> Endpoint:
         own = cores.choose().target
@@ -103,12 +108,11 @@ def main() -> None:
         if "sampled" in args.run:
             results = run("dspark-sampled", [plain, *chains], loads, 64, temperature=1.0)
             show_acceptance(results, description.block_size)
-        loads = [Load(users, requests=max(4, users)) for users in (*USERS, *MANY_USERS)]
         if "load" in args.run:
-            run("dspark-load", [plain, alone], loads, 32)
+            run("dspark-load", [plain, alone], loads_of(USERS), 32)
         if "one-token" in args.run:
             arms = [plain, Arm("one-token", "variant", heads[0], settings=ONE_TOKEN), alone]
-            show_equal_throughput(run("dspark-one-token", arms, loads[: len(USERS)], 64))
+            show_equal_throughput(run("dspark-one-token", arms, loads_of(FEW_USERS), 64))
 
 
 if __name__ == "__main__":

@@ -35,12 +35,11 @@ def servers(tmp_path_factory):
     target = [*role("target", ",".join(links)), "--spectre-lookup", "off", "--page-size", "4"]
     target += ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
     target += ["--spectre-parse", "request", "--spectre-cost-profile", str(folder / "cost.json")]
+    # With 8-bit weights, a draft would not always be the model's own greedy answer.
+    drafter = [*role("draft", links[0]), *sharing, "--spectre-draft-weights", "stored"]
     launches = {
         "target": (OTHER, target),
-        "drafter": (
-            OTHER,
-            [*role("draft", links[0]), *sharing, "--spectre-draft-weights", "stored"],
-        ),
+        "drafter": (OTHER, drafter),
         "neighbour": (version.release(), [*role("draft", links[1]), "--spectre-state", "paused"]),
     }
     with contextlib.ExitStack() as stack:

@@ -4,6 +4,7 @@ import functools
 import random
 
 import pytest
+from families.answers import CHAINS
 
 from support import surface
 from support.liar import Liar
@@ -11,7 +12,7 @@ from support.served import MEDIUM, at_once, eventually
 
 WAVE = 10
 # With these the drafter's tokens are verified however busy the machine is.
-FIRST_WAVE = {"verify_budget": "full", "mode": "ordinary", "lookup": "off", "memory": "off"}
+FIRST_WAVE = CHAINS | {"lookup": "off", "memory": "off"}
 
 
 @pytest.fixture(scope="module")
