@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from families.answers import CHAINS
 from gpu import random_pair
 
+from families.answers import CHAINS
 from sglang_spec.cli.servers import HOST, free_port
 from support import tiny_models
 from support.served import Served, eventually, role

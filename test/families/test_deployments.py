@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import requests
+
 from families.answers import assert_drafts_change_nothing
 from families.servers import SMALL_POOL, drafter_of, target_flags, target_of
-
 from sglang_spec.cli.servers import HOST, Server, free_port
 from support import tiny_models
 from support.served import Served, eventually

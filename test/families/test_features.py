@@ -7,9 +7,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from families.answers import CHAINS, SAMPLINGS, TREES, assert_computes_what_transformers_does
 from families.servers import SMALL_POOL, drafter_of, target_of
-
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.verify.device import AS_GPU_VARIABLE
 from support import tiny_models

@@ -1,8 +1,8 @@
 """SGLang's own NGRAM on our CPU platform, where it serves as a peer."""
 
 import pytest
-from families.servers import SMALL_POOL
 
+from families.servers import SMALL_POOL
 from support.served import SMALL, Served, at_once
 
 pytestmark = pytest.mark.slow

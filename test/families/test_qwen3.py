@@ -4,6 +4,7 @@ import collections
 import re
 
 import pytest
+
 from families.answers import (
     CHAINS,
     ask,
@@ -11,7 +12,6 @@ from families.answers import (
     assert_drafts_change_nothing,
 )
 from families.servers import drafter_of, target_of
-
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.policy.cost import read_profile
 from sglang_spec.policy.parse.route import FIRST_TRIALS

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from families.answers import CHAINS, TREES
-from families.servers import drafter_of, target_flags
 from gpu import cheap_rows, random_pair
 
+from families.answers import CHAINS, TREES
+from families.servers import drafter_of, target_flags
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.config.parse import Judging
 from sglang_spec.verify.device import is_asynchronous

@@ -24,7 +24,6 @@ SETUPS = {
 def drafter(device, tmp_path_factory):
     pytest.importorskip("sglang")
     from families.servers import drafter_of
-
     from sglang_spec.cli.servers import HOST, free_port
     from support import tiny_models
 
@@ -52,7 +51,6 @@ def assert_agrees_with_prefill(server, case):
 def test_drafts_are_accepted_and_the_answers_are_the_models(drafter, setup, tmp_path, monkeypatch):
     from families.answers import CHAINS, TREES
     from families.servers import target_of
-
     from support import tiny_models
     from support.served import at_once
 

@@ -4,8 +4,8 @@ With --slow the drafter has two workers too. Each imports SGLang anew, which tak
 """
 
 import pytest
-from families.servers import SMALL_POOL
 
+from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, free_port
 from support import tiny_models
 from support.served import Served, eventually, role

@@ -4,9 +4,9 @@ import json
 
 import grpc
 import pytest
-from families.servers import SMALL_POOL
 from google.protobuf.wrappers_pb2 import BytesValue
 
+from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, Server, free_port
 from sglang_spec.srt.releases.targets import release_of
 from support.served import TIMEOUT_S, role

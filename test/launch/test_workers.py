@@ -5,8 +5,8 @@ import json
 
 import psutil
 import pytest
-from families.answers import CHAINS, assert_drafts_change_nothing
 
+from families.answers import CHAINS, assert_drafts_change_nothing
 from support.served import ADMIN_KEY, eventually
 
 

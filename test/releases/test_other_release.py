@@ -13,9 +13,9 @@ import sys
 import types
 
 import pytest
+
 from families.answers import CHAINS, TREES, ask, assert_drafts_change_nothing
 from families.servers import SMALL_POOL
-
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.srt import version
 from sglang_spec.verify.device import AS_GPU_VARIABLE

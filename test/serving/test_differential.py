@@ -4,8 +4,8 @@ import functools
 import random
 
 import pytest
-from families.answers import CHAINS
 
+from families.answers import CHAINS
 from support import surface
 from support.liar import Liar
 from support.served import MEDIUM, at_once, eventually

@@ -5,11 +5,11 @@ import json
 
 import pytest
 import torch
-from families.answers import CHAINS
 from safetensors.torch import safe_open, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
+from families.answers import CHAINS
 from support import surface
 from support.served import NO_END, SMALL, TIMEOUT_S, eventually
 

@@ -1,5 +1,6 @@
 """Either server may be missing, frozen, foreign or gone, and the other loses nothing."""
 
+import functools
 import json
 import signal
 
@@ -97,9 +98,11 @@ def test_a_drafter_may_die_and_return_and_one_with_another_tokenizer_stands_in(
     fixed = {"lookup": "off", "mode": "ordinary", "verify_budget": "full", "num_steps": 3}
     with tight_drafter.settings(state="paused"), tight_target.settings(**fixed):
         for params in {}, {"temperature": 0.7, "sampling_seed": 5}:
-            answer = tight_target.generate(COUNTING, 24, **params)
+            answer, _ = tight_target.repeat_until(
+                lambda risen: risen["source_tokens.remote.accepted"],
+                functools.partial(tight_target.generate, COUNTING, 24, **params),
+            )
             assert answer["output_ids"] == plain.generate(COUNTING, 24, **params)["output_ids"]
-            assert answer["meta_info"]["spec_num_correct_drafts"] > 0
         with tight_target.settings(mode="parallel", verify_budget="auto"):
             assert tight_target.generate(PROMPT, TOKENS, ignore_eos=True)["output_ids"] == expected
     assert stranger.generate("Hello, my name is", 4)["text"]

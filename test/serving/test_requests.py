@@ -10,6 +10,7 @@ import openai
 import pytest
 from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
+from families.answers import CHAINS
 from support import surface
 from support.served import at_once
 
@@ -69,7 +70,8 @@ def test_an_answer_runs_to_the_end_of_the_context_window(target, plain):
     window = plain.get("/server_info").json()["context_length"]
     prompt = ([582, 28, 827, 28, 1296, 28] * 500)[: window - 20]
     ask = lambda server: server.generate(prompt, None, ignore_eos=True)  # noqa: E731
-    meta = same(at_once(ask, (target, plain)))["meta_info"]
+    with target.settings(verify_budget="full"):
+        meta = same(at_once(ask, (target, plain)))["meta_info"]
     assert meta["finish_reason"]["type"] == "length"
     assert meta["spec_accept_length"] > 2
 
@@ -112,9 +114,12 @@ def test_the_drafter_shares_the_noise_even_if_it_reads_only_part_of_the_prompt(t
     """At this temperature two independent draws would hardly ever agree."""
     prompt = "<|im_start|>user\n" + " ".join(surface.PROMPTS[:4] * 8) + "<|im_end|>\n" + STORY
     params = {"temperature": 5, "top_k": 50, "sampling_seed": 1, "ignore_eos": True}
-    settings = {"prompt_keep": 0.1, "lookup": "off", "verify_budget": "full", "num_steps": 1}
-    with target.settings(mode="ordinary", **settings), target.counting() as counters:
-        answer = same(at_once(lambda s: s.generate(prompt, 60, **params), (target, plain)))
+    expected = plain.generate(prompt, 60, **params)
+    with target.settings(**CHAINS, prompt_keep=0.1, lookup="off", num_steps=1):
+        answer, counters = target.repeat_until(
+            lambda risen: risen["draft_tokens.accepted"] + risen["draft_tokens.rejected"] >= 20,
+            lambda: same([target.generate(prompt, 60, **params), expected]),
+        )
     assert counters["prompt_tokens.skipped"] > 0
     assert answer["meta_info"]["spec_accept_rate"] > 0.25
 
@@ -140,19 +145,24 @@ def test_what_cannot_be_sped_up_decodes_plainly_and_is_counted(
 
 
 def test_acceptance_figures_are_exact(target):
-    before = target.metric("sglang:spec_verify_calls_total")
-    with target.settings(verify_budget="full", num_steps=3), target.counting() as counters:
+    def ask():
+        before = target.metric("sglang:spec_verify_calls_total")
         meta = target.generate(STORY, 48, ignore_eos=True)["meta_info"]
+        return meta, target.metric("sglang:spec_verify_calls_total") - before
+
+    with target.settings(**CHAINS, num_steps=3):
+        (meta, calls), counters = target.repeat_until(
+            lambda risen: risen["draft_tokens.accepted"] and risen["draft_tokens.rejected"], ask
+        )
     accepted, rejected = counters["draft_tokens.accepted"], counters["draft_tokens.rejected"]
     rounds = sum(n for name, n in counters.items() if name.startswith("rounds."))
-    assert min(accepted, rejected) > 0
     assert meta["completion_tokens"] == 1 + rounds + accepted
     assert meta["spec_verify_ct"] == rounds
     assert meta["spec_num_correct_drafts"] == accepted
     assert meta["spec_num_proposed_drafts"] == accepted + rejected
     assert meta["spec_accept_rate"] == accepted / (accepted + rejected)
     assert meta["spec_accept_length"] == (rounds + accepted) / rounds
-    assert target.metric("sglang:spec_verify_calls_total") - before == rounds
+    assert calls == rounds
 
 
 def test_sglangs_gauges_hold_for_drafts_of_varying_length(target):

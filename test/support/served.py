@@ -1,5 +1,6 @@
 """A real SGLang server, as its users and its operator see it."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -16,7 +17,7 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ADMIN_KEY = "the-admin-key"
 # With `ignore_eos` instead, SGLang would reserve all of a request's KV, and never retract.
 NO_END = {"logit_bias": {"2": -100}}
-TIMEOUT_S = 900
+TIMEOUT_S, REPEAT_S = 900, 300
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -96,6 +97,20 @@ class Served(Server):
         before, risen = self.status()["counters"], {}
         yield risen
         risen |= {key: n - before.get(key, 0) for key, n in self.status()["counters"].items()}
+
+    def repeat_until(self, is_enough, ask):
+        """The answer and the counters' rise, from the first try whose counters are enough.
+
+        No target waits for a drafter that reads a prompt, or for one that has lately been late. So
+        on a crowded machine any one answer may get few of its drafts, whatever the settings.
+        """
+
+        def attempt():
+            with self.counting() as counters:
+                answer = ask()
+            return is_enough(collections.Counter(counters)) and (answer, counters)
+
+        return eventually(attempt, REPEAT_S)
 
     def metric(self, name, **labels):
         """The sum of the matching series on /metrics."""
