@@ -18,7 +18,7 @@ def test_the_pinned_release_has_every_name(capsys):
 
 def test_hooks_overrides_and_imports_are_all_found():
     uses = audit.names_in_use(audit.installed(), version.release())
-    assert uses[f"{SAMPLER}.create_sampler"] == "hooked"
+    assert uses["sglang.srt.runtime_context.publish"] == "hooked"
     assert uses[f"{SAMPLER}.Sampler._sample_from_probs"] == "overridden"
     assert uses[f"{SAMPLER}.Sampler"] == "imported"
 
@@ -36,7 +36,7 @@ def test_a_wheel_in_which_names_have_changed_fails(tmp_path, capsys):
             archive.writestr(name, text)
     assert audit.main([str(wheel)]) == 1
     report = capsys.readouterr().out
-    assert f"{SAMPLER}.create_sampler (hooked) is missing" in report
+    assert "sglang.srt.runtime_context.publish (hooked) is missing" in report
     assert f"{SAMPLER}.Sampler._sample_from_probs (overridden) takes (self, logits), not" in report
     assert f"{SAMPLER}.Sampler (" not in report
     assert "hooks:free_memory cannot take the arguments of" in report

@@ -57,6 +57,10 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     context = original(server_args, **kwargs)
     if kwargs.get("role") in ("scheduler", "tokenizer", "detokenizer"):
         register.require(_scopes(options), kwargs["role"])
+        if "sampling" in _scopes(options) and kwargs["role"] == "scheduler":
+            from sglang_spec.srt import sampler
+
+            sampler.install()
         if options.role is not None and kwargs["role"] == "tokenizer":
             from sglang_spec.srt import routes
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.sampler import Sampler, _SamplingMaskCapture
+from sglang.srt.layers.sampler import Sampler, _SamplingMaskCapture, register_sampler_backend
+from sglang.srt.runtime_context import get_exec
 
 from sglang_spec.srt.releases.current import SEEDS
 from sglang_spec.srt.seeds import digest
@@ -15,6 +16,8 @@ Original = Callable[..., Any]
 
 
 class InvariantSampler(Sampler):
+    """Stock noise goes by sorted rank, so a seeded text would depend on the rest of the batch."""
+
     def __init__(self) -> None:
         super().__init__()
         # SGLang then computes logprobs one way, whether or not the batch is all greedy.
@@ -37,8 +40,9 @@ class InvariantSampler(Sampler):
         )
 
 
-def create_sampler(_original: Original, *_args: Any, **_kwargs: Any) -> InvariantSampler:
-    return InvariantSampler()
+def install() -> None:
+    """Under the name of the backend that the launch has chosen, which other code still goes by."""
+    register_sampler_backend(get_exec().kernel.sampling_backend, InvariantSampler)
 
 
 def vary_seeds(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Finds definitions in a release's source without importing it, as it may not be installable."""
+"""Finds definitions in a release's source without importing it, as it may not be installable.
+
+griffe skips a package's folders that have no `__init__.py`, and `sglang/srt` is one.
+"""
 
 import ast
 import zipfile

@@ -1,4 +1,8 @@
-"""Admits and disconnects a ROUTER's connections, from a thread of its own."""
+"""Admits and disconnects a ROUTER's connections, from a thread of its own.
+
+`zmq.auth` only admits. It gives no plain connection an identity, cannot tell a target that the
+drafter is full, and cannot end the connections of a token that has been withdrawn.
+"""
 
 import dataclasses
 import threading
