@@ -35,7 +35,7 @@ differently, which can change such a request's logprobs in the last digit, and r
 - **refused**: the launch stops with the reason.
 
 [Nothing has run on a GPU](gpu.md). Our tests run {newest} from its own wheel, but with the versions
-of torch, FlashInfer and xgrammar that {oldest} installs.
+of torch, FlashInfer and xgrammar that {oldest} installs. With its own, only the demo has run.
 
 {features}
 

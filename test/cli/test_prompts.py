@@ -143,6 +143,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, delimiter, above, enc
         ("p.txt", '[INST] a, b\r\n\r\n"c" d \r\n'),
         ("p.txt", '{"prompt": "[INST] a, b"}\n"\\"c\\" d"'),
         ("p.csv", 'prompt\n[INST] a, b\n"""c"" d"'),
+        ("p.csv", '```csv\nprompt\n[INST] a, b\n"""c"" d"\n```\n'),
     ],
 )
 @pytest.mark.parametrize("packed", [False, True])

@@ -72,8 +72,9 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tuple[int
             if "".join(row[len(header) :]).strip():
                 raise csv.Error("it has more cells than the header")
             cells = {name: cell.strip() for name, cell in zip(header, row, strict=False)}
-            # Files that were joined repeat their header.
-            if any(cells.values()) and [cell.lstrip("\ufeff") for cell in row] != header:
+            # Files that were joined repeat their header, and one from a chat ends with a fence.
+            is_record = [cell.lstrip("\ufeff") for cell in row] not in (header, ["```"])
+            if is_record and any(cells.values()):
                 yield line, {name: cell for name, cell in cells.items() if cell}
             line = first + reader.line_num
     except csv.Error as error:
