@@ -3,8 +3,8 @@
     python benchmark/dspark.py --prompts gsm8k_test.jsonl HEAD [OTHER_HEAD]
 
 In `greedy` and `sampled` each head drafts whole chains, which gives its accepted length. The first
-head is also timed against plain decoding: alone in `greedy`, and with more users in `load`.
-`one-token` compares it with a draft of one token, at equal throughput.
+head is also timed against plain decoding: alone in `greedy`, and with more users in `load`, beside
+a target with no head. `one-token` compares it with a draft of one token, at equal throughput.
 """
 
 import argparse
@@ -109,7 +109,9 @@ def main() -> None:
             results = run("dspark-sampled", [plain, *chains], loads, 64, temperature=1.0)
             show_acceptance(results, description.block_size)
         if "load" in args.run:
-            run("dspark-load", [plain, alone], loads_of(USERS), 32)
+            bare = endpoint("no-head", *role)
+            without = Arm("no-head", "variant", bare, settings=ALONE, wait_for_drafter=False)
+            run("dspark-load", [plain, without, alone], loads_of(USERS), 32)
         if "one-token" in args.run:
             arms = [plain, Arm("one-token", "variant", heads[0], settings=ONE_TOKEN), alone]
             show_equal_throughput(run("dspark-one-token", arms, loads_of(FEW_USERS), 64))
