@@ -144,6 +144,8 @@ def test_a_table_reads_the_same_however_it_was_saved(read, delimiter, above, enc
         ("p.txt", '{"prompt": "[INST] a, b"}\n"\\"c\\" d"'),
         ("p.csv", 'prompt\n[INST] a, b\n"""c"" d"'),
         ("p.csv", '```csv\nprompt\n[INST] a, b\n"""c"" d"\n```\n'),
+        ("p.txt", '```\n[INST] a, b\n"c" d\n```'),
+        ("p.jsonl", '```json\r\n{"prompt": "[INST] a, b"}\r\n"\\"c\\" d"\r\n```\r\n'),
     ],
 )
 @pytest.mark.parametrize("packed", [False, True])

@@ -115,7 +115,9 @@ def test_what_the_head_never_learned_is_drafted_by_the_pool(served, plain):
     def pool_outdoes_head(risen):
         return risen["source_tokens.remote.accepted"] > risen["source_tokens.head.accepted"]
 
+    text = plain.generate(prompt, TOKENS)["text"]
     with served.settings(mode="ordinary"):
-        answer, _ = served.repeat_until(pool_outdoes_head, lambda: served.generate(prompt, TOKENS))
-    assert answer["text"] == plain.generate(prompt, TOKENS)["text"]
+        served.repeat_until(
+            pool_outdoes_head, lambda: served.generate(prompt, TOKENS)["text"], text
+        )
     served.assert_nothing_leaked()

@@ -1,11 +1,11 @@
 """Either server may be missing, frozen, foreign or gone, and the other loses nothing."""
 
-import functools
 import json
 import signal
 
 import pytest
 
+from families.answers import CHAINS
 from support.served import eventually, role
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
@@ -95,14 +95,14 @@ def test_a_drafter_may_die_and_return_and_one_with_another_tokenizer_stands_in(
         stranger.model: True,
     }
     assert [target["translated"] for target in stranger.status()["targets"]] == [True]
-    fixed = {"lookup": "off", "mode": "ordinary", "verify_budget": "full", "num_steps": 3}
+    fixed = CHAINS | {"lookup": "off", "num_steps": 3}
     with tight_drafter.settings(state="paused"), tight_target.settings(**fixed):
         for params in {}, {"temperature": 0.7, "sampling_seed": 5}:
-            answer, _ = tight_target.repeat_until(
+            tight_target.repeat_until(
                 lambda risen: risen["source_tokens.remote.accepted"],
-                functools.partial(tight_target.generate, COUNTING, 24, **params),
+                lambda p=params: tight_target.generate(COUNTING, 24, **p)["output_ids"],
+                plain.generate(COUNTING, 24, **params)["output_ids"],
             )
-            assert answer["output_ids"] == plain.generate(COUNTING, 24, **params)["output_ids"]
         with tight_target.settings(mode="parallel", verify_budget="auto"):
             assert tight_target.generate(PROMPT, TOKENS, ignore_eos=True)["output_ids"] == expected
     assert stranger.generate("Hello, my name is", 4)["text"]

@@ -46,9 +46,9 @@ def test_pausing_either_role_stops_the_drafts_and_resuming_brings_them_back(targ
                 paused_text, counters = ask()
             assert counters["rounds.plain"] == 31
             assert counters["fallbacks.drafter_busy"] == 0
-            # On a busy machine the drafter may take longer over the prompt than one answer does.
-            eventually(lambda: ask()[1]["draft_tokens.accepted"])
-            assert ask()[0] == paused_text
+            target.repeat_until(
+                lambda risen: risen["draft_tokens.accepted"], lambda: ask()[0], paused_text
+            )
 
 
 def test_shadow_verifies_no_draft_but_tells_the_gain(target):

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 
+from families.answers import CHAINS
 from support import surface
 from support.served import NO_END, at_once, eventually
 
 CHATS = [f"<|im_start|>user\n{p}<|im_end|>\n<|im_start|>assistant\n" for p in surface.PROMPTS]
 OWNERS_METRICS = ("num_requests_total", "prompt_tokens_total", "generation_tokens_total")
 # Left to choose, a target stops asking a drafter that a busy CPU has made slow.
-INSIST = {"lookup": "off", "mode": "ordinary", "verify_budget": "full"}
+INSIST = CHAINS | {"lookup": "off"}
 
 
 @contextlib.contextmanager
@@ -82,10 +83,10 @@ def test_draft_kv_yields_to_them_even_when_they_must_retract(tight_target, tight
 def test_a_text_longer_than_the_drafter_can_hold_is_still_drafted_for(tight_target, plain):
     prompt = " ".join(surface.PROMPTS[:4] * 3) + CHATS[0]
     with tight_target.settings(**INSIST):
-        answer, counters = tight_target.repeat_until(
+        _, counters = tight_target.repeat_until(
             lambda risen: risen["source_tokens.remote.accepted"] > 20,
-            lambda: tight_target.generate(prompt, 100, ignore_eos=True),
+            lambda: tight_target.generate(prompt, 100, ignore_eos=True)["text"],
+            plain.generate(prompt, 100, ignore_eos=True)["text"],
         )
-    assert answer["text"] == plain.generate(prompt, 100, ignore_eos=True)["text"]
     assert counters["prompt_tokens.sent"] > 250  # more than its window: handed over a second time
     assert counters["prompt_tokens.skipped"] > 0

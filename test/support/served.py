@@ -98,16 +98,18 @@ class Served(Server):
         yield risen
         risen |= {key: n - before.get(key, 0) for key, n in self.status()["counters"].items()}
 
-    def repeat_until(self, is_enough, ask):
+    def repeat_until(self, is_enough, ask, expected=None):
         """The answer and the counters' rise, from the first try whose counters are enough.
 
         No target waits for a drafter that reads a prompt, or for one that has lately been late. So
         on a crowded machine any one answer may get few of its drafts, whatever the settings.
+        The answer of every try must be the `expected` one.
         """
 
         def attempt():
             with self.counting() as counters:
                 answer = ask()
+            assert expected is None or answer == expected
             return is_enough(collections.Counter(counters)) and (answer, counters)
 
         return eventually(attempt, REPEAT_S)

@@ -16,6 +16,8 @@ from sglang_spec.cli.errors import CommandError
 
 # Files that were joined have byte order marks inside; DOS ends a file with Ctrl-Z.
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
+# Around a file that was copied from a chat. Its line stays, so that errors name the right one.
+_FENCE = re.compile(r"\A```\w*[ \t]*$|^```(?=\s*\Z)", re.MULTILINE)
 _JSON_START = re.compile(r'\s*[\[{][\s\[{]*"')
 _DECODER = json.JSONDecoder(strict=False)
 _MOST_TITLE_ROWS = 20
@@ -25,7 +27,7 @@ _DELIMITERS = "\x1f,;\t|"
 
 def read_records(path: Path, columns: Collection[str]) -> Iterator[tuple[int, Any]]:
     """A table's header is the first row that names one of `columns`."""
-    text = _read_text(path)
+    text = _FENCE.sub("", _read_text(path))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
         return _rows(path, text, columns)
@@ -72,8 +74,8 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tuple[int
             if "".join(row[len(header) :]).strip():
                 raise csv.Error("it has more cells than the header")
             cells = {name: cell.strip() for name, cell in zip(header, row, strict=False)}
-            # Files that were joined repeat their header, and one from a chat ends with a fence.
-            is_record = [cell.lstrip("\ufeff") for cell in row] not in (header, ["```"])
+            # Files that were joined repeat their header.
+            is_record = [cell.lstrip("\ufeff") for cell in row] != header
             if is_record and any(cells.values()):
                 yield line, {name: cell for name, cell in cells.items() if cell}
             line = first + reader.line_num

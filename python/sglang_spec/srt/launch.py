@@ -56,8 +56,8 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     _register_algorithm(options)
     context = original(server_args, **kwargs)
     if kwargs.get("role") in ("scheduler", "tokenizer", "detokenizer"):
-        register.require(_scopes(options), kwargs["role"])
-        if "sampling" in _scopes(options) and kwargs["role"] == "scheduler":
+        register.require(scopes := _scopes(options), kwargs["role"])
+        if "sampling" in scopes and kwargs["role"] == "scheduler":
             from sglang_spec.srt import sampler
 
             sampler.install()
@@ -68,7 +68,7 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
             keys.remember(server_args)
             routes.install()
         has_workers = kwargs["role"] == "tokenizer" and server_args.tokenizer_worker_num > 1
-        if has_workers and _scopes(options):
+        if has_workers and scopes:
             from sglang_spec.srt import workers
 
             workers.equip(server_args)
