@@ -1,8 +1,8 @@
 """What memory, predictions and grammars bring, beside a checkout that has none of them.
 
 `request_sets.py` makes the files for --sql and --json. Requests go one at a time, each on a warm
-prefix cache, so speeds are of decoding. All arms' answers are compared. SQL also runs on SGLang's
-NGRAM, and edits with speculation turned off.
+prefix cache, so speeds are of decoding. The arms take turns on each, and their answers are
+compared. Edits also run with speculation turned off.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import paired
 import requests
 
 from sglang_spec.cli import cores, launch, models
@@ -20,7 +21,6 @@ from sglang_spec.cli.client import Client
 from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say
 
-NGRAM = ("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", "12")
 EDITS = (
     "Rename the function to `solve`.",
     "Add a comment line at the top that says what the file is for.",
@@ -36,12 +36,6 @@ class Arm(NamedTuple):
     speculates: bool = True
 
 
-class Totals:
-    def __init__(self) -> None:
-        self.tokens = self.steps = self.differing = 0
-        self.seconds = 0.0
-
-
 def lines(file: Path) -> Iterator[Body]:
     return map(json.loads, file.read_text().splitlines())
 
@@ -51,16 +45,6 @@ def edits(humaneval: Path) -> Iterator[Body]:
         old = task["prompt"] + task["canonical_solution"]
         text = f"```python\n{old}```\n\n{edit} Change nothing else. Reply with the whole file."
         yield {"messages": [{"role": "user", "content": text}], "max_tokens": 256, "old": old}
-
-
-def chats(spec_bench: Path) -> list[Body]:
-    """The first turns that are short, from each task in turn."""
-    tasks: dict[str, list[Body]] = {}
-    for line in lines(spec_bench):
-        if len(text := line["turns"][0]) < 1500:
-            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 64}
-            tasks.setdefault(line["category"], []).append(body)
-    return [body for turn in itertools.zip_longest(*tasks.values()) for body in turn if body]
 
 
 def ask(arm: Arm, prompt: list[int], body: Body, tokens: int) -> tuple[Body, float]:
@@ -80,31 +64,32 @@ def ask(arm: Arm, prompt: list[int], body: Body, tokens: int) -> tuple[Body, flo
 
 
 def measure(name: str, bodies: list[Body], arms: list[Arm], tokenizer: models.Tokenizer) -> None:
-    totals = {arm.name: Totals() for arm in arms}
-    for body in bodies:
-        prompt, expected = tokenizer.encode(body["messages"]), None
-        for arm in arms:
+    """The last arm is compared with each of the others."""
+    lengths, speeds = ({arm.name: [] for arm in arms} for _ in range(2))
+    for number, body in enumerate(bodies):
+        prompt, outputs = tokenizer.encode(body["messages"]), set()
+        for arm in arms[:: -1 if number % 2 else 1]:
             ask(arm, prompt, body, 1)
             answer, seconds = ask(arm, prompt, body, body["max_tokens"])
-            expected, own = expected or answer["output_ids"], totals[arm.name]
+            outputs.add(tuple(answer["output_ids"]))
             tokens = len(answer["output_ids"]) - 1  # the first is the prefill's
-            own.tokens, own.seconds = own.tokens + tokens, own.seconds + seconds
-            own.steps += answer["meta_info"].get("spec_verify_ct", tokens)
-            own.differing += answer["output_ids"] != expected
-    for arm, own in totals.items():
-        speed = own.tokens / own.seconds
-        say(
-            f"{name}, {len(bodies)} requests, {own.tokens} tokens, {arm}: "
-            f"{own.tokens / own.steps:.2f} tokens a verify, {speed:.1f} a second, "
-            f"{own.differing} answers differ"
-        )
+            lengths[arm.name].append((tokens, answer["meta_info"].get("spec_verify_ct", tokens)))
+            speeds[arm.name].append((tokens, seconds))
+        if len(outputs) > 1:
+            raise SystemExit(f"The answers to request {number + 1} of {name} differ.")
+    ours = arms[-1].name
+    say(f"{name}: {len(bodies)} requests, {sum(tokens for tokens, _ in speeds[ours])} tokens")
+    for unit, counts in (("tokens a verify", lengths), ("tokens a second", speeds)):
+        for other in (arm.name for arm in arms[:-1]):
+            rates = f"{paired.rate(counts[ours]):.2f} against {paired.rate(counts[other]):.2f}"
+            say(f"  {unit}, {rates} of {other}: {paired.gain(counts[ours], counts[other])}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("sql", "json", "humaneval", "spec-bench"):
+    for name in ("sql", "json", "humaneval"):
         parser.add_argument(f"--{name}", type=Path, metavar="FILE")
-    parser.add_argument("--requests", type=int, nargs=4, default=[60] * 4, help="of those sets")
+    parser.add_argument("--requests", type=int, nargs=3, default=[24, 6, 3], help="of those sets")
     parser.add_argument("--earlier", type=Path, required=True, metavar="CHECKOUT")
     parser.add_argument("--out", type=Path, default=Path("build/known-text"))
     args = parser.parse_args()
@@ -112,14 +97,13 @@ def main() -> None:
     setup = launch.Launch(
         models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, cores.choose(None, None), args.out
     )
-    ngram = Server(setup.model, NGRAM, cores=setup.cores.target, log=args.out / "ngram.log")
     target, env = setup.target(), {"PYTHONPATH": str(args.earlier / "python")}
     log = args.out / "earlier.log"
     earlier = Server(setup.model, target.flags, cores=target.cores, log=log, env=env)
     arms = [Arm("earlier", earlier), Arm("present", target, hints=True)]
-    others = {"sql": [Arm("ngram", ngram)], "humaneval": [Arm("plain", target, speculates=False)]}
-    sets = {"sql": lines, "json": lines, "humaneval": edits, "spec_bench": chats}
-    servers = [target, setup.drafter(), earlier, *([ngram] if args.sql else [])]
+    others = {"humaneval": [Arm("plain", target, speculates=False)]}
+    sets = {"sql": lines, "json": lines, "humaneval": edits}
+    servers = [target, setup.drafter(), earlier]
     with launch.supervising(servers):
         launch.bring_up(servers)
         for arm in arms:

@@ -50,5 +50,3 @@ def show(results: Results, model: str, cores: Sequence[int]) -> None:
     length = sum(timing.output_tokens - 1 for timing in ours.timings) / verifies
     cost = seconds / verifies * rate
     say(f"{length:.2f} tokens for a verify of {cost:.2f} plain steps allow {length / cost:.2f}x.")
-    waits = [sum(timing.ttft_s for timing in row.timings) for row in (ours, plain)]
-    say(f"The time to the first token is {waits[0] / waits[1]:.2f}x plain decoding's.")

@@ -14,8 +14,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-from scipy.stats import bootstrap
+import paired
 
 from sglang_spec.cli import launch, models, prompts
 from sglang_spec.cli.calibrate.choice import Tally
@@ -38,22 +37,10 @@ def arms_of(args: argparse.Namespace) -> dict[str, Callable[[Request], Request]]
     return arms | ({"all": lambda request: request} if args.all else {})
 
 
-def rate(tokens: np.ndarray, seconds: np.ndarray, axis: int = -1) -> np.ndarray:
-    return tokens.sum(axis) / seconds.sum(axis)
-
-
 def speed(answers: Sequence[Answer], exact: Sequence[Answer]) -> tuple[str, str]:
-    """Tokens a second, and that over the exact path's, with its 95% interval."""
-
-    def ratio(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
-        return rate(*columns[:2], axis) / rate(*columns[2:], axis)
-
-    pairs = zip(answers, exact, strict=True)
-    rows = [[x for a in pair for x in (a.decode_tokens, a.last - a.first)] for pair in pairs]
-    columns = np.array(rows).T
-    interval = bootstrap(columns, ratio, paired=True, method="percentile", rng=0)
-    low, high = interval.confidence_interval
-    return f"{rate(*columns[:2]):.1f}", f"{ratio(*columns):.2f}x ({low:.2f}-{high:.2f})"
+    """Tokens a second, and that over the exact path's."""
+    ours, theirs = ([(a.decode_tokens, a.last - a.first) for a in own] for own in (answers, exact))
+    return f"{paired.rate(ours):.1f}", paired.gain(ours, theirs)
 
 
 def show(answers: dict[str, list[Answer]], is_right: Callable[[Answer], bool]) -> None:

@@ -62,13 +62,8 @@ def json_request(example: Record) -> Record:
 def main(dev: str, tables: str, bfcl: str, out: str) -> None:
     examples = json.loads(Path(dev).read_bytes())
     databases = {database["db_id"]: database for database in json.loads(Path(tables).read_bytes())}
-    # Spider words most questions twice in a row, which favours drafts from earlier answers.
-    first_wordings: dict[tuple[str, str], Record] = {}
-    for example in examples:
-        first_wordings.setdefault((example["db_id"], example["query"]), example)
     sets = {
         "sql": [sql_request(e, databases[e["db_id"]]) for e in examples],
-        "sql-distinct": [sql_request(e, databases[e["db_id"]]) for e in first_wordings.values()],
         "json": [json_request(json.loads(x)) for x in Path(bfcl).read_bytes().splitlines()[:COUNT]],
     }
     Path(out).mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """The servers and prompts that the experiments in `figures.py` share."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,8 +23,8 @@ from support.relay import Relay
 class Rig:
     """A target that can reach its drafter directly or through a relay, and a plain server."""
 
-    def __init__(self, file: Path, out: Path, scale: int, seed: int) -> None:
-        self.out, self.scale, self.seed = out, scale, seed
+    def __init__(self, file: Path, out: Path, repeats: int, seed: int) -> None:
+        self.out, self.repeats, self.seed = out, repeats, seed
         self.pool = prompts.read_prompts(file)
         self.setup = launch.Launch(
             models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, cores.choose(None, None), out / "logs"
@@ -69,14 +68,9 @@ class Rig:
         loads: Sequence[Load] = (Load(),),
         **options: Any,
     ) -> Results:
-        options = {"repeats": 1, "warm_cache": True, "idle_s": 0} | options
-        options["repeats"] *= self.scale
+        options = {"repeats": self.repeats, "warm_cache": True, "idle_s": 0} | options
         notes: Mapping[str, object] = {"experiment": name, "seed": self.seed}
         output = self.out / f"{name}.json"
         results = Benchmark(arms, loads, requests, output=output, notes=notes, **options).run()
         table.show(results, counters=False)
         return results
-
-
-def shortened(requests: Sequence[Request], tokens: int) -> list[Request]:
-    return [dataclasses.replace(request, max_new_tokens=tokens) for request in requests]

@@ -14,7 +14,7 @@ from sglang_spec.cli.terminal import say, show_table
 from . import users
 from .rig import Rig
 
-_REPEATS, _STOCK_S = 2, 4
+_STOCK_S = 4
 
 
 class Point(msgspec.Struct):
@@ -47,7 +47,7 @@ def _at_allowance(
     with users.steady(rig.drafter, count) as waits:
         rig.run(rig.target, args.sweep_batch, max(2, args.tokens // 2))  # the policies settle
         settled = len(waits)
-        runs = [rig.run(rig.target, args.sweep_batch, args.tokens) for _ in range(_REPEATS)]
+        runs = [rig.run(rig.target, args.sweep_batch, args.tokens) for _ in range(args.repeats)]
     speedup = statistics.median(run.speedup for run in runs)
     say(f"Simulated: {count} users who allow {allowance:.0%} give {speedup:.2f}x", stderr=True)
     return speedup, waits[settled:]
