@@ -18,8 +18,12 @@ BYTES, PASSES = 2**31, 5
 
 
 def bandwidth(cores: Sequence[int]) -> float:
-    """Bytes a second that those cores read: the best pass of libc's search and of torch's sum."""
-    search = ctypes.CDLL(None).memchr
+    """Bytes a second that those cores read: the best pass of three ways to read.
+
+    Comparing reads two streams at once, which some CPUs do faster than one.
+    """
+    search, compare = ctypes.CDLL(None).memchr, ctypes.CDLL(None).memcmp
+    compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     search.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
     parts = lazy_zeros(BYTES).fill_(1).chunk(len(cores))
 
@@ -34,7 +38,11 @@ def bandwidth(cores: Sequence[int]) -> float:
             list(threads.map(on_core, cores, parts))
         return time.perf_counter() - start
 
-    reads = (lambda p: search(p.data_ptr(), 0, len(p)), lambda p: p.view(torch.float32).sum())
+    reads = (
+        lambda part: search(part.data_ptr(), 0, len(part)),
+        lambda part: compare(part.data_ptr(), part.data_ptr() + len(part) // 2, len(part) // 2),
+        lambda part: part.view(torch.float32).sum(),
+    )
     return BYTES / min(map(seconds, reads * PASSES))
 
 

@@ -1,5 +1,7 @@
 """Every build that this CPU can run is held to torch's results, and to batch invariance."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -49,13 +51,21 @@ def test_linear_is_right_and_each_row_ignores_the_others(dtype, outputs, inputs)
             assert torch.equal(ops.linear(x[7 : 7 + rows], packed(w), bias), whole[7 : 7 + rows])
 
 
-def test_tuning_changes_no_result():
-    weight, x = packed(torch.randn(64, 64).bfloat16()), torch.randn(3, 64).bfloat16()
-    before = ops.linear(x, weight, fp32=True)
+@every_dtype
+@pytest.mark.parametrize("threads", [1, 2])
+def test_tuning_changes_no_result(dtype, threads):
+    """The panels do not divide among the streams, and the last panel and turn are not full."""
+    torch.set_num_threads(threads)
+    kernels = native.library()
+    outputs, most = 150 * kernels.panel_width + 3, kernels.tile_rows
+    weight, bias = packed(torch.randn(outputs, 70).to(dtype)), torch.randn(outputs).to(dtype)
+    x = torch.randn(most + 1, 70).to(dtype)
+    before = ops.linear(x, weight, bias, fp32=True)
+    for read, rows, spare in itertools.product(tuning.READS, range(1, most + 2), (0, 1)):
+        kernels.tune(min(rows, most), spare, *read)
+        assert torch.equal(ops.linear(x[:rows], weight, bias, fp32=True), before[:rows])
     tuning.tune([weight])
-    assert torch.equal(ops.linear(x, weight, fp32=True), before)
-    native.library().tune(3, 1, 64)
-    assert torch.equal(ops.linear(x, weight, fp32=True), before)
+    assert torch.equal(ops.linear(x[:3], weight, bias, fp32=True), before[:3])
 
 
 @every_dtype

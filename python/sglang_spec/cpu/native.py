@@ -28,6 +28,12 @@ class Kind(enum.IntEnum):
     LINEAR, EMBED, NORM, SILU_MUL, ROPE, ATTEND, COPY, PACK, UNPACK = range(9)
 
 
+class Order(enum.IntEnum):
+    """In which a few rows read their weights: see `csrc/panel.h`."""
+
+    ONE_STREAM, SCATTERED, IN_TURNS = range(3)
+
+
 class Rows(ctypes.Structure):
     _fields_ = (("base", c_void_p), ("stride", c_int64))
 
@@ -87,8 +93,8 @@ class Library:
         finally:
             self._coarse = False
 
-    def tune(self, rows: int, spare_rows: int, lead: int) -> None:
-        self._code.tune(rows, spare_rows, lead)
+    def tune(self, rows: int, spare_rows: int, lead: int, order: Order = Order.ONE_STREAM) -> None:
+        self._code.tune(rows, spare_rows, lead, order)
 
 
 @functools.cache

@@ -40,8 +40,9 @@ EXPORT int tile_rows() { return kTileRows; }
 
 EXPORT int coarse_depth() { return kCoarseDepth; }
 
-EXPORT void tune(int rows, int spare_rows, int lead) {
-  if (rows > 0 && spare_rows >= 0 && rows + spare_rows <= kTileRows) tunings[rows] = {spare_rows, lead};
+EXPORT void tune(int rows, int spare_rows, int lead, int order) {
+  if (rows > 0 && spare_rows >= 0 && rows + spare_rows <= kTileRows)
+    tunings[rows] = {spare_rows, lead, order};
 }
 
 EXPORT void run_ops(const Op* ops, int64_t count, const Step* step) {

@@ -7,7 +7,8 @@ constexpr int kGroup = 8 * kTileRows;  // enough rows to hide memory, few enough
 
 // How to run a given number of rows; `cpu/tuning.py` measures it. It cannot change a result.
 struct Tuning {
-  int spare_rows = 0, lead = 6144;
+  enum Order { kOneStream, kScattered, kInTurns };
+  int spare_rows = 0, lead = 6144, order = kOneStream;
 };
 inline Tuning tunings[kTileRows + 1];
 
@@ -37,9 +38,23 @@ void linear(const Op& op, int64_t rows, int64_t threads) {
     const int64_t padded = height + tuning.spare_rows;
     const Staged<F> x(scratch<Word, struct Inputs>(Staged<F>::size(padded, op.k)), padded, op.k,
                       [&](int r) { return op.x.at<T>(top + r % height); });
+    const int order = height <= kTileRows ? tuning.order : Tuning::kOneStream;
+    const auto write = [&](int64_t column, const float* sums) {
+      for (int64_t r = 0; r < height; r++) {
+        for (int64_t c = 0; c < std::min<int64_t>(kPanel, op.n - column); c += kLanes)
+          write_outputs<F>(op, top + r, column + c, load<Floats>(sums + r * kPanel + c));
+      }
+    };
     Pool::run(threads, parts, [&](int64_t part) {
       alignas(64) float sums[kGroup * kPanel];
-      for (int64_t p = panels * part / parts; p < panels * (part + 1) / parts; p++) {
+      const int64_t begin = panels * part / parts, end = panels * (part + 1) / parts;
+      const int64_t packed_panels = std::clamp(op.heads / kPanel, begin, end) - begin;
+      const int64_t each = order == Tuning::kInTurns ? packed_panels / kStreams : 0;
+      for (int64_t p = begin; p < begin + each; p++) {
+        x.times_in_turns(weight_row<F>(op, p * kPanel), each * kPanel * words, sums, tuning.lead);
+        for (int s = 0; s < kStreams; s++) write((p + s * each) * kPanel, sums + s * padded * kPanel);
+      }
+      for (int64_t p = begin + each * kStreams; p < end; p++) {
         const int64_t column = p * kPanel, width = std::min<int64_t>(kPanel, op.n - column);
         const Word* panel = weight_row<F>(op, column);
         if (column >= op.heads) {
@@ -47,11 +62,9 @@ void linear(const Op& op, int64_t rows, int64_t threads) {
           pack_panel(packed, width, words, [&](int c) { return weight_row<F>(op, column + c); });
           panel = packed;
         }
-        x.times(panel, sums, kPanel, tuning.lead);
-        for (int64_t r = 0; r < height; r++) {
-          for (int64_t c = 0; c < width; c += kLanes)
-            write_outputs<F>(op, top + r, column + c, load<Floats>(sums + r * kPanel + c));
-        }
+        if (order == Tuning::kScattered) x.times_scattered(panel, sums);
+        else x.times(panel, sums, kPanel, tuning.lead);
+        write(column, sums);
       }
     });
   }

@@ -7,6 +7,8 @@
 #include "threads.h"
 
 constexpr int kPanel = 2 * kLanes;
+// Some CPUs read memory faster in several streams than in one.
+constexpr int kStreams = 4;
 
 // `source(column)` points at that column's `words` words. Missing columns become zeroes.
 template <class Source>
@@ -43,8 +45,16 @@ INLINE void stage_row(Word* to, int height, const typename F::T* row, int64_t k)
   }
 }
 
+// Reorders each window of memory, so that a rising address goes through it in several streams.
+INLINE const char* scattered(const char* address) {
+  constexpr uintptr_t kWindow = 65536, kStep = kPanel * sizeof(Word);
+  const uintptr_t at = uintptr_t(address), step = at % kWindow / kStep;
+  const uintptr_t offset = step % kStreams * (kWindow / kStreams) + step / kStreams * kStep;
+  return reinterpret_cast<const char*>(at - at % kWindow + kWindow + offset);
+}
+
 // sums[row][column] (+)= tile . panel, while fetching `pace` bytes a word from `ahead`.
-template <class F, int kRows>
+template <class F, int kRows, bool kScatter = false>
 __attribute__((noinline)) void multiply(float* sums, int64_t stride, bool first, const Word* tile,
                                         const Word* panel, int64_t words, const char* ahead,
                                         int pace) {
@@ -54,8 +64,9 @@ __attribute__((noinline)) void multiply(float* sums, int64_t stride, bool first,
     right[r] = first ? Floats{} : load<Floats>(sums + r * stride + kLanes);
   }
   for (const Word* end = panel + words * kPanel; panel < end; panel += kPanel, ahead += pace) {
-    __builtin_prefetch(ahead, 0, 1);
-    if (kPanel * sizeof(Word) > 64) __builtin_prefetch(ahead + 64, 0, 1);
+    const char* fetched = kScatter ? scattered(ahead) : ahead;
+    __builtin_prefetch(fetched, 0, 1);
+    if (kPanel * sizeof(Word) > 64) __builtin_prefetch(fetched + 64, 0, 1);
     if constexpr (F::kNative) {
 #if defined(__AVX512BF16__)
       __m512bh a = __m512bh(load<Words>(panel)), b = __m512bh(load<Words>(panel + kLanes));
@@ -74,6 +85,10 @@ __attribute__((noinline)) void multiply(float* sums, int64_t stride, bool first,
           Floats x = splat(*reinterpret_cast<const float*>(tile++));
           left[r] = fmadd(a, x, left[r]);
           right[r] = fmadd(b, x, right[r]);
+#if defined(__AVX2__)
+          // Left alone, GCC sums into the register of x, and then has to spill a full tile.
+          asm("" : "+v"(left[r]), "+v"(right[r]) : "v"(x));
+#endif
         }
       }
     }
@@ -124,5 +139,29 @@ struct Staged {
         });
       }
     }
+  }
+
+  // For one tile. Only the fetching goes in several streams.
+  void times_scattered(const Word* panel, float* sums) const {
+    with_rows<kTileRows>(tiles.rows, [&](auto rows) {
+      multiply<F, rows, true>(sums, kPanel, true, data, panel, words,
+                              reinterpret_cast<const char*>(panel), kPanel * sizeof(Word));
+    });
+  }
+
+  // For one tile, and kStreams panels that are `gap` words apart. Their sums follow each other.
+  // Turns are short, so that the CPU overlaps them: the sums of a single row wait for each other.
+  void times_in_turns(const Word* panel, int64_t gap, float* sums, int64_t lead) const {
+    constexpr int64_t kTurn = 16;
+    with_rows<kTileRows>(tiles.rows, [&](auto rows) {
+      for (int64_t k = 0; k < words; k += kTurn) {
+        for (int s = 0; s < kStreams; s++) {
+          const Word* part = panel + s * gap + k * kPanel;
+          multiply<F, rows>(sums + s * rows * kPanel, kPanel, k == 0, tile(0, k), part,
+                            std::min(kTurn, words - k), reinterpret_cast<const char*>(part) + lead,
+                            kPanel * sizeof(Word));
+        }
+      }
+    });
   }
 };
