@@ -30,6 +30,14 @@ def short_prompts(rig: Rig, count: int, tokens: int, **sampling: object) -> list
 
 
 def speed(rig: Rig) -> None:
+    """With empty caches, so that the drafter reads each prompt while the target does."""
+    arms = [rig.baseline(), rig.arm("default")]
+    requests = rig.requests(10, 64, max_prompt_tokens=500)
+    results = rig.run("speed", arms, requests, warm_cache=False, idle_s=3)
+    limits.show(results, rig.setup.model, rig.setup.cores.target)
+
+
+def ablation(rig: Rig) -> None:
     """A prompt of each task. From `four-drafts` on, each arm adds a technique to the one before."""
     bare = {"lookup": "off", "tree": "off"}
     arms = [
@@ -40,8 +48,7 @@ def speed(rig: Rig) -> None:
         rig.arm("+budget", mode="ordinary", **bare),
         rig.arm("+ahead", **bare),
     ]
-    results = rig.run("speed", arms, rig.requests(6, 48), idle_s=3)
-    limits.show(results, rig.setup.model, rig.setup.cores.target)
+    rig.run("ablation", arms, rig.requests(6, 48))
 
 
 def load(rig: Rig) -> None:
@@ -80,7 +87,7 @@ def steady_user(rig: Rig) -> None:
 # In the order in which they run. Users and faults lower the gain for a while after.
 EXPERIMENTS: dict[str, Callable[[Rig], None]] = {
     experiment.__name__.replace("_", "-"): experiment
-    for experiment in (speed, load, sampling, steady_user, faults)
+    for experiment in (speed, ablation, load, sampling, steady_user, faults)
 }
 
 

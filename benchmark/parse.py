@@ -73,23 +73,15 @@ def costs(answers: Sequence[Answer]) -> str:
 
 
 @contextlib.contextmanager
-def pair(args: argparse.Namespace, *flags: str) -> Iterator[tuple[Client, Client]]:
-    if args.urls:
-        yield Client(args.urls[0]), Client(args.urls[1])
-        return
-    args.target_flags = ["--spectre-parse", "all", *flags, *(args.target_flags or ())]
+def pair(args: argparse.Namespace) -> Iterator[Client]:
+    args.target_flags = ["--spectre-parse", "all", *(args.target_flags or ())]
     args.drafter_flags = ["--spectre-draft-kv-share", "0.9"]
     with launch.from_arguments(args) as setup:
         servers = [setup.target(), setup.drafter()]
         with launch.supervising(servers):
             launch.bring_up(servers)
             Client(servers[0].url).wait_for_drafter()
-            yield Client(servers[0].url), Client(servers[1].url)
-
-
-def add_servers(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--urls", nargs=2, metavar=("TARGET", "DRAFTER"), help="Launch nothing.")
-    launch.add_arguments(parser)
+            yield Client(servers[0].url)
 
 
 def main() -> None:
@@ -101,18 +93,17 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--match", choices=list(MATCHES), default="auto")
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    add_servers(parser)
+    launch.add_arguments(parser)
     args = parser.parse_args()
     questions = {p.name: p for p in prompts.read_prompts(args.questions)[: args.count]}
     arms = arms_of(args)
     answers: dict[str, list[Answer]] = {name: [] for name in arms}
-    with pair(args) as (target, drafter):
+    with pair(args) as target:
         tokenizer = models.Tokenizer(str(target.model_info()["model_path"]))
         with progress("Asking", lambda: f"{len(answers['exact'])} of {len(questions)}"):
             for name, question in questions.items():
                 request = Request(name, tokenizer.encode(question.messages), args.max_new_tokens)
                 prefill(target, [request])
-                prefill(drafter, [request], drafter=True)
                 for arm, shape in arms.items():
                     answers[arm] += ask(target, [shape(request)])
     show(answers, lambda a: MATCHES[args.match](a.text, questions[a.request.name].answer))

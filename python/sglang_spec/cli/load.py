@@ -92,7 +92,7 @@ def warm_up(client: Client, like: Request) -> None:
     ask(client, [dataclasses.replace(request, temperature=like.temperature, seed=like.seed)])
 
 
-def prefill(client: Client, requests: Sequence[Request], *, drafter: bool = False) -> None:
+def prefill(client: Client, requests: Sequence[Request]) -> None:
     """Puts the prompts in the server's prefix cache, and nothing in a target's memory."""
     quoted = {
         turn.name for first in requests for turn in first.turns[:-1] if first.turns[-1].with_replies
@@ -103,8 +103,7 @@ def prefill(client: Client, requests: Sequence[Request], *, drafter: bool = Fals
             turn,
             max_new_tokens=turn.max_new_tokens if turn.name in quoted else 1,
             custom_params={"spectre": False},
-            # A drafter is sent the target's tokens, and may lack its adapters and parsers.
-            chat=None if drafter or not turn.chat else {**turn.chat, "min_tokens": 0},
+            chat={**turn.chat, "min_tokens": 0} if turn.chat else None,
         )
 
     ask(client, requests, 4, shorten)

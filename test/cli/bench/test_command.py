@@ -81,19 +81,11 @@ def test_a_warm_cache_prefills_once_and_claims_no_end_to_end_figure(bench, serve
     loads = ["--concurrency", "1,4", "--rate", 500]
     assert bench("--warm-cache", "--drafter-url", drafter.url, *loads)[0] == 0
     assert [len(run.requests) for run in runs() if run.arm == "spectre"] == [2, 4, 2]
-    for server in (target, drafter):
-        lengths = [body["sampling_params"]["max_new_tokens"] for body in server.bodies("/generate")]
-        assert lengths.count(1) == 4
-        assert server.bodies("/flush_cache") == []
+    lengths = [body["sampling_params"]["max_new_tokens"] for body in target.bodies("/generate")]
+    assert lengths.count(1) == 4
+    assert target.bodies("/flush_cache") == drafter.bodies("/generate") == []
     assert all(run.metrics.cached_share > 0.9 for run in runs())
     assert {run.metrics.tokens_per_s for run in runs()} == {None}
-
-
-def test_a_drafter_with_another_tokenizer_is_not_sent_the_targets_tokens(bench, serve, target):
-    drafter = serve("draft")
-    target.drafters[0]["translated"] = True
-    assert bench("--warm-cache", "--drafter-url", drafter.url)[0] == 0
-    assert drafter.bodies("/generate") == []
 
 
 def write(*records):

@@ -82,14 +82,10 @@ class Benchmark:
                 self.tenants.calibrate()
             for drafter in arm.drafters:  # or only the first run would prefill for its users
                 self._stage.up[drafter].flush()
-        # A drafter reads a prompt while the target does, so a warm target needs a warm drafter.
-        # One with another tokenizer cannot take the target's tokens.
-        status = arm.endpoint.client.status()
-        translated = status and any(link.translated for link in status.drafters)
-        for endpoint in used:
-            if self.warm_cache and not (translated and endpoint in arm.drafters):
-                self._stage.up[endpoint].cache(requests, drafter=endpoint in arm.drafters)
-            else:
+        if self.warm_cache:  # drafts do not use a drafter's prefix cache, so that stays cold
+            self._stage.up[arm.endpoint].cache(requests)
+        else:
+            for endpoint in used:
                 self._stage.up[endpoint].flush()
         before = {endpoint: endpoint.client.status() for endpoint in used}
         answers, tenant_answers = asyncio.run(self._offer(load, arm, requests, label))

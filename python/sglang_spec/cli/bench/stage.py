@@ -44,7 +44,7 @@ class StagedServer:
         self._client.flush_cache()
         self._cached.clear()
 
-    def cache(self, requests: Sequence[Request], *, drafter: bool) -> None:
+    def cache(self, requests: Sequence[Request]) -> None:
         """A target that would draft from its earlier answers must first forget them."""
         memory = {**self._found, **(self._changed or {})}.get("memory", "off")
         salted = any(request.chat and request.chat.get("cache_salt") for request in requests)
@@ -52,7 +52,7 @@ class StagedServer:
             self.flush()
         if missing := [request for request in requests if request.name not in self._cached]:
             with progress(f"Prefilling {len(missing)} prompts on {self._name}"):
-                load.prefill(self._client, missing, drafter=drafter)
+                load.prefill(self._client, missing)
             self._cached.update(request.name for request in missing)
 
 
