@@ -1,7 +1,6 @@
 """The target's throughput in each case, over the device alone and over stock SGLang."""
 
 import argparse
-import contextlib
 import statistics
 import time
 from pathlib import Path
@@ -27,7 +26,7 @@ _DRAWN = {
     "tenants": "Greedy, while the drafter has four steady users",
     "stock": "Stock SGLang",
 }
-_USERS, _USERS_ALONE_S = 4, 10
+_USERS, _USERS_ALONE_S = 4, 4
 
 
 class Row(msgspec.Struct, omit_defaults=True):
@@ -47,21 +46,26 @@ class Row(msgspec.Struct, omit_defaults=True):
 def measure(rig: Rig, args: argparse.Namespace) -> list[Row]:
     baselines = {"stock": rig.stock, "tenants": rig.small}
     rig.bring_up(*(server for case, server in baselines.items() if case in args.cases))
-    usual = users.alone(rig.small, _USERS, _USERS_ALONE_S) if "tenants" in args.cases else []
     rows: list[Row] = []
     for case in sorted(args.cases, key=CASES.index):
         _enter(rig, case)
         for batch in args.batches:
-            has_users = case == "tenants"
-            with users.steady(rig.drafter, _USERS) if has_users else contextlib.nullcontext() as w:
-                row = _measure_one(rig, case, batch, args)
-            if w:
-                row.users_speed = _answer_s(usual) / _answer_s(w)
-            rows.append(row)
+            measure_row = _measure_beside_users if case == "tenants" else _measure_one
+            rows.append(row := measure_row(rig, case, batch, args))
             if stock := next((r for r in rows if (r.case, r.batch) == ("stock", batch)), None):
                 row.of_stock = row.speedup / stock.speedup
             say(f"Simulated: {case} at batch {batch} gives {row.speedup:.2f}x", stderr=True)
     return rows
+
+
+def _measure_beside_users(rig: Rig, case: str, batch: int, args: argparse.Namespace) -> Row:
+    """Their stock server is timed just before and after, because the machine drifts."""
+    usual = users.alone(rig.small, _USERS, _USERS_ALONE_S)
+    with users.steady(rig.drafter, _USERS) as waits:
+        row = _measure_one(rig, case, batch, args)
+    usual += users.alone(rig.small, _USERS, _USERS_ALONE_S)
+    row.users_speed = _answer_s(usual) / _answer_s(waits)
+    return row
 
 
 def _answer_s(waits: list[users.Waits]) -> float:
