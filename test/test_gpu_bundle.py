@@ -13,6 +13,7 @@ import pytest
 sys.path.append(str(Path(__file__).parents[1]))
 
 from benchmark.bundle import build, contents, stages
+from support.served import eventually
 
 PYTHON = "{}.{}".format(*sys.version_info)
 PART_BYTES = 4096
@@ -70,9 +71,32 @@ def test_another_python_is_refused_with_the_remedy(bundle):
     [("pass", "passed"), ("1 / 0", "failed"), ("import time; time.sleep(60)", "timed out")],
 )
 def test_a_stage_keeps_its_rows_however_it_ends(tmp_path, ending, status):
-    code = f"print(7, file=open({str(tmp_path / 'rows.jsonl')!r}, 'w'), flush=True); {ending}"
-    seconds = 3 if status == "timed out" else 60
-    deadline = time.monotonic() + seconds
-    result = stages.run_stage([sys.executable, "-S", "-c", code], tmp_path, deadline)
-    assert (result["status"], result["rows"]) == (status, [7])
-    assert ("logs" in result) == (status != "passed")
+    code = f"""print('{{"case": 7}}', flush=True); {ending}"""
+    stage = stages.Stage([sys.executable, "-S", "-c", code], tmp_path)
+    eventually(lambda: "rows" in stage.result() and (stage.is_over or status == "timed out"))
+    stage.cut()
+    stage.end(time.monotonic() + 60)
+    assert stage.result() | {"seconds": 0} == {
+        "status": status,
+        "seconds": 0,
+        "rows": [{"case": 7}],
+    }
+
+
+def test_timed_stages_start_together_and_measure_in_turn(tmp_path):
+    def stage(name, code):
+        (tmp_path / name).mkdir()
+        return stages.Stage([sys.executable, "-S", "-u", "-c", code], tmp_path / name)
+
+    def gate(name):
+        return f"import os\nwhile not os.path.exists({str(tmp_path / name)!r} + '/go'): pass"
+
+    timed = f"print({stages.READY!r}); open(0).read(); print('timing')\n"
+    every = {n: stage(n, timed * (n != "test") + gate(n)) for n in ("test", "first", "second")}
+    for name, waiting in (("test", ["first", "second"]), ("first", ["second"]), ("second", [])):
+        eventually(lambda waiting=waiting: all(every[other].is_held for other in waiting))
+        stages.advance(every)
+        stages.advance(every)
+        assert [other for other in every if every[other].is_held] == waiting
+        (tmp_path / name / "go").touch()
+        eventually(lambda name=name: every[name].is_over)

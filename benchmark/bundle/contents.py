@@ -76,7 +76,7 @@ def files_of(package: metadata.Distribution) -> Files:
 def project_files() -> Files:
     """The working tree, with the CPU kernels that were built in it and the entry points."""
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--"]
-    listing += ["python", "test", "benchmark/bundle", "pyproject.toml"]
+    listing += ["python", "test", "benchmark/bundle", "benchmark/paced", "pyproject.toml"]
     names = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
     yield from ((ROOT / name, name) for name in names if (ROOT / name).is_file())
     # ctypes loads these, so any Python will do, under a name that any Python finds.

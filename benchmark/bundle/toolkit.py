@@ -26,6 +26,9 @@ def environment(folder: Path) -> dict[str, str]:
         name: os.pathsep.join(map(str, filter(None, [os.environ.get(name), *folders])))
         for name, folders in paths.items()
     }
+    # SGLang would look for FlashInfer's kernels in another folder than FlashInfer alone uses.
+    cache = os.environ.get("SGLANG_CACHE_DIR", os.path.expanduser("~/.cache/sglang"))
+    found["FLASHINFER_WORKSPACE_BASE"] = os.environ.get("FLASHINFER_WORKSPACE_BASE", cache)
     # The nvcc on the path may be a link or a script, far from its toolkit.
     plan = subprocess.getoutput("nvcc --dryrun -E -x cu /dev/null")
     if top := re.search(r"^#\$ TOP=(.+)", plan, re.MULTILINE):

@@ -5,16 +5,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 _CONVERSIONS = (f"__{kind}__" for kind in ("array", "bool", "int", "float", "index"))
 _READS = {"tolist", "item", "numpy", "data_ptr", *_CONVERSIONS}
 
 
-class Pending(torch.Tensor):
-    """Whatever is computed from it, or has it written in, is ready no sooner than it is."""
+def wait_until(moment: float) -> None:
+    if (wait_s := moment - time.perf_counter()) > 0:
+        time.sleep(wait_s)
 
-    ready_at = 0.0  # on `time.perf_counter`
+
+class Pending(torch.Tensor):
+    """The device works in order, so a result is ready when all that was queued before it is.
+
+    An operator costs about 2 us more with such a tensor, which is less than a GPU's launch.
+    """
+
+    queue_ends_at = ready_at = 0.0  # on `time.perf_counter`
 
     @classmethod
     def __torch_function__(
@@ -24,28 +31,24 @@ class Pending(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        name, inputs = func.__name__, tree_leaves((args, kwargs))
-        ready_at = max(value.ready_at for value in inputs if isinstance(value, Pending))
+        name = func.__name__
         if name in _READS:
-            if (wait_s := ready_at - time.perf_counter()) > 0:
-                time.sleep(wait_s)
-            return super().__torch_function__(func, types, args, kwargs)
-        result = super().__torch_function__(func, types, args, kwargs)
-        for output in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(output, Pending):
-                delay(output, ready_at)
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        written = args[0] if in_place else kwargs and kwargs.get("out")
-        if isinstance(written, torch.Tensor):
-            delay(written, ready_at)
-            with torch._C.DisableTorchFunctionSubclass():
-                delay(written._base, ready_at)
+            wait_until(getattr(args[0], "ready_at", 0.0))
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+            if name == "__setitem__" or (args and result is args[0] and name.endswith("_")):
+                queue(args[0])
+                queue(args[0]._base)
+            elif name != "__get__":
+                for output in result if isinstance(result, tuple | list) else (result,):
+                    if type(output) is torch.Tensor:
+                        output.__class__ = cls
+                        is_view = output._base is not None and type(args[0]) is cls
+                        output.ready_at = args[0].ready_at if is_view else cls.queue_ends_at
         return result
 
 
-def delay(tensor: torch.Tensor | None, until: float) -> None:
+def queue(tensor: torch.Tensor | None) -> None:
     """Changes the tensor itself, because others may hold it. A parameter is left as it is."""
-    if type(tensor) is torch.Tensor:
-        tensor.__class__ = Pending
-    if type(tensor) is Pending:
-        tensor.ready_at = max(tensor.ready_at, until)
+    if type(tensor) in (torch.Tensor, Pending):
+        tensor.__class__, tensor.ready_at = Pending, Pending.queue_ends_at

@@ -14,7 +14,7 @@ from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import show_table
 from sglang_spec.config.options import Options
-from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.controller import Controller
 from sglang_spec.policy.target.dispatch import Dispatcher
@@ -23,8 +23,9 @@ from sglang_spec.policy.target.round import Outcome, Plan
 from sglang_spec.protocol import vocabulary
 from sglang_spec.protocol.arrays import Array
 
+from .device import Device
 from .network import Network
-from .rig import PROMPT, Rig, total
+from .rig import Rig, total
 
 # A target that waited for drafts would hold up the others, which share its thread.
 _OPTIONS = Options(role="target", mode="parallel", lookup="off")
@@ -43,12 +44,20 @@ class Sharing(msgspec.Struct):
     cpu_share: float  # of a core
 
 
+def _profile(device: Device) -> Profile:
+    """What a server would measure, if its host took no time."""
+    bend = max(2, round(device.read_s / device.row_s))
+    rows = [1, bend, 4 * bend]
+    seconds = [device.step_s(count, 0) for count in rows]
+    return Profile(FORMAT_VERSION, {}, rows, seconds, 0.0, device.scale * device.key_s, 0.0)
+
+
 class ScriptedTarget:
     """Its verify takes the device's time, and accepts what the language says."""
 
     def __init__(self, rig: Rig, network: Network, batch: int, tokens: int) -> None:
         self._rig, self.network, self._tokens, self.stats = rig, network, tokens, Stats()
-        dispatcher, cost = Dispatcher(network.pool, (), self.stats), CostModel(rig.device.profile())
+        dispatcher, cost = Dispatcher(network.pool, (), self.stats), CostModel(_profile(rig.device))
         self._controller = Controller(_OPTIONS, cost, dispatcher, network)
         self._requests = network.pool.requests
         # The first answers end one after the other, as later ones do.
@@ -58,7 +67,7 @@ class ScriptedTarget:
 
     def _admit(self, tokens: int) -> int:
         (prompt,) = self._rig.prompts(1)
-        return self._requests.admit(TargetReq(np.array(prompt), PROMPT, PROMPT + tokens))
+        return self._requests.admit(TargetReq(np.array(prompt), len(prompt), len(prompt) + tokens))
 
     def round(self) -> None:
         controller, requests, rows = self._controller, self._requests, self._rows.copy()
@@ -73,14 +82,14 @@ class ScriptedTarget:
         plan = controller.choose(controller.begin(rows, requests.max_length[rows]))
         self._rows, self._plan = rows, controller.ask_during(plan)
         size = len(rows) + int(plan.verified.sum())
-        self._step_s = self._rig.device.step_s(size, len(rows), int(plan.lengths.sum()))
+        self._step_s = self._rig.device.step_s(size, int(plan.lengths.sum()))
         self.due_at = time.monotonic() + self._step_s
 
     def _verify(self, plan: Plan) -> tuple[Array, Array]:
         """Each request's true next tokens, and how many of them the step yields."""
         tokens = [self._requests.at(plan.round.rows, plan.lengths - 1).astype(np.int64)]
-        for ahead in range(_OPTIONS.num_steps + 1):
-            tokens.append(self._rig.language.following(tokens[-1], plan.lengths - 1 + ahead))
+        for _ in range(_OPTIONS.num_steps + 1):
+            tokens.append(self._rig.language.following[tokens[-1]])
         truth = np.column_stack(tokens[1:])
         passed = plan.trees.passed_by(truth, np.full(len(truth), _OPTIONS.num_steps))
         return truth, 1 + (passed & (np.arange(passed.shape[1]) < plan.verified[:, None])).sum(1)
@@ -95,23 +104,24 @@ def _play(targets: list[ScriptedTarget], seconds: float) -> None:
 
 
 def measure(rig: Rig, args: argparse.Namespace) -> Sharing:
-    launch.bring_up([rig.drafter])
-    drafter = Client(rig.drafter.url)
-    fingerprint = vocabulary.fingerprint(*models.Tokenizer(str(rig.folder)).vocabulary())
+    pair = rig.pairs[0]
+    launch.bring_up([pair.drafter])
+    drafter = Client(pair.drafter.url)
+    fingerprint = vocabulary.fingerprint(*models.Tokenizer(pair.drafter.model).vocabulary())
     batch, targets = max(1, args.requests // args.targets), []
     with contextlib.ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        os.sched_setaffinity(0, rig.target.cores or ())
+        os.sched_setaffinity(0, pair.target.cores or ())
         for number in range(args.targets):
-            network = Network(rig.link, fingerprint, number, batch)
+            network = Network(pair.link, fingerprint, number, batch)
             stack.callback(network.close)
             targets.append(ScriptedTarget(rig, network, batch, args.tokens))
         _play(targets, args.seconds / 3)  # they connect, and the policies settle
         for target in targets:
             target.stats.counters.clear()
-        before, cpu_s = drafter.require("draft"), rig.drafter.cpu_seconds()
+        before, cpu_s = drafter.require("draft"), pair.drafter.cpu_seconds()
         _play(targets, args.seconds)
-        cpu_s = rig.drafter.cpu_seconds() - cpu_s
+        cpu_s = pair.drafter.cpu_seconds() - cpu_s
         counters = drafter.require("draft").counted_since(before)
 
     def counted(*key: str) -> list[float]:

@@ -1,6 +1,7 @@
 """What the target gains for each allowance, and what the drafter's own users lose for it."""
 
 import argparse
+import functools
 import itertools
 import statistics
 from pathlib import Path
@@ -12,9 +13,8 @@ from sglang_spec.cli.client import Client
 from sglang_spec.cli.terminal import say, show_table
 
 from . import users
+from .device import local_rival
 from .rig import Rig
-
-_STOCK_S = 4
 
 
 class Point(msgspec.Struct):
@@ -27,30 +27,20 @@ class Point(msgspec.Struct):
 
 def measure(rig: Rig, args: argparse.Namespace) -> list[Point]:
     rig.bring_up(rig.small)
-    drafter, points = Client(rig.drafter.url), []
+    pair, points = rig.pairs[0], []
+    drafter = Client(pair.drafter.url)
     settings = drafter.require("draft").settings
-    for count in args.users:
-        # The stock server is timed on both sides of the sweep, because the machine drifts.
-        usual = users.alone(rig.small, count, _STOCK_S)
-        results = [_at_allowance(rig, count, allowance, args) for allowance in args.allowances]
-        usual += users.alone(rig.small, count, _STOCK_S)
-        for allowance, (speedup, waits) in zip(args.allowances, results, strict=True):
-            points.append(Point(count, allowance, speedup, *users.slowdowns(waits, usual)))
+    run = functools.partial(rig.run, pair.target, args.sweep_batch, args.tokens)
+    for count, allowance in itertools.product(args.users, args.allowances):
+        drafter.configure({"tenant_slowdown": allowance})
+        repeats = [
+            users.beside(rig, pair.drafter, users.Users(count), run) for _ in range(args.repeats)
+        ]
+        figures = zip(*((result.speedup, *slowdown) for result, slowdown in repeats), strict=True)
+        points.append(Point(count, allowance, *map(statistics.median, figures)))
+        say(msgspec.json.encode(points[-1]).decode(), stderr=True)
     drafter.configure(settings)
     return points
-
-
-def _at_allowance(
-    rig: Rig, count: int, allowance: float, args: argparse.Namespace
-) -> tuple[float, list[users.Waits]]:
-    Client(rig.drafter.url).configure({"tenant_slowdown": allowance})
-    with users.steady(rig.drafter, count) as waits:
-        rig.run(rig.target, args.sweep_batch, max(2, args.tokens // 2))  # the policies settle
-        settled = len(waits)
-        runs = [rig.run(rig.target, args.sweep_batch, args.tokens) for _ in range(args.repeats)]
-    speedup = statistics.median(run.speedup for run in runs)
-    say(f"Simulated: {count} users who allow {allowance:.0%} give {speedup:.2f}x", stderr=True)
-    return speedup, waits[settled:]
 
 
 def show(points: list[Point]) -> None:
@@ -65,7 +55,7 @@ def show(points: list[Point]) -> None:
     show_table("Drafting beside steady users (simulated)", header, rows)
 
 
-def draw(points: list[Point], batch: int, path: Path) -> None:
+def draw(points: list[Point], rig: Rig, batch: int, path: Path) -> None:
     with plots.figure_at(path) as figure:
         axes = figure.subplots()
         for count, group in itertools.groupby(points, lambda point: point.users):
@@ -74,6 +64,8 @@ def draw(points: list[Point], batch: int, path: Path) -> None:
             axes.plot(*zip(*places.values(), strict=True), "o-", label=label)
             for allowance, place in places.items():
                 axes.annotate(f"{allowance:g}", place, (4, -11), textcoords="offset points", size=8)
+        rival, _ = local_rival(rig.device, rig.small_device, batch, rig.context)
+        axes.axhline(rival, c="k", ls="--", label="The small model on the target's GPU (computed)")
         axes.set(
             title="Simulated. Each point is marked with its --spectre-tenant-slowdown.",
             xlabel="Slowdown of the drafter's own users, for each token (%)",

@@ -1,6 +1,8 @@
-"""The target's throughput in each case, over the device alone and over stock SGLang."""
+"""The target's decoding speed in each case, over the device alone and over the local rival."""
 
 import argparse
+import collections
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -9,115 +11,169 @@ import msgspec
 
 from sglang_spec.cli import plots
 from sglang_spec.cli.client import Client
+from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say, show_table
 
 from . import users
-from .rig import Rig, total
+from .device import local_rival
+from .rig import Pair, Rig, Run, total
 
 # In the order in which they run. `gone` is last, since a drafter takes a minute to come back.
-CASES = ("stock", "on", "paused", "penalty", "sampled", "memory", "tenants", "gone")
+CASES = (
+    *("stock", "standalone", "on", "parallel", "ordinary", "paused"),
+    *("penalty", "sampled", "visitors", "tenants", "gone"),
+)
+_SETTINGS = {
+    "parallel": {"mode": "parallel"},
+    "ordinary": {"mode": "ordinary"},
+    "paused": {"state": "paused"},
+}
 _SAMPLING = {
     "penalty": {"repetition_penalty": 1.05},
     "sampled": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
 }
+_USERS = {"tenants": users.Users(4), "visitors": users.Users(4, busy_share=0.3)}
 _DRAWN = {
     "on": "Greedy",
     "sampled": "Sampled",
     "tenants": "Greedy, while the drafter has four steady users",
     "stock": "Stock SGLang",
 }
-_USERS, _USERS_ALONE_S = 4, 4
 
 
 class Row(msgspec.Struct, omit_defaults=True):
     case: str
+    checkout: str
     batch: int
     speedup: float  # over the device alone: the median, the lowest and the highest
     low: float
     high: float
+    rival: float  # the same figure for STANDALONE, computed
     accept_length: float
-    of_stock: float | None = None
-    gap_ms: float | None = None  # for each round, and one that verifies no draft may have none
+    verify_ms: float | None = None  # for each round
+    gap_ms: float | None = None
     wait_ms: float | None = None
     drafted_share: float | None = None  # of the rounds
-    users_speed: float | None = None  # of the drafter's own, as a share of a stock server's
+    draft_step_ms: float | None = None  # of those that the drafter takes alone
+    token_slowdowns: list[float] = []  # of the drafter's own users, in each repeat
+    first_token_slowdowns: list[float] = []
+
+
+class _Trial:
+    """One server's repeats of one case at one load."""
+
+    def __init__(self, rig: Rig, case: str, batch: int, server: Server, pair: Pair | None) -> None:
+        self._rig, self._case, self._batch, self._server, self._pair = (
+            rig,
+            case,
+            batch,
+            server,
+            pair,
+        )
+        self._runs: list[Run] = []
+        self._slowdowns: list[users.Slowdown] = []
+        self._counters = collections.Counter[str]()
+
+    def repeat(self, tokens: int, *, counts: bool = True) -> None:
+        rig, case, pair = self._rig, self._case, self._pair
+        run = functools.partial(
+            rig.run, self._server, self._batch, tokens, **_SAMPLING.get(case, {})
+        )
+        clients = [Client(s.url) for s in (pair.target, pair.drafter) if s.running] if pair else []
+        before = [client.status() for client in clients]
+        if not counts:
+            run()
+        elif pair and case in _USERS:
+            result, slowdown = users.beside(rig, pair.drafter, _USERS[case], run)
+            self._runs.append(result)
+            self._slowdowns.append(slowdown)
+        else:
+            self._runs.append(run())
+        for client, earlier in zip(clients, before, strict=True) if counts else ():
+            self._counters.update(client.status().counted_since(earlier))
+
+    def row(self) -> Row:
+        rig, counters, speedups = self._rig, self._counters, [run.speedup for run in self._runs]
+        row = Row(
+            *(self._case, self._pair.name if self._pair else "", self._batch),
+            *(statistics.median(speedups), min(speedups), max(speedups)),
+            rival=local_rival(rig.device, rig.small_device, self._batch, rig.context)[0],
+            accept_length=statistics.mean(run.accept_length for run in self._runs),
+            token_slowdowns=[slowdown.token for slowdown in self._slowdowns],
+            first_token_slowdowns=[slowdown.first_token for slowdown in self._slowdowns],
+        )
+        if rounds := total(counters, "rounds"):
+            row.verify_ms, row.gap_ms, row.wait_ms = (
+                1e3 * counters[f"round_seconds.{x}"] / rounds for x in ("verify", "gap", "wait")
+            )
+            row.drafted_share = 1 - counters["rounds.plain"] / rounds
+        if steps := counters["drafter_steps.alone"]:
+            row.draft_step_ms = 1e3 * counters["drafter_seconds.alone"] / steps
+        return row
 
 
 def measure(rig: Rig, args: argparse.Namespace) -> list[Row]:
-    baselines = {"stock": rig.stock, "tenants": rig.small}
-    rig.bring_up(*(server for case, server in baselines.items() if case in args.cases))
+    stock = {"stock": dict.fromkeys(args.batches, rig.stock)}
+    if "standalone" in args.cases:
+        stock["standalone"] = {batch: rig.standalone(batch) for batch in args.batches}
+    baselines = {s for case in stock.keys() & args.cases for s in stock[case].values()}
+    rig.bring_up(*baselines, *[rig.small] * bool(_USERS.keys() & args.cases))
     rows: list[Row] = []
     for case in sorted(args.cases, key=CASES.index):
-        _enter(rig, case)
+        for pair in rig.pairs:
+            _enter(pair, case)
         for batch in args.batches:
-            measure_row = _measure_beside_users if case == "tenants" else _measure_one
-            rows.append(row := measure_row(rig, case, batch, args))
-            if stock := next((r for r in rows if (r.case, r.batch) == ("stock", batch)), None):
-                row.of_stock = row.speedup / stock.speedup
-            say(f"Simulated: {case} at batch {batch} gives {row.speedup:.2f}x", stderr=True)
+            trials = [_Trial(rig, case, batch, pair.target, pair) for pair in rig.pairs]
+            if case in stock:
+                trials = [_Trial(rig, case, batch, stock[case][batch], None)]
+            for repeat in range(-args.settle, args.repeats):
+                for trial in trials:
+                    trial.repeat(args.tokens, counts=repeat >= 0)
+            for trial in trials:
+                rows.append(trial.row())
+                say(msgspec.json.encode(rows[-1]).decode(), stderr=True)
     return rows
 
 
-def _measure_beside_users(rig: Rig, case: str, batch: int, args: argparse.Namespace) -> Row:
-    """Their stock server is timed just before and after, because the machine drifts."""
-    usual = users.alone(rig.small, _USERS, _USERS_ALONE_S)
-    with users.steady(rig.drafter, _USERS) as waits:
-        row = _measure_one(rig, case, batch, args)
-    usual += users.alone(rig.small, _USERS, _USERS_ALONE_S)
-    row.users_speed = _answer_s(usual) / _answer_s(waits)
-    return row
-
-
-def _answer_s(waits: list[users.Waits]) -> float:
-    return statistics.median(w.first_token_s + (users.TOKENS - 1) * w.token_s for w in waits)
-
-
-def _enter(rig: Rig, case: str) -> None:
-    target = Client(rig.target.url)
-    target.configure({"state": "paused" if case == "paused" else "on"})
-    target.configure({"memory": "shared" if case == "memory" else "off"})
+def _enter(pair: Pair, case: str) -> None:
+    target = Client(pair.target.url)
+    target.configure({"state": "on", "mode": "auto"} | _SETTINGS.get(case, {}))
     if case == "gone":
-        rig.drafter.stop()
+        pair.drafter.stop()
         while any(link.up for link in target.require("target").drafters):
             time.sleep(0.2)
 
 
-def _measure_one(rig: Rig, case: str, batch: int, args: argparse.Namespace) -> Row:
-    server, target = rig.stock if case == "stock" else rig.target, Client(rig.target.url)
-    sampling = _SAMPLING.get(case, {})
-    rig.run(server, batch, args.tokens, **sampling)  # the policies settle
-    before = target.require("target")
-    runs = [rig.run(server, batch, args.tokens, **sampling) for _ in range(args.repeats)]
-    counters = target.require("target").counted_since(before)
-    speedups, lengths = zip(*runs, strict=True)
-    spread = statistics.median(speedups), min(speedups), max(speedups)
-    row = Row(case, batch, *spread, statistics.mean(lengths))
-    if rounds := total(counters, "rounds"):
-        row.gap_ms = 1e3 * counters["round_seconds.gap"] / rounds
-        row.wait_ms = 1e3 * counters["round_seconds.wait"] / rounds
-        row.drafted_share = 1 - counters["rounds.plain"] / rounds
-    return row
-
-
 def show(rows: list[Row]) -> None:
-    header = ("Case", "Batch", "Over the device alone", "Of stock", "Accept length")
-    header += ("Gap, ms", "Wait, ms", "Rounds with drafts", "Users' speed")
+    header = ("Case", "Batch", "Over the device alone", "Local rival", "Over it", "Accept length")
+    header += ("Verify, ms", "Gap, ms", "Wait, ms", "Rounds with drafts", "Draft step, ms")
+    header += ("Users: each token", "First token")
     lines = []
     for row in rows:
-        figures = (row.of_stock, row.accept_length, row.gap_ms, row.wait_ms, row.drafted_share)
-        cells = ("" if x is None else f"{x:.2f}" for x in (*figures, row.users_speed))
-        speedup = f"{row.speedup:.2f}x ({row.low:.2f}-{row.high:.2f})"
-        lines.append((row.case, str(row.batch), speedup, *cells))
-    show_table("Throughput (simulated)", header, lines)
+        figures = (row.rival, row.speedup / row.rival, row.accept_length, row.verify_ms)
+        figures += (row.gap_ms, row.wait_ms, row.drafted_share, row.draft_step_ms)
+        slowdowns = row.token_slowdowns, row.first_token_slowdowns
+        lines.append(
+            (
+                *(f"{row.case} {row.checkout}".strip(), str(row.batch)),
+                f"{row.speedup:.2f}x ({row.low:.2f}-{row.high:.2f})",
+                *("" if x is None else f"{x:.2f}" for x in figures),
+                *(f"{min(x):+.0%} to {max(x):+.0%}" if x else "" for x in slowdowns),
+            )
+        )
+    show_table("Decoding, over the simulated device", header, lines)
 
 
 def draw(rows: list[Row], path: Path) -> None:
     with plots.figure_at(path) as figure:
-        axes = figure.subplots()
+        axes, own = figure.subplots(), [row for row in rows if not row.checkout]
         for case, label in _DRAWN.items():
-            if places := [(row.batch, row.speedup) for row in rows if row.case == case]:
+            if places := [(row.batch, row.speedup) for row in own if row.case == case]:
                 axes.plot(*zip(*places, strict=True), "o-", label=label)
+        rivals = sorted({row.batch: row.rival for row in own}.items())
+        label = "The small model on the target's GPU (computed)"
+        axes.plot(*zip(*rivals, strict=True), "k--", label=label)
         axes.set(title="Real servers on a simulated GPU", xlabel="Requests at once")
-        axes.set(ylabel="Throughput over plain decoding", ylim=(0, None))
+        axes.set(ylabel="Decoding speed over plain decoding's", ylim=(0, None))
         axes.grid(alpha=0.3)
         axes.legend()

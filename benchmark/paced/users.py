@@ -1,21 +1,27 @@
-"""Steady users of the small model, and how long they wait."""
+"""Users of the small model, and how long they wait."""
 
 import contextlib
-import json
+import random
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from sglang_spec.cli.servers import Server
 
-from .rig import PROMPT, generate
+from .rig import Rig, Run, generate
 
 TOKENS = 256
-# SGLang passes on the tokens of any request this often, so streaming adds only the first token.
-_STREAM_INTERVAL = 50
+_STOCK_S = 2.0
+
+
+class Users(NamedTuple):
+    """They ask together, and again once all have their answers and a random pause has passed."""
+
+    count: int
+    busy_share: float = 1.0  # of the time
 
 
 class Waits(NamedTuple):
@@ -23,50 +29,66 @@ class Waits(NamedTuple):
 
     first_token_s: float
     token_s: float
+    middle: float  # of the answer, on `time.perf_counter`
 
 
-def _ask(server: Server, users: int) -> Waits:
-    prompts, sent_at = [[9 + n] * PROMPT for n in range(users)], time.perf_counter()
+class Slowdown(NamedTuple):
+    """Against a stock server. 0.1 is 10% longer."""
+
+    first_token: float
+    token: float
+
+
+def _ask(rig: Rig, server: Server, count: int) -> Waits:
+    prompts, sent_at = rig.prompts(count), time.perf_counter()
     first: dict[int, float] = {}
     last: dict[int, float] = {}
-    with generate(server, prompts, TOKENS, {"stream_interval": _STREAM_INTERVAL}) as response:
-        for line in response.iter_lines(chunk_size=None):
-            if line.startswith(b"data: {"):
-                user = json.loads(line.removeprefix(b"data: "))["index"]
-                last[user] = time.perf_counter()
-                first.setdefault(user, last[user])
+    for now, answer in generate(server, prompts, TOKENS, {}):
+        first.setdefault(answer["index"], now)
+        last[answer["index"]] = now
     began, ended = statistics.mean(first.values()), statistics.mean(last.values())
-    return Waits(began - sent_at, (ended - began) / (TOKENS - 1))
+    return Waits(began - sent_at, (ended - began) / (TOKENS - 1), (began + ended) / 2)
 
 
 @contextlib.contextmanager
-def steady(server: Server, users: int) -> Iterator[list[Waits]]:
-    """They ask together, and again as soon as all have their answers. The list grows meanwhile."""
+def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
+    """The list grows meanwhile."""
     waits: list[Waits] = []
-    stop = threading.Event()
+    stop, pauses = threading.Event(), random.Random(0)
 
     def keep_asking() -> None:
-        while not stop.is_set():
-            waits.append(_ask(server, users))
+        pause_s = 0.0
+        while not stop.wait(pause_s):
+            waits.append(last := _ask(rig, server, users.count))
+            pause_s = TOKENS * last.token_s * (1 / users.busy_share - 1) * pauses.expovariate(1)
 
-    _ask(server, users)  # keeps first-use costs out
+    _ask(rig, server, users.count)  # keeps first-use costs out
     with ThreadPoolExecutor(1) as thread:
-        asking = thread.submit(keep_asking)
+        asked = thread.submit(keep_asking)
         try:
             yield waits
         finally:
             stop.set()
-        asking.result()
+        asked.result()
 
 
-def alone(server: Server, users: int, seconds: float) -> list[Waits]:
-    with steady(server, users) as waits:
-        time.sleep(seconds)
+def _on_stock(rig: Rig, users: Users) -> list[Waits]:
+    with asking(rig, rig.small, users) as waits:
+        time.sleep(_STOCK_S)
     return waits
 
 
-def slowdowns(waits: Sequence[Waits], usual: Sequence[Waits]) -> tuple[float, float]:
-    """Of the medians: to the first token, and for each later one. 0.1 is 10% longer."""
-    ours, theirs = (map(statistics.median, zip(*w, strict=True)) for w in (waits, usual))
-    first_token, token = (a / b - 1 for a, b in zip(ours, theirs, strict=True))
-    return first_token, token
+def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> tuple[Run, Slowdown]:
+    """The stock server is timed just before and after, because the machine drifts."""
+    usual = _on_stock(rig, users)
+    with asking(rig, drafter, users) as waits:
+        result = run()
+    usual += _on_stock(rig, users)
+    # While the target only reads its prompts, there is little to draft.
+    during = [w for w in waits if result.began_at < w.middle < result.ended_at] or waits
+    ours, theirs = _medians(during), _medians(usual)
+    return result, Slowdown(*(a / b - 1 for a, b in zip(ours, theirs, strict=True)))
+
+
+def _medians(waits: Sequence[Waits]) -> list[float]:
+    return [statistics.median(column) for column in zip(*waits, strict=True)][:2]

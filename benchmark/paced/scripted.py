@@ -1,0 +1,75 @@
+"""Replaces the model's forward pass, and nothing around it."""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from .backends import BACKENDS
+from .language import Language
+from .model import Model
+from .pending import Pending, queue, wait_until
+
+
+class ScriptedForward:
+    """Takes the host as long as a launch would. Its logits can be read once the step is over."""
+
+    def __init__(self, model: Model) -> None:
+        self._language, self._device = Language(model.seed), model.device
+        self._is_small, self.backend = model.is_small, BACKENDS[model.device.backend]
+
+    def forward(
+        self,
+        _original: object,
+        _model: object,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        batch: Any,
+        *_args: object,
+        **_kwargs: object,
+    ) -> Any:
+        # SGLang is half imported when a plugin loads.
+        from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+
+        mode, device, launch_s = batch.forward_mode, self._device, self._device.launch_s
+        if mode.is_target_verify() and self.backend.trees:
+            wait_until(Pending.queue_ends_at)  # FlashInfer's plan for a mask reads the device
+            launch_s += device.mask_s
+        launched_at = time.perf_counter() + launch_s
+        # A device reads its own results without the host's waiting for them.
+        with torch._C.DisableTorchFunctionSubclass():
+            tokens, places, lengths = input_ids.numpy(), positions.numpy(), batch.seq_lens.numpy()
+            rows = len(tokens)
+            if mode.is_extend() and not mode.is_target_verify():
+                ends = batch.extend_seq_lens.numpy().cumsum()
+                tokens, places = tokens[ends - 1], places[ends - 1]
+            else:
+                rows = self.backend.rows(rows, len(lengths), self._width(batch))
+        logits = torch.from_numpy(self._logits(tokens, places))
+        step_s = device.step_s(rows, int(lengths.sum()))
+        while time.perf_counter() < launched_at:  # so the script's own time is part of the launch
+            pass
+        Pending.queue_ends_at = max(time.perf_counter(), Pending.queue_ends_at) + step_s
+        queue(logits)
+        return LogitsProcessorOutput(next_token_logits=logits)
+
+    def _width(self, batch: Any) -> int:
+        """A target pads its own steps. A drafter on a CPU does not, but its graphs would."""
+        width = batch.spec_info.draft_token_num if batch.forward_mode.is_target_verify() else 1
+        return 2 ** (width - 1).bit_length() if self._is_small else width
+
+    def _logits(self, tokens: np.ndarray, places: np.ndarray) -> np.ndarray:
+        if self._is_small:
+            return self._language.guess(tokens, places)
+        return self._language.target_logits[tokens]
+
+
+def install(model: Model) -> None:
+    # The CPU platform keeps the overlap scheduler by itself, under SGLANG_SPEC_CPU_AS_GPU.
+    scripted = ScriptedForward(model)
+    path = "sglang.srt.models.qwen3.Qwen3ForCausalLM.forward"
+    HookRegistry.register(path, scripted.forward, HookType.AROUND)
+    path = "sglang_spec.srt.target.runner.abilities_of"
+    HookRegistry.register(path, scripted.backend.restrict, HookType.AROUND)
