@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 
 import sglang  # noqa: F401  It must load our CPU platform itself.
 
-from sglang_spec.srt.compatibility import conflicts
-from sglang_spec.srt.version import SUPPORTED
+from sglang_spec.srt.loading.compatibility import conflicts
+from sglang_spec.srt.releases.version import SUPPORTED
 
 PAGE, PASSED = (Path(__file__).with_suffix(suffix) for suffix in (".md", ".json"))
 ROOT, ROLES = PAGE.parents[1], ("target", "draft")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from sglang_spec.srt import version
+from sglang_spec.srt.releases import version
 from support import releases
 
 LONGEST = ("serving", "families", "releases", "launch", "deploy", "srt")

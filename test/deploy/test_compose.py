@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sglang_spec.srt.version import SUPPORTED
+from sglang_spec.srt.releases.version import SUPPORTED
 
 from .links import introduce
 from .manifests import Container

@@ -17,7 +17,7 @@ import pytest
 from families.answers import CHAINS, TREES, ask, assert_drafts_change_nothing
 from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, free_port
-from sglang_spec.srt import version
+from sglang_spec.srt.releases import version
 from sglang_spec.verify.device import AS_GPU_VARIABLE
 from support import releases, surface, tiny_models
 from support.served import Served, at_once, eventually, role
@@ -65,11 +65,11 @@ def output_of(module):
 
 
 def test_it_has_every_name_that_we_use():
-    assert output_of("sglang_spec.srt.audit").endswith(" 0 problems")
+    assert output_of("sglang_spec.srt.loading.audit").endswith(" 0 problems")
 
 
 def test_every_patch_takes_hold():
-    report = json.loads(output_of("sglang_spec.srt.selfcheck"))
+    report = json.loads(output_of("sglang_spec.srt.loading.selfcheck"))
     assert (report["sglang"], report["supported"], report["failed_patches"]) == (OTHER, True, [])
 
 

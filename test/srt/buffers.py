@@ -89,7 +89,7 @@ def _step(verify, layout, seed):
     """The logits of a step, and every recurrent state once some of its rows are accepted."""
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    from sglang_spec.srt.batches import bare_batch, to_forward
+    from sglang_spec.srt.step.batches import bare_batch, to_forward
     from sglang_spec.srt.target.recurrent import RecurrentState
     from sglang_spec.verify.accept import Accepted
 

@@ -101,7 +101,7 @@ class _Users:
     def step(self, beam):
         from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-        from sglang_spec.srt.batches import bare_batch, to_forward
+        from sglang_spec.srt.step.batches import bare_batch, to_forward
 
         self.texts = [text + self._drafts.text(1) for text in self.texts]
         lengths, last = np.array([(len(text), text[-1]) for text in self.texts]).T.copy()

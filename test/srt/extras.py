@@ -71,8 +71,9 @@ def memory_with_head(budget):
 
 def profile_is_taken(released, folder, backend=None, **options):
     """Whether a target would use that file, had it been written here, for this model."""
-    from sglang_spec.srt import profile, version
-    from sglang_spec.srt.ranks import Ranks
+    from sglang_spec.srt.releases import version
+    from sglang_spec.srt.step import profile
+    from sglang_spec.srt.step.ranks import Ranks
 
     own = contextlib.nullcontext(rig.scheduler.draft_worker.runner)
     with rig.target(backend, **options) if backend else own as verify:

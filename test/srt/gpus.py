@@ -56,7 +56,7 @@ def _publish(gpu, model, flags):
     # The HTTP server and its patches take seconds to import, and decide nothing here.
     with (
         mock.patch("sglang_spec.srt.register.require"),
-        mock.patch("sglang_spec.srt.routes", create=True),
+        mock.patch("sglang_spec.srt.http.routes", create=True),
     ):
         runtime_context.publish(args, role="tokenizer")
     return runtime_context

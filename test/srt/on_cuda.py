@@ -14,7 +14,7 @@ from srt.fake_cuda import CudaTensor
 from srt.shapes import REAL_VOCABULARY
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sglang_spec.srt import version
+from sglang_spec.srt.releases import version
 
 _STEP_INPUTS = "input_ids", "positions", "out_cache_loc", "seq_lens", "req_pool_indices"
 _ON_HOST = {"req_generation"}

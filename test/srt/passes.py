@@ -16,7 +16,7 @@ STEPS, WIDTH = 4, 4
 def _users_step(count, context):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    from sglang_spec.srt.batches import bare_batch, to_forward
+    from sglang_spec.srt.step.batches import bare_batch, to_forward
 
     rows = torch.arange(count, device="cuda")
     inputs = {"input_ids": rows, "out_cache_loc": rows}

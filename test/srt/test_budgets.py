@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from srt.shapes import PARAMS, REAL_VOCABULARY, WIDTH
 
-from sglang_spec.srt import version
+from sglang_spec.srt.releases import version
 
 ROW_BYTES = 4 * REAL_VOCABULARY
 GREEDY = PARAMS["greedy"]

@@ -7,7 +7,7 @@ from sglang.srt import runtime_context
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options
-from sglang_spec.srt.compatibility import adapt_server_args, check_backends
+from sglang_spec.srt.loading.compatibility import adapt_server_args, check_backends
 
 UNSET = ("speculative_num_steps", "speculative_num_draft_tokens", "attention_backend")
 UNSET += ("chunked_prefill_size", "max_running_requests", "moe_dense_tp_size")

@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_spec.srt.custom_params import normalize
+from sglang_spec.srt.http.custom_params import normalize
 
 
 def normalized(params=None, body=None, defaults=None):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_spec.srt.prediction import count_accepted
+from sglang_spec.srt.http.prediction import count_accepted
 
 TEXT = list(range(100, 140))
 

@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from sglang_spec.srt import audit, version
+from sglang_spec.srt.loading import audit
+from sglang_spec.srt.releases import version
 
 SAMPLER = "sglang.srt.layers.sampler"
 
@@ -49,7 +50,7 @@ def test_a_file_that_is_no_wheel_is_refused(tmp_path, capsys):
 
 
 def test_every_patch_takes_hold():
-    command = [sys.executable, "-m", "sglang_spec.srt.selfcheck"]
+    command = [sys.executable, "-m", "sglang_spec.srt.loading.selfcheck"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     report = json.loads(output.splitlines()[-1])
     assert (report["supported"], report["failed_patches"]) == (True, [])

@@ -13,9 +13,9 @@ from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 from transformers import AutoTokenizer
 
 from sglang_spec.cli import models
-from sglang_spec.srt import version
-from sglang_spec.srt.streaming import never_resend
-from sglang_spec.srt.target import stream
+from sglang_spec.srt.http import stream
+from sglang_spec.srt.releases import version
+from sglang_spec.srt.sampling.streaming import never_resend
 from support.served import SMALL
 
 TEXT = "今天天气很好，我们去公园散步吧。🍎🍌 naïve 🍇天气"  # noqa: RUF001

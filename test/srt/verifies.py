@@ -12,7 +12,7 @@ from srt.shapes import WIDTH, random_layout
 def _verify(verify, layout, seed):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    from sglang_spec.srt.batches import bare_batch, to_forward
+    from sglang_spec.srt.step.batches import bare_batch, to_forward
 
     rig.scatter_kv(seed)
     rig.replays.clear()
@@ -53,7 +53,7 @@ def crowded(name, most_rows):
     """With that limit on a step: for each batch size, the widest step that the budget allows."""
     from sglang_spec.policy.cost import CostModel
     from sglang_spec.policy.target.budget import Budget
-    from sglang_spec.srt import graphs
+    from sglang_spec.srt.step import graphs
 
     profile, steps = rig.scheduler.spectre._controller.cost.profile, {}
     with (

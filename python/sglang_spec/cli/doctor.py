@@ -20,7 +20,7 @@ from sglang_spec.config.parse import is_same_model
 from sglang_spec.transport.advice import advice
 from sglang_spec.transport.limits import Reason
 
-SELFCHECK = (sys.executable, "-m", "sglang_spec.srt.selfcheck")
+SELFCHECK = (sys.executable, "-m", "sglang_spec.srt.loading.selfcheck")
 _REINSTALL = "Run `pip install sglang-spec` again: it brings the SGLang that it supports."
 _STYLES = {"ok": "green", "note": "cyan", "warn": "yellow", "FAIL": "bold red"}
 _UNTOLD = "its log says why; often a token"

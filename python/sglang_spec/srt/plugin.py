@@ -3,7 +3,8 @@
 import sys
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.srt import register, version
+from sglang_spec.srt import register
+from sglang_spec.srt.releases import version
 
 
 def load() -> None:

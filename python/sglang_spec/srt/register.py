@@ -1,4 +1,4 @@
-"""Applies the patches in `patches.py`, and checks that each took hold."""
+"""Applies the patches in `patches/`, and checks that each took hold."""
 
 import pkgutil
 from collections.abc import Collection
@@ -6,8 +6,9 @@ from collections.abc import Collection
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.srt import version
-from sglang_spec.srt.patches import Process, Scope, patches_for
+from sglang_spec.srt.patches import patches_for
+from sglang_spec.srt.patches.patch import Process, Scope
+from sglang_spec.srt.releases import version
 
 _requested: set[tuple[str, str]] = set()
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from sglang_spec.srt import version
 from sglang_spec.srt.cpu import stand_in
+from sglang_spec.srt.releases import version
 
 
 def activate() -> str | None:

@@ -1,4 +1,4 @@
-"""The CPU platform's patches. `srt/patches.py` gives the reason for each."""
+"""The CPU platform's patches. `srt/patches/` gives the reason for each."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang_spec.cpu import machine
 from sglang_spec.srt.cpu.layers import stored_layout
 from sglang_spec.srt.cpu.platform import ignore_pinning
-from sglang_spec.srt.graphs import swapped
+from sglang_spec.srt.swap import swapped
 
 Original = Callable[..., Any]
 

@@ -30,7 +30,7 @@ class CpuPlatform(CpuSRTPlatform):
         from sglang.srt.configs.model_config import AttentionArch
 
         from sglang_spec.srt import register
-        from sglang_spec.srt.batches import is_recurrent
+        from sglang_spec.srt.models import is_recurrent
 
         library()
         model = model_config_of(args._cfg)

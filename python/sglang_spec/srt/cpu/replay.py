@@ -8,7 +8,7 @@ import torch
 
 from sglang_spec.cpu.ops import AttentionStep
 from sglang_spec.cpu.tape import CAPACITY, NotRecordable, Tape
-from sglang_spec.srt.batches import is_recurrent
+from sglang_spec.srt.models import is_recurrent
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The drafter's patches. `srt/patches.py` gives the reason for each."""
+"""The drafter's patches. `srt/patches/` gives the reason for each."""
 
 import dataclasses
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from sglang_spec.config.options import Options
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import Refusal, ToDrafter
 from sglang_spec.protocol.sessions import DraftSessions, drop_outdated_asks
-from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Event, Fault, Peer, Received
 from sglang_spec.transport.connect import listen

@@ -18,11 +18,12 @@ from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, Prefill
 from sglang_spec.policy.drafter.worth import MAX_STEPS
 from sglang_spec.protocol.arrays import Array, ragged
 from sglang_spec.protocol.draft_reqs import NO_SLOT, DraftReqs
-from sglang_spec.srt.batches import bare_batch, require_plain_kv, to_forward
 from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
-from sglang_spec.srt.inputs import VerifyInput
-from sglang_spec.srt.step_buffers import step_graphs
+from sglang_spec.srt.models import require_plain_kv
+from sglang_spec.srt.step.batches import bare_batch, to_forward
+from sglang_spec.srt.step.buffers import step_graphs
+from sglang_spec.srt.step.inputs import VerifyInput
 from sglang_spec.translation.pairs import Alignment
 from sglang_spec.verify import candidates
 from sglang_spec.verify.beam import Beam, BeamStep

@@ -28,9 +28,9 @@ from sglang_spec.srt.drafter.network import TargetNetwork
 from sglang_spec.srt.drafter.runner import DraftRunner
 from sglang_spec.srt.drafter.slots import Slots
 from sglang_spec.srt.guard import survived
-from sglang_spec.srt.profile import load_or_measure
-from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases.current import async_d2h
+from sglang_spec.srt.step.profile import load_or_measure
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import TranslatingSessions, sessions_for
 from sglang_spec.transport.base import Peer

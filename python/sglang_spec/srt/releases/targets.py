@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sglang_spec.srt import version
+from sglang_spec.srt.releases import version
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _SIZING = "mem_cache.allocation_sizing"
@@ -10,7 +10,7 @@ _SIZING = "mem_cache.allocation_sizing"
 
 class Release(NamedTuple):
     module: str  # of this package. A hook that stands in it is for this release alone.
-    # From where `srt/patches.py` has it, under `sglang.srt`. None if the patch is not needed.
+    # From where `srt/patches/` has it, under `sglang.srt`. None if the patch is not needed.
     moved: dict[str, str | None]
     refused: dict[str, str]  # options of its own that neither role can have, and why
     workers_check_keys: bool  # with --tokenizer-worker-num

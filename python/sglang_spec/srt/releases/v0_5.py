@@ -121,7 +121,7 @@ def stream_states(detokenizer: Any, output: Any, *_rest: Any) -> list[Any]:
     return list(map(detokenizer.decode_status.get, output.rids))
 
 
-# Hooks that only this release needs. `srt/patches.py` gives the reason for each.
+# Hooks that only this release needs. `srt/patches/` gives the reason for each.
 
 
 def prepare_sampling(original: Original, cls: type, batch: Any, vocab_size: int) -> Any:

@@ -142,7 +142,7 @@ def stream_states(_detokenizer: Any, _output: Any, *rest: Any) -> list[Any]:
     return list(rest[0])
 
 
-# Hooks that only this release needs. `srt/patches.py` gives the reason for each.
+# Hooks that only this release needs. `srt/patches/` gives the reason for each.
 
 
 def settle_first(original: Original, processor: Any, result: Any, batch: Any) -> Any:

@@ -10,7 +10,7 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo, get_spec
 
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.srt import register as patches
-from sglang_spec.srt.batches import is_recurrent
+from sglang_spec.srt.models import is_recurrent
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.target.results import NO_STATE
 

@@ -7,8 +7,8 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.srt.batches import is_recurrent
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
+from sglang_spec.srt.models import is_recurrent
 from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_sync
 
 _MASKED = ("flashinfer", "triton", "aiter")

@@ -24,9 +24,9 @@ from sglang_spec.protocol.forest import Forest
 from sglang_spec.protocol.messages import VERSIONS, Hello
 from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.guard import survived
-from sglang_spec.srt.profile import load_or_measure
-from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases.current import last_result
+from sglang_spec.srt.step.profile import load_or_measure
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.target import kv
 from sglang_spec.srt.target.grammar_drafts import GrammarDrafts, RequestGrammar
 from sglang_spec.srt.target.head import HeadRun

@@ -1,4 +1,4 @@
-"""The target's smaller patches. `srt/patches.py` gives the reason for each."""
+"""The target's smaller patches. `srt/patches/` gives the reason for each."""
 
 from collections.abc import Callable
 from typing import Any

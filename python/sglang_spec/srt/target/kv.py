@@ -1,4 +1,4 @@
-"""KV slots for the rows of a step. `srt/patches.py` gives the reason for each hook."""
+"""KV slots for the rows of a step. `srt/patches/` gives the reason for each hook."""
 
 from collections.abc import Callable
 from typing import Any

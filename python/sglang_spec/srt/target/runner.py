@@ -11,11 +11,11 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_gr
 
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.srt.batches import bare_batch, to_forward
-from sglang_spec.srt.graphs import most_verify_rows
-from sglang_spec.srt.inputs import VerifyInput, no_rows
 from sglang_spec.srt.releases.current import require_mlp_sync
-from sglang_spec.srt.step_buffers import step_graphs
+from sglang_spec.srt.step.batches import bare_batch, to_forward
+from sglang_spec.srt.step.buffers import step_graphs
+from sglang_spec.srt.step.graphs import most_verify_rows
+from sglang_spec.srt.step.inputs import VerifyInput, no_rows
 from sglang_spec.srt.target.backends import abilities_of
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous, send, upload

@@ -9,10 +9,11 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.srt.batches import is_recurrent, part_of, require_plain_kv
+from sglang_spec.srt.models import is_recurrent, require_plain_kv
 from sglang_spec.srt.options import options_of
-from sglang_spec.srt.ranks import Ranks
 from sglang_spec.srt.releases import current as release
+from sglang_spec.srt.step.batches import part_of
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.target.coordinator import DraftCoordinator
 from sglang_spec.srt.target.head import HeadServer
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture

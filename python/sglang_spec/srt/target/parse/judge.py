@@ -12,9 +12,9 @@ from sglang.srt.utils.common import ceil_align
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.policy.parse.prefixes import Piece
-from sglang_spec.srt.batches import part_of, to_forward
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
 from sglang_spec.srt.releases.current import require_mlp_sync
+from sglang_spec.srt.step.batches import part_of, to_forward
 from sglang_spec.srt.target import kv
 from sglang_spec.srt.target.backends import verify_backend
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture

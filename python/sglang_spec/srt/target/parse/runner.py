@@ -8,7 +8,7 @@ import numpy as np
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.controller import Controller, Network
-from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.queue import ParseQueue
 from sglang_spec.srt.target.parse.reading import Reader

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from sglang_spec.srt.responses import amended
+from sglang_spec.srt.http.responses import amended
 
 Original = Callable[..., Any]
 

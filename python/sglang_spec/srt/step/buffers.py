@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from sglang_spec.srt.batches import is_recurrent
-from sglang_spec.srt.graphs import StepGraphs, swapped
+from sglang_spec.srt.models import is_recurrent
+from sglang_spec.srt.step.graphs import StepGraphs
+from sglang_spec.srt.swap import swapped
 
 Attributes = list[tuple[Any, dict[str, Any]]]  # objects, each with values for some of its own
 

@@ -8,11 +8,13 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import FLAGS, Options, add_flags, read_options
 from sglang_spec.config.values import take_flags
 from sglang_spec.dspark import config as head
-from sglang_spec.srt import keys, register, version
-from sglang_spec.srt.compatibility import adapt_server_args, check_backends
+from sglang_spec.srt import register
 from sglang_spec.srt.cpu import footprint, platform
+from sglang_spec.srt.http import keys
+from sglang_spec.srt.loading.compatibility import adapt_server_args, check_backends
 from sglang_spec.srt.options import attach, options_of
-from sglang_spec.srt.patches import Scope
+from sglang_spec.srt.patches.patch import Scope
+from sglang_spec.srt.releases import version
 from sglang_spec.srt.releases.targets import release_of
 
 Original = Callable[..., Any]
@@ -58,18 +60,18 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     if kwargs.get("role") in ("scheduler", "tokenizer", "detokenizer"):
         register.require(scopes := _scopes(options), kwargs["role"])
         if "sampling" in scopes and kwargs["role"] == "scheduler":
-            from sglang_spec.srt import sampler
+            from sglang_spec.srt.sampling import sampler
 
             sampler.install()
         if options.role is not None and kwargs["role"] == "tokenizer":
-            from sglang_spec.srt import routes
+            from sglang_spec.srt.http import routes
 
             _check_model(server_args, options)
             keys.remember(server_args)
             routes.install()
         has_workers = kwargs["role"] == "tokenizer" and server_args.tokenizer_worker_num > 1
         if has_workers and scopes:
-            from sglang_spec.srt import workers
+            from sglang_spec.srt.http import workers
 
             workers.equip(server_args)
     if platform.is_active():
@@ -107,7 +109,7 @@ def _check_model(server_args: Any, options: Options) -> None:
     """Here the launch has yet to start a process or read a weight."""
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
-    from sglang_spec.srt.batches import require_rollback
+    from sglang_spec.srt.models import require_rollback
 
     try:
         require_rollback(model := model_config_of(server_args), options)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang_spec.config.parse import FIELD, JUDGED_TOKENS
-from sglang_spec.srt.responses import amended
+from sglang_spec.srt.http.responses import amended
 
 Original = Callable[..., Any]
 _OPENAI = ("/v1/completions", "/v1/chat/completions")

@@ -6,7 +6,7 @@ other width gets a pair of its own, as with SGLang's adaptive speculation.
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
@@ -20,6 +20,7 @@ from sglang.srt.utils.common import ceil_align
 from sglang_spec.config.options import MAX_DRAFT_TOKENS
 from sglang_spec.policy.cost import MAX_ROWS
 from sglang_spec.srt.releases.current import bind_backend, require_mlp_sync
+from sglang_spec.srt.swap import swapped
 from sglang_spec.verify.device import is_asynchronous
 
 logger = logging.getLogger(__name__)
@@ -28,18 +29,6 @@ Original = Callable[..., Any]
 # Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
 VERIFY_ROWS = 1024
 _BACKEND_NAMES = ("prefill_attention_backend_str", "decode_attention_backend_str")
-
-
-@contextlib.contextmanager
-def swapped(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 def most_verify_rows(runner: Any) -> int:

@@ -16,8 +16,8 @@ from msgspec.structs import fields
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 
-from sglang_spec.srt import custom_params, prediction
-from sglang_spec.srt.bodies import body_of
+from sglang_spec.srt.http import custom_params, prediction
+from sglang_spec.srt.http.bodies import body_of
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]

@@ -7,9 +7,10 @@ import torch
 from sglang.srt.platforms import current_platform
 
 from sglang_spec.cpu import machine, native
-from sglang_spec.srt import register, version
+from sglang_spec.srt import register
 from sglang_spec.srt.cpu import platform
-from sglang_spec.srt.patches import Process, Scope
+from sglang_spec.srt.patches.patch import Process, Scope
+from sglang_spec.srt.releases import version
 
 
 def main() -> None:

@@ -14,11 +14,11 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_spec import __version__
 from sglang_spec.policy.cost import FORMAT_VERSION, MAX_ROWS, Profile, read_profile
-from sglang_spec.srt import version
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND, describe_hardware
 from sglang_spec.srt.cpu.pool import CpuKvPool
 from sglang_spec.srt.options import options_of
-from sglang_spec.srt.ranks import Ranks
+from sglang_spec.srt.releases import version
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.verify import candidates, sampling
 from sglang_spec.verify.device import is_asynchronous
 from sglang_spec.verify.layout import Layout

@@ -1,0 +1,1 @@
+"""What runs in the HTTP process: checks of requests, our routes, and additions to responses."""

@@ -1,0 +1,1 @@
+"""What loads the plugin into a launch: its flags, its refusals and its patches."""

@@ -1,0 +1,1 @@
+"""What both roles build a forward pass from, and how they time one."""
