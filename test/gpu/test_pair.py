@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from gpu import cheap_rows, random_pair
+from gpu import random_pair
 
 from families.answers import CHAINS, TREES
 from families.servers import drafter_of, target_flags
@@ -18,7 +18,7 @@ from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.config.parse import Judging
 from sglang_spec.verify.device import is_asynchronous
 from sglang_spec.verify.judging import Suffix
-from support import tiny_models
+from support import plugins, tiny_models
 from support.served import Served, eventually
 
 ROUNDING = 0.5  # of a logprob. Two bf16 implementations of these models differ by up to 0.2.
@@ -55,7 +55,9 @@ def servers(request, tmp_path_factory):
     ours += ["--spectre-parse-gap", "8"]
     drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags)
     ours += [*target_flags(drafter, folder), *flags]
-    target = Served(model, ours, log=folder / "target.log", env=cheap_rows.environment(folder))
+    target = Served(
+        model, ours, log=folder / "target.log", env=plugins.environment(folder, "gpu.cheap_rows")
+    )
     plain = Served(model, [*flags, "--spectre-invariant-sampling"], log=folder / "plain.log")
     with contextlib.ExitStack() as stack:
         for server in [stack.enter_context(server) for server in (target, drafter, plain)]:

@@ -14,7 +14,7 @@ import pytest
 from sglang_spec.cli import models
 from sglang_spec.cli.servers import free_port
 from sglang_spec.verify.device import AS_GPU_VARIABLE
-from support import surface
+from support import plugins, surface
 from support.served import CORES, MEDIUM, SMALL, Served, eventually, role
 
 TIGHT = ["--page-size", "4", "--chunked-prefill-size", "32", "--max-total-tokens", "512"]
@@ -49,7 +49,7 @@ def launch(folder):
                 flags = [*flags, "--spectre-cost-profile", str(folder / f"{name}-cost.json")]
             cores = CORES if core is None else [CORES[core]]
             # The model is here now, so the launch need not ask the Hub about each file.
-            env = {"HF_HUB_OFFLINE": "1"}
+            env = {"HF_HUB_OFFLINE": "1"} | plugins.environment(folder, "support.poison")
             if as_gpu is not None:
                 env[AS_GPU_VARIABLE] = str(int(as_gpu))
             options = {"log": folder / f"{name}.log", "env": env}
@@ -68,7 +68,7 @@ def ready(*servers):
 def model_flags(request):
     """A short window is quick to fill. The slow kits send 2,000 tokens."""
     window = 2560 if request.config.getoption("--slow") else 640
-    return ["--context-length", str(window), *surface.FLAGS]
+    return ["--context-length", str(window), "--enable-streaming-session", *surface.FLAGS]
 
 
 @pytest.fixture(scope="package")

@@ -4,7 +4,7 @@ They depend only on a request's output and on a row's path, and both are known b
 arithmetic is in SGLang's order, so that a row's logits are those of plain decoding to the last bit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,16 @@ from sglang_spec.protocol.arrays import Array, ragged
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout
 
+_ROWS_AT_ONCE = 128  # each needs a few vocabularies of scratch memory
+
 
 class Penalties(NamedTuple):
     """Of one request."""
 
     place: int  # in the layout
-    output: Array  # its tokens so far
+    key: Hashable  # the same from round to round, for as long as its output only grows
+    output: Sequence[int]
+    latest: Array  # tokens that follow `output`
     frequency: float
     presence: float
     repetition: float
@@ -28,55 +32,114 @@ class Penalties(NamedTuple):
     stop_tokens: Sequence[int]
 
 
-def apply(
-    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties], summed: bool = True
-) -> None:
-    """logits: [the step's rows, vocabulary]. `rows` [requests, width] places the layout there.
+class Penalizer:
+    """Keeps each request's penalties by token, so a round reads only the tokens that are new."""
 
-    A `summed` frequency penalty is added once for each occurrence, which rounds unlike a product.
-    """
-    if repeating := [r for r in requests if r.frequency or r.presence or r.repetition != 1]:
-        _penalise_repeats(logits, layout, rows, repeating, summed)
+    def __init__(self, *, summed: bool) -> None:
+        """A `summed` frequency penalty is added for each occurrence, which rounds unlike a product."""
+        self._summed = summed
+        self.clear()
+
+    def clear(self) -> None:
+        self._slots: dict[Hashable, int] = {}
+        self._counted: dict[Hashable, int] = {}  # tokens of each output
+        self._tallies = np.zeros((0, 0), np.float32)  # [slots, vocabulary]: sums, or else counts
+        # Likewise, on the device: what is taken off each logit, and whether the token has come.
+        self._amounts = self._seen = torch.zeros(0)
+
+    def apply(
+        self, logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
+    ) -> None:
+        """logits: [the step's rows, vocabulary]. `rows` [requests, width] places the layout there."""
+        if repeating := [r for r in requests if r.frequency or r.presence or r.repetition != 1]:
+            self._penalise_repeats(logits, layout, rows, repeating)
+        else:
+            self.clear()
+        _hold_back_stops(logits, layout, rows, requests)
+
+    def _penalise_repeats(
+        self, logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
+    ) -> None:
+        slots, places = self._place(requests, logits), np.array([r.place for r in requests])
+        settings = np.array([(r.frequency, r.presence, r.repetition) for r in requests], np.float32)
+        steps = settings[:, 0] if self._summed else np.ones(len(requests), np.float32)
+
+        def amounts(tallies: Array, whose: Array) -> Array:
+            found: Array = tallies if self._summed else tallies * settings[whose, 0]
+            return found + settings[whose, 1]
+
+        new = [self._uncounted(request) for request in requests]
+        writers, new_tokens = ragged(np.array(list(map(len, new))))[0], np.concatenate(new)
+        np.add.at(self._tallies, (slots[writers], new_tokens), steps[writers])
+        new_amounts = amounts(self._tallies[slots[writers], new_tokens], writers)
+
+        # A row also counts the drafts on its path. Row 0's token is in the output already.
+        owners, own = layout.real[places].nonzero()
+        paths, tokens = layout.seen[places[owners], own, 1:], layout.tokens[places[owners], 1:]
+        row, node = paths.nonzero()
+        drafts, whose = tokens[row, node], owners[row]
+        repeats = (paths[row] & (tokens[row] == drafts[:, None])).sum(1)
+        tallies = self._tallies[slots[whose], drafts]
+        for count in range(repeats.max(initial=0)):
+            tallies = np.where(repeats > count, tallies + steps[whose], tallies)
+
+        chosen = rows[places[owners], own]
+        parts = slots[writers], new_tokens, chosen, slots[owners], chosen[row], drafts
+        *cells, step_rows, row_slots, path_rows, path_tokens = upload(parts, logits.device)
+        reals = new_amounts, settings[owners, 2:], amounts(tallies, whose), settings[whose, 2]
+        updates, scales, path_amounts, path_scales = upload(reals, logits.device, np.float32)
+        self._amounts[tuple(cells)] = updates
+        self._seen[tuple(cells)] = self._seen.new_ones(())  # a number would wait for the device
+        on_paths = _scaled(logits[path_rows, path_tokens] - path_amounts, path_scales)
+        for start in range(0, len(chosen), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            scores = logits[step_rows[part]]
+            if settings[:, :2].any():
+                scores -= self._amounts[row_slots[part]]
+            if (settings[:, 2] != 1).any():
+                scores = torch.where(
+                    self._seen[row_slots[part]], _scaled(scores, scales[part]), scores
+                )
+            logits[step_rows[part]] = scores
+        logits[path_rows, path_tokens] = on_paths
+
+    def _place(self, requests: Sequence[Penalties], logits: Tensor) -> Array:
+        """Each one's slot in the tables. A request that is not among them loses its own."""
+        kept = {r.key: self._slots[r.key] for r in requests if r.key in self._slots}
+        if len(requests) > len(self._tallies):
+            shape, kept = (1 << (len(requests) - 1).bit_length(), logits.shape[1]), {}
+            self._tallies, self._amounts = np.zeros(shape, np.float32), logits.new_zeros(shape)
+            self._seen = logits.new_zeros(shape, dtype=torch.bool)
+        self._counted = {key: self._counted[key] for key in kept}
+        free = iter(set(range(len(self._tallies))) - set(kept.values()))
+        if new := {r.key: next(free) for r in requests if r.key not in kept}:
+            self._tallies[list(new.values())] = 0
+            [slots] = upload((list(new.values()),), logits.device)
+            self._amounts.index_fill_(0, slots, 0)
+            self._seen.index_fill_(0, slots, 0)
+        self._slots = kept | new
+        return np.array([self._slots[r.key] for r in requests])
+
+    def _uncounted(self, request: Penalties) -> Array:
+        start, known = self._counted.get(request.key, 0), len(request.output)
+        self._counted[request.key] = known + len(request.latest)
+        parts = np.array(request.output[start:], np.int64), request.latest[max(0, start - known) :]
+        return np.concatenate(parts)
+
+
+def _scaled(scores: Tensor, scales: Tensor) -> Tensor:
+    return torch.where(scores < 0, scores * scales, scores / scales)
+
+
+def _hold_back_stops(
+    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
+) -> None:
     held_rows, held_tokens = [], []
     for r in requests:
-        if (missing := r.min_new_tokens - len(r.output)) > 0:
+        if (missing := r.min_new_tokens - len(r.output) - len(r.latest)) > 0:
             early = rows[r.place, layout.real[r.place] & (layout.depths[r.place] < missing)]
             held_rows.append(early.repeat(len(r.stop_tokens)))
             held_tokens.append(np.tile(r.stop_tokens, len(early)))
     if held_rows:
         places = upload((np.concatenate(held_rows), np.concatenate(held_tokens)), logits.device)
         logits[tuple(places)] -= torch.inf
-
-
-def _penalise_repeats(
-    logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties], summed: bool
-) -> None:
-    places, lengths = np.array([(r.place, len(r.output)) for r in requests]).T
-    owners, own = layout.real[places].nonzero()
-    drafted = layout.seen[places[owners], own]
-    drafted[:, 0] = False  # the output has that token
-    settings = np.array([(r.frequency, r.presence, r.repetition) for r in requests], np.float32)
-    sums = np.zeros((len(requests), lengths.max() + layout.width), np.float32)
-    sums[:, 1:] = settings[:, :1] if summed else 1
-    sums = sums.cumsum(1) * (1 if summed else settings[:, :1])
-    # Only these tokens can have a penalty. One that is listed twice gets the same result twice.
-    texts = np.zeros((len(requests), lengths.max() + layout.width), np.int64)
-    texts[ragged(lengths)] = np.concatenate([r.output for r in requests])
-    texts[:, -layout.width :] = (layout.tokens * layout.real)[places]
-    paths = np.where(drafted, layout.tokens[places[owners]], -1)
-    parts = texts, lengths, owners, rows[places[owners], own], paths
-    tokens, length, owner, chosen, path = upload(parts, logits.device)
-    by_count, setting = upload((sums, settings[owners]), logits.device, np.float32)
-
-    in_output = torch.arange(texts.shape[1], device=logits.device) < length[:, None]
-    counts = torch.zeros(len(requests), logits.shape[1], dtype=torch.int32, device=logits.device)
-    counts = counts.scatter_add_(1, tokens, in_output.int()).gather(1, tokens)[owner]
-    cells = chosen[:, None], tokens[owner]
-    counts = counts + (cells[1][:, :, None] == path[:, None]).sum(2)
-    seen, scores = counts > 0, logits[cells]
-    if settings[:, :2].any():
-        scores -= by_count[owner[:, None], counts] + setting[:, 1:2] * seen
-    if (settings[:, 2] != 1).any():
-        scale = torch.where(seen, setting[:, 2:], 1.0)
-        scores = torch.where(scores < 0, scores * scale, scores / scale)
-    logits[cells] = scores

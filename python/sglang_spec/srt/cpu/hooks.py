@@ -50,6 +50,11 @@ def build_without_cuda(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def without_accelerator(original: Original, *args: Any) -> Any:
+    with swapped(torch, get_device_module=lambda *_device: torch.cpu):
+        return original(*args)
+
+
 def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> Any:
     if (config := hybrid_gdn_config(runner.model_config)) is None:
         return original(runner, full_attn_backend)

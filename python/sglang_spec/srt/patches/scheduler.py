@@ -49,6 +49,9 @@ PATCHES = (
          "Qwen3-Next asks for the current device of whatever accelerator torch was built for."),
         ("layers.attention.attention_registry.attn_backend_wrapper", "with_delta_rule",
          "Its linear attention needs Triton, or the operators of SGLang's CPU build."),
+        *((f"{_COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager.{verb}_memory_occupation",
+           "without_accelerator", "It waits for whatever accelerator torch was built for.")
+          for verb in ("release", "resume")),
         *((target, "with_stored_layout", "Our kernels keep weights in another order.")
           for target in _WEIGHT_ACCESS),
     ),
@@ -62,6 +65,10 @@ PATCHES = (
     *group("cpu", "scheduler", "cpu.lora",
         ("model_executor.model_runner.ModelRunner.init_lora_manager", "wrap_layers",
          "Its layers pin memory, and its output head reads a weight that our kernels reorder."),
+    ),
+    *group("cpu", "scheduler", "cpu.tree_sampling",
+        ("speculative.eagle_utils.eagle_sample", "sample_rows",
+         "On a CPU, SGLang's own speculation ignores a request's temperature."),
     ),
     *group("cpu", "scheduler", "cpu.logprobs",
         ("layers.logprob_processor.get_top_logprobs_raw", "break_ties",
@@ -129,6 +136,8 @@ PATCHES = (
          "Stock reserves two full drafts, and so retracts requests that plain decoding would not."),
         ("speculative.spec_utils.spec_prepare_for_decode", "prepare_for_decode",
          "Room for drafts is taken only where there is some, and on the scheduler's own stream."),
+        ("session.streaming_session.StreamingSession._trim_overshoot", "keep_written",
+         "It takes each slot that a turn holds for written, and we allocate ahead."),
     ),
     *group("target", "scheduler", "target.hooks",
         (f"{_COMPONENTS}.batch_result_processor.SchedulerBatchResultProcessor."

@@ -49,6 +49,16 @@ def prepare_for_decode(_original: Callable[..., None], batch: Any) -> None:
     batch.seq_lens_cpu = torch.from_numpy(committed)  # for SGLang's metrics
 
 
+def keep_written(original: Callable[..., None], sessions: Any, req: Any, outputs: int) -> None:
+    """At the end of a turn. No step has read its last token, so that one's slot holds no KV."""
+    original(sessions, req, outputs)
+    written = len(req.origin_input_ids) + max(0, outputs - 1)
+    if written < req.kv.kv_allocated_len:
+        sessions._free_kv_aligned(req.kv, written, req.kv.kv_allocated_len)
+        req.kv.kv_allocated_len = written
+        req.kv.kv_committed_len = min(req.kv.kv_committed_len, written)
+
+
 def grow(batch: Any, held: Array, lengths: Array) -> None:
     """`lengths` are whole pages."""
     if more := int((lengths - held).sum()):

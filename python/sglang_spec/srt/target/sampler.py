@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
@@ -28,6 +27,7 @@ def has_penalties(req: Any) -> bool:
 class VerifySampler:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
+        self._penalizer = penalties.Penalizer(summed=release.SUMS_FREQUENCY_PENALTY)
 
     def sample(
         self, batch: Any, loaded: Loaded, logits: torch.Tensor, unseen: Block
@@ -58,7 +58,9 @@ class VerifySampler:
                 for place, req in enumerate(batch.reqs)
                 if has_penalties(req)
             ]
-            penalties.apply(logits, layout, loaded.rows, penalised, release.SUMS_FREQUENCY_PENALTY)
+            self._penalizer.apply(logits, layout, loaded.rows, penalised)
+        else:
+            self._penalizer.clear()
         if batch.has_grammar:
             grammars.apply(logits, batch.reqs, layout, loaded.rows)
         if info.logit_bias is not None:
@@ -86,10 +88,10 @@ class VerifySampler:
 
 def _penalties(req: Any, place: int, unseen: Block) -> penalties.Penalties:
     p, latest = req.sampling_params, unseen.tokens[place, : unseen.counts[place]]
-    output = np.concatenate((np.array(req.output_ids, np.int64), latest))
     amounts = p.frequency_penalty, p.presence_penalty, p.repetition_penalty, p.min_new_tokens
     stops = [token for token in stop_tokens(req) if 0 <= token < req.vocab_size]
-    return penalties.Penalties(place, output, *amounts, stops)
+    key = req, req.retraction_count  # a retraction discards the tokens in flight
+    return penalties.Penalties(place, key, req.output_ids, latest, *amounts, stops)
 
 
 @contextlib.contextmanager

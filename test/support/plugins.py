@@ -1,0 +1,14 @@
+"""Has a server load one of the tests' own SGLang plugins."""
+
+import os
+from pathlib import Path
+
+
+def environment(folder, module):
+    """That of a server which calls `load` of this module, in each of its processes."""
+    name = module.rpartition(".")[2]
+    (package := folder / name / f"{name}-0.dist-info").mkdir(parents=True, exist_ok=True)
+    (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{name} = {module}:load\n")
+    paths = [str(package.parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
