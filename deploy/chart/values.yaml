@@ -117,9 +117,8 @@ ports:
 
 # Between targets and this release's drafters. Both transports are encrypted, and need a token.
 link:
-  # grpc or zmq. If empty, an upgrade keeps what the release has, and a new release has grpc, or zmq
-  # if it names a `tokenSecret`.
-  transport: ""
+  # grpc or zmq. With zmq, whoever can answer at a drafter's address can stop its targets.
+  transport: grpc
   # A Secret with `<target>.token` and `<drafter>.tokens` for each server. Generated if empty.
   tokenSecret: ""
   # For grpc: a Secret with `tls.crt`, `tls.key` and `ca.crt`. Generated if empty.

@@ -140,12 +140,16 @@ def test_a_server_gets_its_account_its_variables_and_its_init_containers():
     fetch = {"name": "fetch", "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]}
     own = {"name": "own", "image": "tool", "securityContext": {"readOnlyRootFilesystem": False}}
     sources = [{"secretRef": {"name": "bucket"}}]
-    values = with_target(serviceAccountName="reader", initContainers=[fetch, own], envFrom=sources)
+    cache = {"name": "SGLANG_CACHE_DIR", "value": "/cache/mine"}  # the chart sets it too
+    values = with_target(
+        serviceAccountName="reader", initContainers=[fetch, own], envFrom=sources, env=[cache]
+    )
     spec = render(values).pod("r-chat")["spec"]
     (server,) = spec["containers"]
     inherited = {key: server[key] for key in ("image", "imagePullPolicy", "securityContext")}
     assert spec["initContainers"] == [fetch | inherited, own]
     assert (spec["serviceAccountName"], server["envFrom"]) == ("reader", sources)
+    assert [variable for variable in server["env"] if variable["name"] == cache["name"]] == [cache]
     assert spec["automountServiceAccountToken"] is False
 
 
@@ -211,16 +215,16 @@ def test_generated_credentials_admit_only_the_targets_that_use_a_drafter(transpo
 
 @pytest.mark.parametrize(
     ("link", "scheme"),
-    [({}, "grpc"), ({"transport": "zmq"}, "zmq"), ({"tokenSecret": "mine"}, "zmq")],
+    [({}, "grpc"), ({"transport": "zmq"}, "zmq"), ({"tokenSecret": "mine"}, "grpc")],
 )
-def test_a_new_release_has_grpc_unless_it_may_be_an_old_one_rendered_again(link, scheme):
+def test_the_link_is_grpc_unless_zmq_is_chosen(link, scheme):
     (container,) = render(PAIR | {"link": link}).pod("r-small")["spec"]["containers"]
     assert f"--spectre-listen={scheme}://0.0.0.0:30009" in container["args"]
 
 
 def test_a_target_can_be_the_guest_of_another_release(tmp_path):
     guests = [{"name": "chat", "namespace": "other"}]
-    host = render({"drafters": [DRAFTER], "guests": guests, "link": {"transport": "grpc"}})
+    host = render({"drafters": [DRAFTER], "guests": guests})
     ca = host.secret("r-authority")["ca.crt"]
     values = with_external(url="grpc://r-small-link.ml.svc:30009", ca=ca)
     guest = render({**values, "link": {"tokenSecret": "given"}})
@@ -232,12 +236,12 @@ def test_a_target_can_be_the_guest_of_another_release(tmp_path):
 
 
 def test_with_secrets_of_ones_own_nothing_is_random(tmp_path):
-    link = {"transport": "grpc", "tokenSecret": "r-tokens", "tlsSecret": "r-small-tls"}
+    link = {"tokenSecret": "r-tokens", "tlsSecret": "r-small-tls"}
     values = {**PAIR, "link": link, "httpKeys": {"secret": "r-keys"}}
     assert template(values) == template(values)
     manifests = render(values)
     assert not manifests.all("Secret")
-    manifests.objects += render({**PAIR, "link": {"transport": "grpc"}}).all("Secret").values()
+    manifests.objects += render(PAIR).all("Secret").values()
     pair = (prepare(manifests, name, tmp_path / name) for name in ("r-chat", "r-small"))
     assert introduce(*pair) == "chat"
 

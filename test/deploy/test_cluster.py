@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 import yaml
@@ -20,8 +19,6 @@ from .links import introduce
 from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, Manifests, prepare, render, selects
 from .tools import CHART, DEPLOY, call, run
 
-RELEASED = Path(__file__).with_name("data") / "sglang-spec-0.1.0.tgz"
-
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
@@ -29,9 +26,9 @@ def cluster(tmp_path_factory):
         yield started
 
 
-def release(cluster, verb, namespace, values, *flags, chart=CHART):
+def release(cluster, verb, namespace, values):
     text = yaml.safe_dump(values)
-    cluster.helm(verb, "r", chart, "-n", namespace, "--values=-", *flags, stdin=text)
+    cluster.helm(verb, "r", CHART, "-n", namespace, "--values=-", stdin=text)
     return cluster.contents(namespace)
 
 
@@ -89,26 +86,13 @@ def test_upgrades_keep_credentials_for_added_servers_and_make_deleted_ones_anew(
     assert introduce(*(prepare(new, n, tmp_path / n) for n in ("r-chat", "r-small"))) == "chat"
 
 
-def test_a_release_of_the_first_chart_upgrades_and_stays_on_zmq_until_told(cluster, tmp_path):
-    namespace = cluster.add_namespace("released")
-    own = {"name": "SGLANG_CACHE_DIR", "value": "/cache/mine"}  # the chart now sets it too
-    values = PAIR | {"defaults": {"env": [own], "autoscaling": {"enabled": True}}}
-    old = release(cluster, "install", namespace, values, chart=RELEASED)
-    # With this flag Helm leaves out the defaults that the new chart adds.
-    new = release(cluster, "upgrade", namespace, {}, "--reuse-values")
-    assert all(new.secret(name) == old.secret(name) for name in old.all("Secret"))
-    for name, scaler in old.all("HorizontalPodAutoscaler").items():
-        assert new.all("HorizontalPodAutoscaler")[name]["spec"] == scaler["spec"]
-        # The old pods serve until the new ones are ready.
-        assert old.selected(new.all("Service")[name]["spec"]["selector"]) == {name}
-        before, after = (m.pod(name)["spec"]["containers"][0] for m in (old, new))
-        assert after["args"] == before["args"]
-        assert [variable for variable in after["env"] if variable["name"] == own["name"]] == [own]
-
-    assert release(cluster, "upgrade", namespace, values).pods() == new.pods()
+def test_an_upgrade_from_zmq_to_the_default_keeps_the_secrets(cluster, tmp_path):
+    namespace = cluster.add_namespace("moving")
+    old = release(cluster, "install", namespace, PAIR | {"link": {"transport": "zmq"}})
     assert "link.transport=grpc" in cluster.helm("get", "notes", "r", "-n", namespace)
-    moved = release(cluster, "upgrade", namespace, values | {"link": {"transport": "grpc"}})
-    target, drafter = (prepare(moved, name, tmp_path / name) for name in ("r-chat", "r-small"))
+    new = release(cluster, "upgrade", namespace, PAIR)
+    assert all(new.secret(name) == old.secret(name) for name in ("r-tokens", "r-keys"))
+    target, drafter = (prepare(new, name, tmp_path / name) for name in ("r-chat", "r-small"))
     assert (target.options().drafters[0].scheme, introduce(target, drafter)) == ("grpc", "chat")
     assert "zmq://" not in cluster.helm("get", "notes", "r", "-n", namespace)
 

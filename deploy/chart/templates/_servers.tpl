@@ -5,7 +5,7 @@ A target also gets the `drafters` that it uses, their `urls`, and whether it `ne
 A drafter also gets its `targets`, its `transport`, and the `host` that they find it at.
 */}}
 {{- define "sglang-spec.servers" -}}
-{{- $transport := include "sglang-spec.transport" . }}
+{{- $transport := .Values.link.transport }}
 {{- $urls := dict }}
 {{- range .Values.drafters }}
   {{- $host := include "sglang-spec.linkHost" (list $ .name) }}
@@ -64,22 +64,6 @@ A drafter also gets its `targets`, its `transport`, and the `host` that they fin
   {{- $all = append $all (merge $fixed $account $shared .Values.router) }}
 {{- end }}
 {{- toJson $all }}
-{{- end }}
-
-{{/*
-The transport of this release's drafters. An upgrade keeps it, since guests have it in their URLs.
-A release with no record of it has zmq. `helm template` takes every release for a new one, and its
-users name their own tokens, so a release that does stays on zmq.
-*/}}
-{{- define "sglang-spec.transport" -}}
-{{- $link := .Values.link }}
-{{- if $link.transport }}
-  {{- $link.transport }}
-{{- else if .Release.IsUpgrade }}
-  {{- lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-link" .Release.Name) | dig "data" "transport" "zmq" }}
-{{- else }}
-  {{- empty $link.tokenSecret | ternary "grpc" "zmq" }}
-{{- end }}
 {{- end }}
 
 {{/* Takes (list $ drafterName). */}}

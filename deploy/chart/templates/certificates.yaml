@@ -4,7 +4,7 @@
 {{- $data := dict }}
 {{- $trusted := list }}
 
-{{- if and .Values.drafters (eq (include "sglang-spec.transport" .) "grpc") }}
+{{- if and .Values.drafters (eq .Values.link.transport "grpc") }}
 {{- /* The authority's key is kept, though no pod mounts it, to sign for drafters that are added later. */}}
 {{- $authority := "" }}
 {{- if get $stored "ca.key" }}
