@@ -1,16 +1,21 @@
 # A pair on the CPU, with Prometheus and Grafana:
 #
-#   SPECTRE_TOKEN=$(openssl rand -hex 32) docker compose -f deploy/compose/compose.yaml up --build
+#   docker compose -f deploy/compose/compose.yaml up --build
 #
 # Ports are published on loopback only, because nothing here asks for a password.
 name: sglang-spec
 
-x-server: &server
+x-image: &image
   build:
     context: ../..
     dockerfile: deploy/docker/cpu.Dockerfile
   user: "10001:10001"
   cap_drop: [ALL]
+
+x-server: &server
+  <<: *image
+  depends_on:
+    credentials: {condition: service_completed_successfully}
   init: true
   shm_size: 2gb
   stop_grace_period: 2m
@@ -19,8 +24,6 @@ x-server: &server
     XDG_CACHE_HOME: /cache
     SGLANG_CACHE_DIR: /cache/kernels
     SGLANG_JIT_CACHE_DIR: /cache/kernels/jit
-  secrets: [token]
-  volumes: [cache:/cache]
   healthcheck:
     test:
       - CMD
@@ -31,6 +34,24 @@ x-server: &server
     start_period: 30m
 
 services:
+  # Makes the token and the drafter's certificate if they are missing, and exits. The certificate
+  # signs itself, so there is no authority's key to keep.
+  credentials:
+    <<: *image
+    network_mode: none
+    command:
+      - sh
+      - -ec
+      - |
+        umask 077
+        cd /link
+        test -s shared/token || openssl rand -hex 32 > shared/token
+        test -s shared/tls.crt && test -s private/tls.key ||
+          openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 3650 \
+            -subj /CN=drafter -addext subjectAltName=DNS:drafter \
+            -addext basicConstraints=critical,CA:FALSE -keyout private/tls.key -out shared/tls.crt
+    volumes: [link-shared:/link/shared, link-private:/link/private]
+
   # It does not depend on the drafter, without which it is only slower.
   target:
     <<: *server
@@ -43,8 +64,10 @@ services:
       - --enable-metrics
       - --speculative-algorithm=SPECTRE
       - --spectre-role=target
-      - --spectre-drafters=zmq://drafter:30009
-      - --spectre-token-file=/run/secrets/token
+      - --spectre-drafters=grpc://drafter:30009
+      - --spectre-token-file=/link/shared/token
+      - --spectre-tls-ca=/link/shared/tls.crt
+    volumes: [cache:/cache, link-shared:/link/shared:ro]
     # Each server starts a thread for each core of its quota. With no quota they would contend.
     cpus: ${TARGET_CPUS:-1}
     ports: ["127.0.0.1:30000:30000"]
@@ -60,8 +83,11 @@ services:
       - --enable-metrics
       - --speculative-algorithm=SPECTRE
       - --spectre-role=draft
-      - --spectre-listen=zmq://0.0.0.0:30009
-      - --spectre-token-file=/run/secrets/token
+      - --spectre-listen=grpc://0.0.0.0:30009
+      - --spectre-token-file=/link/shared/token
+      - --spectre-tls-cert=/link/shared/tls.crt
+      - --spectre-tls-key=/link/private/tls.key
+    volumes: [cache:/cache, link-shared:/link/shared:ro, link-private:/link/private:ro]
     cpus: ${DRAFT_CPUS:-1}
     ports: ["127.0.0.1:30001:30000"]
 
@@ -84,9 +110,7 @@ services:
       - ../chart/files/dashboards:/etc/dashboards:ro
     ports: ["127.0.0.1:3000:3000"]
 
-secrets:
-  token:
-    environment: SPECTRE_TOKEN
-
 volumes:
   cache:
+  link-shared:
+  link-private:

@@ -1,5 +1,10 @@
 # Give this after compose.yaml, with a second -f, to run each server on a GPU of its own.
 services:
+  # It needs no GPU. This only spares building a second image.
+  credentials:
+    build:
+      dockerfile: deploy/docker/gpu.Dockerfile
+
   target:
     build:
       dockerfile: deploy/docker/gpu.Dockerfile

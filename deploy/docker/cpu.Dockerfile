@@ -13,8 +13,9 @@ RUN python3 -m pip install --no-cache-dir /src \
     && rm -rf /src \
     && sglang-spec doctor
 
+# A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home sglang \
-    && install -d -o sglang -g sglang /cache
+    && install -d -o sglang -g sglang /cache /link/shared /link/private
 USER 10001:10001
 WORKDIR /home/sglang
 

@@ -12,8 +12,9 @@ RUN python3 -m pip install --no-cache-dir --no-deps --break-system-packages /src
 
 # The user is left as the base has it, so that this image can replace the base in a Deployment
 # that expects root. The chart and the compose file run as this one.
+# A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home sglang \
-    && install -d -o sglang -g sglang /cache
+    && install -d -o sglang -g sglang /cache /link/shared /link/private
 
 EXPOSE 30000 30009
 CMD ["python3", "-m", "sglang.launch_server", "--help"]

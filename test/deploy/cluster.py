@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import ssl
 import urllib.request
@@ -12,7 +13,7 @@ import yaml
 from sglang_spec.cli.servers import HOST, free_port
 
 from .manifests import Manifests
-from .tools import daemon, run
+from .tools import daemon, find, run
 
 KINDS = (
     "deployments,services,secrets,configmaps,networkpolicies,poddisruptionbudgets,"
@@ -36,6 +37,10 @@ class Cluster:
 
     def helm(self, *args, **options):
         return run("helm", *args, env=self._env, **options)
+
+    def shell(self, script, folder):
+        path = [*(str(Path(find(name)).parent) for name in ("helm", "kubectl")), os.environ["PATH"]]
+        return run("sh", "-ec", script, env=self._env | {"PATH": ":".join(path)}, cwd=folder)
 
     def create(self, *objects, namespace="default", fails=False):
         text = yaml.safe_dump_all(objects)

@@ -10,6 +10,10 @@ from sglang_spec.transport.base import Fault, Found, Received
 from sglang_spec.transport.connect import connect, listen
 
 
+def private_keys(folder):
+    return [f for f in folder.rglob("*") if f.is_file() and b"PRIVATE KEY" in f.read_bytes()]
+
+
 def introduce(target, drafter):
     """The name that the drafter knows the target by, or `refused: <reason>`."""
     dialling, listening, port = target.options(), drafter.options(), free_port()

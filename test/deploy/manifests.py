@@ -52,6 +52,14 @@ def render(values):
     return Manifests(yaml.safe_load_all(template(values)))
 
 
+def values_of(example):
+    """With the certificate that an external drafter's owner would give."""
+    values = yaml.safe_load(example.read_text())
+    for drafter in values.get("externalDrafters", []):
+        drafter["ca"] = render(PAIR).secret("r-authority")["ca.crt"]
+    return values
+
+
 def selects(selector, pod):
     return selector.items() <= pod["metadata"]["labels"].items()
 
@@ -108,7 +116,5 @@ def prepare(manifests, name, root, **injected):
 
 
 def _files(manifests, volume):
-    if "secret" in volume:
-        return manifests.secret(volume["secret"]["secretName"])
     sources = [source["secret"] for source in volume.get("projected", {}).get("sources", [])]
     return {i["path"]: manifests.secret(s["name"])[i["key"]] for s in sources for i in s["items"]}

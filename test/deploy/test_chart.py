@@ -9,7 +9,17 @@ import yaml
 
 from .autoscalers import KEDA
 from .links import introduce
-from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, prepare, render, selects, template
+from .manifests import (
+    DRAFTER,
+    EXAMPLES,
+    PAIR,
+    TARGET,
+    prepare,
+    render,
+    selects,
+    template,
+    values_of,
+)
 from .tools import CHART, ROOT, run
 
 TWO_BY_TWO = {
@@ -35,14 +45,22 @@ def with_external(**values):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_pass_lint_and_give_flags_that_a_launch_accepts(example, tmp_path):
-    run("helm", "lint", "--strict", CHART, "--values", example)
-    values = yaml.safe_load(example.read_text())
+    values = values_of(example)
+    run("helm", "lint", "--strict", CHART, "--values=-", stdin=yaml.safe_dump(values))
     manifests = render(values)
     for role, key in (("target", "targets"), ("draft", "drafters")):
         for server in values.get(key, []):
             name = f"r-{server['name']}"
             options = prepare(manifests, name, tmp_path / name).options()
             assert (options.role, options.access.insecure) == (role, False)
+            links = options.drafters if role == "target" else options.listen
+            assert {address.scheme for address in links} == {"grpc"}
+
+
+def test_no_example_or_page_shows_zmq_beyond_loopback():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/**/*.yaml")]
+    exposed = re.compile(r"zmq://(?!127\.0\.0\.1:|host:port)[\w\[<$]")
+    assert [file for file in files if exposed.search(file.read_text())] == []
 
 
 @pytest.mark.parametrize("args", [["--spectre-dspark-path=o/h"], ["--spectre-dspark-path", "o/h"]])

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import itertools
 import json
+import re
 import shutil
 import threading
 
@@ -15,9 +16,19 @@ from support.served import eventually
 
 from . import router
 from .cluster import running
-from .links import introduce
-from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, Manifests, prepare, render, selects
-from .tools import CHART, DEPLOY, call, run
+from .links import introduce, private_keys
+from .manifests import (
+    DRAFTER,
+    EXAMPLES,
+    PAIR,
+    TARGET,
+    Manifests,
+    prepare,
+    render,
+    selects,
+    values_of,
+)
+from .tools import CHART, DEPLOY, ROOT, call, run
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +51,7 @@ def bare_pod(name, template):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_installs_upgrades_and_uninstalls(cluster, example):
-    namespace, values = cluster.add_namespace(example.stem), yaml.safe_load(example.read_text())
+    namespace, values = cluster.add_namespace(example.stem), values_of(example)
     before = release(cluster, "install", namespace, values)
 
     hooks = yaml.safe_load_all(cluster.helm("get", "hooks", "r", "-n", namespace))
@@ -191,6 +202,17 @@ OWNERS = {
 }
 
 
+def follow_the_overlays_steps(cluster, theirs, ours, folder):
+    """Runs the commands of the page in these two namespaces."""
+    page = (ROOT / "docs/kubernetes.md").read_text().partition("## Drafting with another")[2]
+    example = (CHART / "examples/attach.yaml").read_text()
+    assert yaml.safe_load(example)["externalDrafters"][0]["url"] in page
+    script = "\n".join(re.findall(r"(?m)^ {7}(.*)", page))
+    (folder / "deploy").symlink_to(DEPLOY)
+    (folder / "my-values.yaml").write_text(example.replace("search", theirs))
+    cluster.shell(script.replace("search", theirs).replace("-n ml", f"-n {ours}"), folder)
+
+
 @pytest.mark.parametrize("shape", OWNERS)
 def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
     cluster, shape, tmp_path
@@ -211,11 +233,8 @@ def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
         return cluster.contents(theirs)
 
     before = apply()
-    url = f"zmq://sglang-spec-drafters.{theirs}.svc:30009"
-    values = {"targets": [TARGET], "externalDrafters": [{"name": "theirs", "url": url}]}
-    targets = release(cluster, "install", ours, values)
-    token = f"--from-literal=tokens={targets.secret('r-tokens')['chat.token']}"
-    cluster.kubectl("create", "secret", "generic", "sglang-spec-tokens", token, "-n", theirs)
+    follow_the_overlays_steps(cluster, theirs, ours, tmp_path)
+    targets = cluster.contents(ours)
     during = apply(
         components=["drafter", "admit-targets"],
         images=[{"name": "lmsysorg/sglang", "newName": "sglang-spec", "newTag": "0.1.0"}],
@@ -223,13 +242,17 @@ def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
 
     drafter = prepare(during, "small", tmp_path / "drafter")
     assert drafter.argv[:5] == [*LAUNCH, "--model-path", "m"]
-    assert introduce(prepare(targets, "r-chat", tmp_path / "target"), drafter) == "chat"
+    target = prepare(targets, "llm-chat", tmp_path / "target")
+    (address,) = target.options().drafters
+    assert str(address) == f"grpc://sglang-spec-drafters.{theirs}.svc:30009"
+    assert introduce(target, drafter) == "chat"
+    assert private_keys(tmp_path) == [tmp_path / "drafter/etc/sglang-spec/tls.key"]
     selector = during.all("Service")["sglang-spec-drafters"]["spec"]["selector"]
     assert [n for n in during.all("Deployment") if selects(selector, during.pod(n))] == ["small"]
     (policy,) = (policy["spec"] for policy in during.all("NetworkPolicy").values())
     assert selects(policy["podSelector"]["matchLabels"], during.pod("small"))
     peer = policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]
-    assert selects(peer, targets.pod("r-chat"))
+    assert selects(peer, targets.pod("llm-chat"))
 
     after = apply()
     assert all(after.pod(name) == before.pod(name) for name in ("small", "bystander"))

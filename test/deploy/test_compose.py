@@ -10,7 +10,7 @@ import yaml
 
 from sglang_spec.srt.releases.version import SUPPORTED
 
-from .links import introduce
+from .links import introduce, private_keys
 from .manifests import Container
 from .tools import CHART, DEPLOY, ROOT, run
 
@@ -26,27 +26,55 @@ def mounts(service):
     return {v["target"]: Path(v["source"]) for v in service["volumes"] if v["type"] == "bind"}
 
 
-def test_the_pair_of_the_compose_file_can_connect(tmp_path):
-    (tmp_path / "token").write_text("0123456789abcdef" * 4)
-    pair = services(TARGET_MODEL="a b; $c")
-    target, drafter = (
-        Container([w.replace("/run/secrets", str(tmp_path)) for w in pair[name]["command"]], {})
-        for name in ("target", "drafter")
+def volumes(service):
+    return {v["target"]: v for v in service["volumes"] if v["type"] == "volume"}
+
+
+def container(service, root, store):
+    """Its command, for a container at `root` that has only its own volumes out of `store`."""
+    for path, volume in volumes(service).items():
+        (store / volume["source"]).mkdir(parents=True, exist_ok=True)
+        inside = root / path.lstrip("/")
+        inside.parent.mkdir(parents=True, exist_ok=True)
+        inside.symlink_to(store / volume["source"])
+    return Container([word.replace("/link", f"{root}/link") for word in service["command"]], {})
+
+
+def test_the_compose_file_makes_credentials_with_which_its_pair_connects(tmp_path):
+    every, store = services(TARGET_MODEL="a b; $c"), tmp_path / "volumes"
+    maker, target, drafter = (
+        container(every[name], tmp_path / name, store)
+        for name in ("credentials", "target", "drafter")
     )
+    for name in ("target", "drafter"):
+        waits = {other: d["condition"] for other, d in every[name]["depends_on"].items()}
+        assert waits == {"credentials": "service_completed_successfully"}
+    run(*maker.argv)
     assert "--model-path=a b; $$c" in target.argv  # `config` prints a literal $ twice
-    assert [address.host for address in target.options().drafters] == ["drafter"]
+    assert list(map(str, target.options().drafters)) == ["grpc://drafter:30009"]
     assert introduce(target, drafter).startswith("token-")
+
+    (key,) = private_keys(store)
+    holders = {n for n, s in every.items() for v in s["volumes"] if v["source"] == key.parent.name}
+    assert holders == {"credentials", "drafter"}
+
+    made = {file: file.read_bytes() for file in store.glob("*/*")}
+    run(*maker.argv)
+    assert {file: file.read_bytes() for file in store.glob("*/*")} == made
 
 
 def test_ports_are_published_on_loopback_only():
-    assert {p["host_ip"] for s in services().values() for p in s["ports"]} == {"127.0.0.1"}
+    published = [port for service in services().values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in published} == {"127.0.0.1"}
 
 
 def test_the_gpu_file_gives_each_server_its_own_gpu_and_no_cpu_quota():
-    pair = [services("gpu.yaml")[name] for name in ("target", "drafter")]
+    every = services("gpu.yaml")
+    pair = [every[name] for name in ("target", "drafter")]
     devices = [s["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] for s in pair]
     assert devices == [["0"], ["1"]]
-    assert {s["build"]["dockerfile"] for s in pair} == {"deploy/docker/gpu.Dockerfile"}
+    built = {s["build"]["dockerfile"] for s in (*pair, every["credentials"])}
+    assert built == {"deploy/docker/gpu.Dockerfile"}
     assert not any("cpus" in server for server in pair)
 
 
@@ -75,3 +103,10 @@ def test_an_image_has_the_pinned_sglang_and_copies_what_the_context_holds(kind):
     copied = {name for line in re.findall(r"(?m)^COPY (.*) \S+$", text) for name in line.split()}
     assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
     assert all((ROOT / name).exists() for name in copied)
+
+
+def test_each_image_gives_its_user_the_folders_that_volumes_are_mounted_on():
+    mounted = {path for service in services().values() for path in volumes(service)}
+    for kind in ("cpu", "gpu"):
+        text = (DEPLOY / f"docker/{kind}.Dockerfile").read_text()
+        assert set(re.search(r"install -d -o sglang -g sglang (.*)", text)[1].split()) == mounted

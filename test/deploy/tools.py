@@ -25,7 +25,7 @@ def find(program):
     return path
 
 
-def run(program, *args, stdin=None, env=None, fails=False):
+def run(program, *args, stdin=None, env=None, cwd=None, fails=False):
     """Its output, or its complaint if it is meant to fail."""
     # Never the developer's own cluster.
     own = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBERNETES_"))}
@@ -33,6 +33,7 @@ def run(program, *args, stdin=None, env=None, fails=False):
         [find(program), *map(str, args)],
         input=stdin,
         env={**own, "KUBECONFIG": os.devnull, **(env or {})},
+        cwd=cwd,
         capture_output=True,
         text=True,
         timeout=300,

@@ -1,4 +1,5 @@
 # A target only. Its drafter is a Deployment in the namespace `search` that has deploy/overlay.
+# Give helm that drafter's certificate as well: --set-file 'externalDrafters[0].ca=tls.crt'
 targets:
   - name: chat
     model: Qwen/Qwen3-32B
@@ -7,4 +8,4 @@ targets:
 
 externalDrafters:
   - name: search
-    url: zmq://sglang-spec-drafters.search.svc:30009
+    url: grpc://sglang-spec-drafters.search.svc:30009

@@ -5,10 +5,16 @@
 - {op: add, path: /spec/template/spec/containers/0/args/-, value: --spectre-role=draft}
 - op: add
   path: /spec/template/spec/containers/0/args/-
-  value: --spectre-listen=zmq://0.0.0.0:30009
+  value: --spectre-listen=grpc://0.0.0.0:30009
 - op: add
   path: /spec/template/spec/containers/0/args/-
   value: --spectre-token-file=/etc/sglang-spec/tokens
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --spectre-tls-cert=/etc/sglang-spec/tls.crt
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --spectre-tls-key=/etc/sglang-spec/tls.key
 - op: add
   path: /spec/template/spec/containers/0/volumeMounts/-
   value: {name: sglang-spec, mountPath: /etc/sglang-spec, readOnly: true}

@@ -10,5 +10,14 @@ spec:
     spec:
       volumes:
         - name: sglang-spec
-          secret:
-            secretName: sglang-spec-tokens
+          projected:
+            sources:
+              - secret:
+                  name: sglang-spec-tokens
+                  items:
+                    - {key: tokens, path: tokens}
+              - secret:
+                  name: sglang-spec-tls
+                  items:
+                    - {key: tls.crt, path: tls.crt}
+                    - {key: tls.key, path: tls.key}
