@@ -9,7 +9,17 @@ import yaml
 
 from .autoscalers import KEDA
 from .links import introduce
-from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, prepare, render, selects, template
+from .manifests import (
+    DRAFTER,
+    EXAMPLES,
+    PAIR,
+    TARGET,
+    prepare,
+    render,
+    selects,
+    template,
+    values_of,
+)
 from .tools import CHART, ROOT, run
 
 TWO_BY_TWO = {
@@ -35,14 +45,22 @@ def with_external(**values):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_pass_lint_and_give_flags_that_a_launch_accepts(example, tmp_path):
-    run("helm", "lint", "--strict", CHART, "--values", example)
-    values = yaml.safe_load(example.read_text())
+    values = values_of(example)
+    run("helm", "lint", "--strict", CHART, "--values=-", stdin=yaml.safe_dump(values))
     manifests = render(values)
     for role, key in (("target", "targets"), ("draft", "drafters")):
         for server in values.get(key, []):
             name = f"r-{server['name']}"
             options = prepare(manifests, name, tmp_path / name).options()
             assert (options.role, options.access.insecure) == (role, False)
+            links = options.drafters if role == "target" else options.listen
+            assert {address.scheme for address in links} == {"grpc"}
+
+
+def test_no_example_or_page_shows_zmq_beyond_loopback():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/**/*.yaml")]
+    exposed = re.compile(r"zmq://(?!127\.0\.0\.1:|host:port)[\w\[<$]")
+    assert [file for file in files if exposed.search(file.read_text())] == []
 
 
 @pytest.mark.parametrize("args", [["--spectre-dspark-path=o/h"], ["--spectre-dspark-path", "o/h"]])
@@ -140,12 +158,16 @@ def test_a_server_gets_its_account_its_variables_and_its_init_containers():
     fetch = {"name": "fetch", "volumeMounts": [{"name": "cache", "mountPath": "/cache"}]}
     own = {"name": "own", "image": "tool", "securityContext": {"readOnlyRootFilesystem": False}}
     sources = [{"secretRef": {"name": "bucket"}}]
-    values = with_target(serviceAccountName="reader", initContainers=[fetch, own], envFrom=sources)
+    cache = {"name": "SGLANG_CACHE_DIR", "value": "/cache/mine"}  # the chart sets it too
+    values = with_target(
+        serviceAccountName="reader", initContainers=[fetch, own], envFrom=sources, env=[cache]
+    )
     spec = render(values).pod("r-chat")["spec"]
     (server,) = spec["containers"]
     inherited = {key: server[key] for key in ("image", "imagePullPolicy", "securityContext")}
     assert spec["initContainers"] == [fetch | inherited, own]
     assert (spec["serviceAccountName"], server["envFrom"]) == ("reader", sources)
+    assert [variable for variable in server["env"] if variable["name"] == cache["name"]] == [cache]
     assert spec["automountServiceAccountToken"] is False
 
 
@@ -211,16 +233,16 @@ def test_generated_credentials_admit_only_the_targets_that_use_a_drafter(transpo
 
 @pytest.mark.parametrize(
     ("link", "scheme"),
-    [({}, "grpc"), ({"transport": "zmq"}, "zmq"), ({"tokenSecret": "mine"}, "zmq")],
+    [({}, "grpc"), ({"transport": "zmq"}, "zmq"), ({"tokenSecret": "mine"}, "grpc")],
 )
-def test_a_new_release_has_grpc_unless_it_may_be_an_old_one_rendered_again(link, scheme):
+def test_the_link_is_grpc_unless_zmq_is_chosen(link, scheme):
     (container,) = render(PAIR | {"link": link}).pod("r-small")["spec"]["containers"]
     assert f"--spectre-listen={scheme}://0.0.0.0:30009" in container["args"]
 
 
 def test_a_target_can_be_the_guest_of_another_release(tmp_path):
     guests = [{"name": "chat", "namespace": "other"}]
-    host = render({"drafters": [DRAFTER], "guests": guests, "link": {"transport": "grpc"}})
+    host = render({"drafters": [DRAFTER], "guests": guests})
     ca = host.secret("r-authority")["ca.crt"]
     values = with_external(url="grpc://r-small-link.ml.svc:30009", ca=ca)
     guest = render({**values, "link": {"tokenSecret": "given"}})
@@ -232,12 +254,12 @@ def test_a_target_can_be_the_guest_of_another_release(tmp_path):
 
 
 def test_with_secrets_of_ones_own_nothing_is_random(tmp_path):
-    link = {"transport": "grpc", "tokenSecret": "r-tokens", "tlsSecret": "r-small-tls"}
+    link = {"tokenSecret": "r-tokens", "tlsSecret": "r-small-tls"}
     values = {**PAIR, "link": link, "httpKeys": {"secret": "r-keys"}}
     assert template(values) == template(values)
     manifests = render(values)
     assert not manifests.all("Secret")
-    manifests.objects += render({**PAIR, "link": {"transport": "grpc"}}).all("Secret").values()
+    manifests.objects += render(PAIR).all("Secret").values()
     pair = (prepare(manifests, name, tmp_path / name) for name in ("r-chat", "r-small"))
     assert introduce(*pair) == "chat"
 

@@ -4,9 +4,9 @@ import contextlib
 import http.server
 import itertools
 import json
+import re
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 import yaml
@@ -16,11 +16,19 @@ from support.served import eventually
 
 from . import router
 from .cluster import running
-from .links import introduce
-from .manifests import DRAFTER, EXAMPLES, PAIR, TARGET, Manifests, prepare, render, selects
-from .tools import CHART, DEPLOY, call, run
-
-RELEASED = Path(__file__).with_name("data") / "sglang-spec-0.1.0.tgz"
+from .links import introduce, private_keys
+from .manifests import (
+    DRAFTER,
+    EXAMPLES,
+    PAIR,
+    TARGET,
+    Manifests,
+    prepare,
+    render,
+    selects,
+    values_of,
+)
+from .tools import CHART, DEPLOY, ROOT, call, run
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +37,9 @@ def cluster(tmp_path_factory):
         yield started
 
 
-def release(cluster, verb, namespace, values, *flags, chart=CHART):
+def release(cluster, verb, namespace, values):
     text = yaml.safe_dump(values)
-    cluster.helm(verb, "r", chart, "-n", namespace, "--values=-", *flags, stdin=text)
+    cluster.helm(verb, "r", CHART, "-n", namespace, "--values=-", stdin=text)
     return cluster.contents(namespace)
 
 
@@ -43,7 +51,7 @@ def bare_pod(name, template):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_installs_upgrades_and_uninstalls(cluster, example):
-    namespace, values = cluster.add_namespace(example.stem), yaml.safe_load(example.read_text())
+    namespace, values = cluster.add_namespace(example.stem), values_of(example)
     before = release(cluster, "install", namespace, values)
 
     hooks = yaml.safe_load_all(cluster.helm("get", "hooks", "r", "-n", namespace))
@@ -89,26 +97,13 @@ def test_upgrades_keep_credentials_for_added_servers_and_make_deleted_ones_anew(
     assert introduce(*(prepare(new, n, tmp_path / n) for n in ("r-chat", "r-small"))) == "chat"
 
 
-def test_a_release_of_the_first_chart_upgrades_and_stays_on_zmq_until_told(cluster, tmp_path):
-    namespace = cluster.add_namespace("released")
-    own = {"name": "SGLANG_CACHE_DIR", "value": "/cache/mine"}  # the chart now sets it too
-    values = PAIR | {"defaults": {"env": [own], "autoscaling": {"enabled": True}}}
-    old = release(cluster, "install", namespace, values, chart=RELEASED)
-    # With this flag Helm leaves out the defaults that the new chart adds.
-    new = release(cluster, "upgrade", namespace, {}, "--reuse-values")
-    assert all(new.secret(name) == old.secret(name) for name in old.all("Secret"))
-    for name, scaler in old.all("HorizontalPodAutoscaler").items():
-        assert new.all("HorizontalPodAutoscaler")[name]["spec"] == scaler["spec"]
-        # The old pods serve until the new ones are ready.
-        assert old.selected(new.all("Service")[name]["spec"]["selector"]) == {name}
-        before, after = (m.pod(name)["spec"]["containers"][0] for m in (old, new))
-        assert after["args"] == before["args"]
-        assert [variable for variable in after["env"] if variable["name"] == own["name"]] == [own]
-
-    assert release(cluster, "upgrade", namespace, values).pods() == new.pods()
+def test_an_upgrade_from_zmq_to_the_default_keeps_the_secrets(cluster, tmp_path):
+    namespace = cluster.add_namespace("moving")
+    old = release(cluster, "install", namespace, PAIR | {"link": {"transport": "zmq"}})
     assert "link.transport=grpc" in cluster.helm("get", "notes", "r", "-n", namespace)
-    moved = release(cluster, "upgrade", namespace, values | {"link": {"transport": "grpc"}})
-    target, drafter = (prepare(moved, name, tmp_path / name) for name in ("r-chat", "r-small"))
+    new = release(cluster, "upgrade", namespace, PAIR)
+    assert all(new.secret(name) == old.secret(name) for name in ("r-tokens", "r-keys"))
+    target, drafter = (prepare(new, name, tmp_path / name) for name in ("r-chat", "r-small"))
     assert (target.options().drafters[0].scheme, introduce(target, drafter)) == ("grpc", "chat")
     assert "zmq://" not in cluster.helm("get", "notes", "r", "-n", namespace)
 
@@ -207,6 +202,17 @@ OWNERS = {
 }
 
 
+def follow_the_overlays_steps(cluster, theirs, ours, folder):
+    """Runs the commands of the page in these two namespaces."""
+    page = (ROOT / "docs/kubernetes.md").read_text().partition("## Drafting with another")[2]
+    example = (CHART / "examples/attach.yaml").read_text()
+    assert yaml.safe_load(example)["externalDrafters"][0]["url"] in page
+    script = "\n".join(re.findall(r"(?m)^ {7}(.*)", page))
+    (folder / "deploy").symlink_to(DEPLOY)
+    (folder / "my-values.yaml").write_text(example.replace("search", theirs))
+    cluster.shell(script.replace("search", theirs).replace("-n ml", f"-n {ours}"), folder)
+
+
 @pytest.mark.parametrize("shape", OWNERS)
 def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
     cluster, shape, tmp_path
@@ -227,11 +233,8 @@ def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
         return cluster.contents(theirs)
 
     before = apply()
-    url = f"zmq://sglang-spec-drafters.{theirs}.svc:30009"
-    values = {"targets": [TARGET], "externalDrafters": [{"name": "theirs", "url": url}]}
-    targets = release(cluster, "install", ours, values)
-    token = f"--from-literal=tokens={targets.secret('r-tokens')['chat.token']}"
-    cluster.kubectl("create", "secret", "generic", "sglang-spec-tokens", token, "-n", theirs)
+    follow_the_overlays_steps(cluster, theirs, ours, tmp_path)
+    targets = cluster.contents(ours)
     during = apply(
         components=["drafter", "admit-targets"],
         images=[{"name": "lmsysorg/sglang", "newName": "sglang-spec", "newTag": "0.1.0"}],
@@ -239,13 +242,17 @@ def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
 
     drafter = prepare(during, "small", tmp_path / "drafter")
     assert drafter.argv[:5] == [*LAUNCH, "--model-path", "m"]
-    assert introduce(prepare(targets, "r-chat", tmp_path / "target"), drafter) == "chat"
+    target = prepare(targets, "llm-chat", tmp_path / "target")
+    (address,) = target.options().drafters
+    assert str(address) == f"grpc://sglang-spec-drafters.{theirs}.svc:30009"
+    assert introduce(target, drafter) == "chat"
+    assert private_keys(tmp_path) == [tmp_path / "drafter/etc/sglang-spec/tls.key"]
     selector = during.all("Service")["sglang-spec-drafters"]["spec"]["selector"]
     assert [n for n in during.all("Deployment") if selects(selector, during.pod(n))] == ["small"]
     (policy,) = (policy["spec"] for policy in during.all("NetworkPolicy").values())
     assert selects(policy["podSelector"]["matchLabels"], during.pod("small"))
     peer = policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]
-    assert selects(peer, targets.pod("r-chat"))
+    assert selects(peer, targets.pod("llm-chat"))
 
     after = apply()
     assert all(after.pod(name) == before.pod(name) for name in ("small", "bystander"))
