@@ -36,7 +36,7 @@ class Penalizer:
     """Keeps each request's penalties by token, so a round reads only the tokens that are new."""
 
     def __init__(self, *, summed: bool) -> None:
-        """A `summed` frequency penalty is added for each occurrence, which rounds unlike a product."""
+        """A `summed` frequency penalty grows with each occurrence, so rounds unlike a product."""
         self._summed = summed
         self.clear()
 
@@ -50,7 +50,7 @@ class Penalizer:
     def apply(
         self, logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
     ) -> None:
-        """logits: [the step's rows, vocabulary]. `rows` [requests, width] places the layout there."""
+        """logits: [rows of the step, vocabulary]. `rows` [requests, width] are the layout's."""
         if repeating := [r for r in requests if r.frequency or r.presence or r.repetition != 1]:
             self._penalise_repeats(logits, layout, rows, repeating)
         else:
