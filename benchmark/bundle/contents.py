@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
-ON_THE_MACHINE = {"torch", "triton", "transformers", "grpcio", "numpy"}
+ON_THE_MACHINE = {"torch", "triton", "transformers", "grpcio", "numba", "numpy"}
 # What they require comes to gigabytes, so they travel alone.
 ENGINES = ("sglang", "flashinfer-python")
 # Of those requirements, the ones that serving a dense Qwen3 imports. They bring their own.

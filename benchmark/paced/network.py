@@ -4,9 +4,10 @@ import time
 
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import parse_addresses
-from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.stats import Stats
+from sglang_spec.policy.target.drafters import Drafters
 from sglang_spec.policy.target.requests import RequestTable
-from sglang_spec.protocol.messages import VERSIONS, Hello
+from sglang_spec.protocol.messages import VERSION, Hello
 from sglang_spec.transport.base import Disconnected, Found, Peer, Received
 from sglang_spec.transport.connect import connect
 
@@ -14,12 +15,14 @@ _MAX_VOCABULARY = 2**20
 
 
 class Network:
-    """A pool of one drafter, and what a `Controller` needs to reach it."""
+    """One drafter, and what a `Planner` needs to reach it."""
 
     def __init__(self, link: str, fingerprint: list[int], number: int, requests: int) -> None:
         self.name, self.now = f"scripted-{number}", time.monotonic
-        hello = Hello(0, list(VERSIONS), self.name, fingerprint)
-        self.pool = Pool(RequestTable(requests, _MAX_VOCABULARY), hello, seed=number)
+        hello = Hello(0, [VERSION], self.name, fingerprint)
+        self.drafters = Drafters(
+            RequestTable(requests, _MAX_VOCABULARY), hello, (), Stats(), number
+        )
         self._transport = connect(parse_addresses(link), Access())
         self.close = self._transport.close
 
@@ -27,14 +30,13 @@ class Network:
         for event in self._transport.receive(timeout_s):
             match event:
                 case Found():
-                    self.pool.add(event.peer.address)
+                    self.drafters.add(event.peer.address)
                 case Received():
                     address = event.peer.address
-                    self.pool.receive(address, event.message, self.now(), promptly=promptly)
+                    self.drafters.receive(address, event.message, self.now(), promptly=promptly)
                 case Disconnected():
-                    self.pool.reset(event.peer.address, "disconnected")
-        self.pool.requests.merge()
+                    self.drafters.reset(event.peer.address, "disconnected")
 
     def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
-        for address, message in self.pool.outgoing(self.now(), next_step_s, due_s):
+        for address, message in self.drafters.outgoing(self.now(), next_step_s, due_s):
             self._transport.send(Peer(address), message)

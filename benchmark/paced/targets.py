@@ -1,4 +1,4 @@
-"""One real drafter for many targets, which this process plays with the product's controller."""
+"""One real drafter for many targets, which this process plays with the product's planner."""
 
 import argparse
 import contextlib
@@ -15,13 +15,11 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import show_table
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
-from sglang_spec.policy.stats import Stats
-from sglang_spec.policy.target.controller import Controller
-from sglang_spec.policy.target.dispatch import Dispatcher
+from sglang_spec.policy.target.planner import Planner
 from sglang_spec.policy.target.requests import TargetReq
-from sglang_spec.policy.target.round import Outcome, Plan
+from sglang_spec.policy.target.round import Block, Plan, Times
+from sglang_spec.policy.target.trees import accepted_rows
 from sglang_spec.protocol import vocabulary
-from sglang_spec.protocol.arrays import Array
 
 from .device import Device
 from .network import Network
@@ -56,12 +54,13 @@ class ScriptedTarget:
     """Its verify takes the device's time, and accepts what the language says."""
 
     def __init__(self, rig: Rig, network: Network, batch: int, tokens: int) -> None:
-        self._rig, self.network, self._tokens, self.stats = rig, network, tokens, Stats()
-        dispatcher, cost = Dispatcher(network.pool, (), self.stats), CostModel(_profile(rig.device))
-        self._controller = Controller(_OPTIONS, cost, dispatcher, network)
-        self._requests = network.pool.requests
+        self._rig, self.network, self._tokens = rig, network, tokens
+        self._planner = Planner(
+            _OPTIONS, CostModel(_profile(rig.device)), network.drafters, network
+        )
+        self._requests, self.stats = network.drafters.requests, network.drafters.stats
         # The first answers end one after the other, as later ones do.
-        self._rows = np.array([self._admit(tokens * (n + 1) // batch) for n in range(batch)])
+        self._entries = np.array([self._admit(tokens * (n + 1) // batch) for n in range(batch)])
         self._plan: Plan | None = None
         self._step_s = self.due_at = 0.0
 
@@ -70,29 +69,29 @@ class ScriptedTarget:
         return self._requests.admit(TargetReq(np.array(prompt), len(prompt), len(prompt) + tokens))
 
     def round(self) -> None:
-        controller, requests, rows = self._controller, self._requests, self._rows.copy()
+        planner, requests, entries = self._planner, self._requests, self._entries.copy()
+        none = Block(np.zeros((len(entries), 1), np.int64), np.zeros_like(entries))
         if self._plan:
-            tokens, counts = self._verify(self._plan)
-            controller.commit(rows, tokens, counts)
-            controller.account(self._plan, Outcome(tokens, counts, self._step_s, 0.0))
-        for place in (requests.length[rows] >= requests.max_length[rows]).nonzero()[0]:
-            controller.dispatcher.release(int(rows[place]))
-            rows[place] = self._admit(self._tokens)
-        self.network.receive(promptly=False)
-        plan = controller.choose(controller.begin(rows, requests.max_length[rows]))
-        self._rows, self._plan = rows, controller.ask_during(plan)
-        size = len(rows) + int(plan.verified.sum())
-        self._step_s = self._rig.device.step_s(size, int(plan.lengths.sum()))
+            planner.commit(entries, block := self._verify(self._plan))
+            planner.account(self._plan, block, Times(self._step_s, 0.0))
+        for place in (requests["length"][entries] >= requests["max_length"][entries]).nonzero()[0]:
+            planner.drafters.release(int(entries[place]))
+            entries[place] = self._admit(self._tokens)
+        round_ = planner.begin(entries, requests["max_length"][entries])
+        self._entries, self._plan = entries, planner.choose(round_, none, has_gap=True)
+        size = len(entries) + int(self._plan.verified.sum())
+        self._step_s = self._rig.device.step_s(size, int(round_.contexts.sum()))
         self.due_at = time.monotonic() + self._step_s
 
-    def _verify(self, plan: Plan) -> tuple[Array, Array]:
+    def _verify(self, plan: Plan) -> Block:
         """Each request's true next tokens, and how many of them the step yields."""
-        tokens = [self._requests.at(plan.round.rows, plan.lengths - 1).astype(np.int64)]
-        for _ in range(_OPTIONS.num_steps + 1):
+        round_, most = plan.round, _OPTIONS.num_steps + 1
+        tokens = [self._requests.texts[round_.entries, round_.contexts - 1].astype(np.int64)]
+        for _ in range(most):
             tokens.append(self._rig.language.following[tokens[-1]])
         truth = np.column_stack(tokens[1:])
-        passed = plan.trees.passed_by(truth, np.full(len(truth), _OPTIONS.num_steps))
-        return truth, 1 + (passed & (np.arange(passed.shape[1]) < plan.verified[:, None])).sum(1)
+        passed = accepted_rows(plan.drafts, plan.verified, truth, np.full(len(truth), most))
+        return Block(truth, 1 + passed.sum(1))
 
 
 def _play(targets: list[ScriptedTarget], seconds: float) -> None:

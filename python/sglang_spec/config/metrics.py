@@ -23,10 +23,9 @@ class Metric:
 MAX_PEER_LABELS = 64
 POSITIONS = 8
 _OUTCOMES = ("accepted", "rejected")
-# Nothing counts as "lora" any more, but queries may name its series.
 FALLBACKS = (
     *("no_drafter", "drafter_busy", "drafter_prefill", "not_worth_it", "kv_full"),
-    *("paused", "shadow", "opt_out", "lora", "multimodal", "logit_processor", "routed_experts"),
+    *("paused", "shadow", "opt_out", "multimodal", "logit_processor", "routed_experts"),
     *("drafter_paused", "grammar", "undescribable"),
 )
 SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")

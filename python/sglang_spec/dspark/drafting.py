@@ -15,8 +15,7 @@ from sglang_spec.dspark.evaluation import evidence, uncalibrated
 from sglang_spec.dspark.graphs import Graphs
 from sglang_spec.dspark.model import Head
 from sglang_spec.dspark.trees import PATHS, PendingTrees
-from sglang_spec.policy.drafter.passes import CANDIDATES
-from sglang_spec.protocol.messages import Sampling
+from sglang_spec.protocol.messages import CANDIDATES, Sampling
 from sglang_spec.verify import candidates
 from sglang_spec.verify.candidates import Draws
 from sglang_spec.verify.device import is_asynchronous
@@ -133,7 +132,7 @@ class Drafting:
         """Without positions, which only the device knows yet."""
         asked = [msgspec.structs.astuple(s) if s else (0,) * 5 for s in samplings]
         seeds, settings = np.array([a[0] for a in asked]), np.array([a[1:] for a in asked])
-        return Draws.of(seeds, np.zeros_like(seeds), settings, self._device)[0]
+        return Draws.of(seeds, np.zeros_like(seeds), settings, self._device)
 
     @torch.inference_mode()
     def _grow(

@@ -12,6 +12,7 @@ from sglang_spec.protocol.arrays import Array
 
 FORMAT_VERSION = 1
 MAX_ROWS = 2**24
+_MOST_INVERSION = 1.25
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -28,6 +29,7 @@ class Profile(msgspec.Struct, frozen=True):
     per_request_s: float
     per_key_s: float
     per_pair_s: float
+    per_verified_key_s: float = 0.0  # more, in a step with any draft: a GPU's kernel is another
 
     def __post_init__(self) -> None:
         if self.version != FORMAT_VERSION:
@@ -36,9 +38,15 @@ class Profile(msgspec.Struct, frozen=True):
             raise ValueError("it needs a time for each of two or more row counts, starting at 1")
         if self.rows != sorted(set(self.rows)) or self.rows[-1] > MAX_ROWS:
             raise ValueError("its row counts must rise, to 2**24 at most")
-        slopes = (self.per_request_s, self.per_key_s, self.per_pair_s)
+        slopes = (self.per_request_s, self.per_key_s, self.per_pair_s, self.per_verified_key_s)
         if min(self.seconds) <= 0 or not all(0 <= x < 3600 for x in (*self.seconds, *slopes)):
             raise ValueError("its times must be positive, and under an hour")
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Something else ran meanwhile, for a step took far longer than a larger one."""
+        later = np.minimum.accumulate(self.seconds[::-1])[::-1]
+        return bool((self.seconds > _MOST_INVERSION * later).any())
 
 
 def read_profile(data: bytes) -> Profile:
@@ -79,6 +87,11 @@ class CostModel:
         """What a row costs for each cached token of its request."""
         return self._scale * self.profile.per_pair_s
 
+    @property
+    def key_s(self) -> float:
+        """What each cached token costs a request that has one row."""
+        return self._scale * self.profile.per_key_s + self.pair_s
+
     def times(self, contexts: ArrayLike, most: int) -> Array:
         """Step time with 0 to `most` more rows than requests, not counting their `pair_s`."""
         contexts = np.asarray(contexts)
@@ -89,7 +102,8 @@ class CostModel:
         curve += np.maximum(0, rows - self._rows[-1]) * self._slope
         p = self.profile
         fixed = p.per_request_s * len(contexts) + (p.per_key_s + p.per_pair_s) * contexts.sum()
-        return np.asarray(self._scale * (curve + fixed))
+        leap = p.per_verified_key_s * contexts.sum() * (rows > len(contexts))
+        return np.asarray(self._scale * (curve + fixed + leap))
 
     def most_drafts(self, requests: int) -> int:
         """That each of so many requests has room for in one step."""

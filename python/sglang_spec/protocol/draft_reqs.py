@@ -1,157 +1,291 @@
-"""On a drafter: its copies of the targets' requests, with their trees and their KV slots."""
+"""On a drafter: its copies of the targets' requests, with their trees and their KV slots.
 
-import dataclasses
+Lengths and positions count in the drafter's own text, which may be an excerpt. Node 0 of a tree is
+the last token that has KV. Parents precede their children, and siblings stand together, the
+likeliest first. A node that has a KV slot has been through the model, which gave it its children.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.arrays import Array, ragged, ranks
-from sglang_spec.protocol.forest import Forest
-from sglang_spec.protocol.texts import Texts
+from sglang_spec.protocol.arena import Arena, Asks, Forest, Parents, Texts, Tokens
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, Record, array_of, compiled, inner, record
+from sglang_spec.protocol.slots import NO_SLOT, Slots, SlotTable, release
 
-NO_SLOT = 0  # SGLang gives this one to no request
+MOST_LANES = 16  # of one request. See `policy/drafter/steps.py`.
+MOST_UNREAD = 32  # tokens that draft steps catch up with. More need a prefill.
+UNKNOWN = -1  # the token of a node whose parent is still on the device
+MIN_REACH = 0.001  # of a node that is sent
+_SURE = 0.99  # the confidence of a first choice, for a target that takes drafts at any price
+
+NODE = record(
+    token="i4",
+    confidence="f4",  # that it comes, if its parent does
+    parent="i2",
+    child="i2",  # the first; 0 if there is none
+    slot="i4",
+    candidate="i4",  # while its token is unknown: its place among those of all steps in flight
+    is_pending="?",  # its target is verifying it
+    # What `weigh` finds.
+    depth="i2",  # in the tree
+    level="i2",  # in the draft that it belongs to; 0 for a pending node or an outcome
+    reach="f4",  # the chance that the text comes here
+    survival="f4",  # the same, once the text has come to that draft
+)
+FACTS = record(
+    length="i8",
+    cached="i8",  # tokens of the text that have KV
+    size="i8",  # nodes; 0 in a free entry
+    id="i8",  # in its session
+    account="i8",
+    skipped="i8",  # the length of the target's text, less that of ours
+    salt="i8",
+    seed="i8",
+    sampling=("f4", (4,)),  # temperature, which is 0 if greedy; top-k, top-p and min-p
+    expires_at="f8",
+    # The latest ask. See `messages.ASK`.
+    depth="i8",
+    outcomes="i8",
+    floor="f8",
+    branch="?",
+    asked_at="f8",  # on the target's clock
+    due_at="f8",
+    outcomes_begun="i8",
+    has_stepped="?",
+    is_asked="?",  # the ask is not met yet
+    # What its target has yet to be told.
+    is_unacknowledged="?",
+    has_grown="?",
+    version="i8",  # changes whenever a position of the text gets another KV slot
+    lanes=("i2", (MOST_LANES,)),
+    vocabulary="i8",  # its target's, if that must be translated
+    tail="i8",  # of the target's tokens, those that our text lacks. See `translation/texts.py`.
+)
+Facts = Annotated[Array, array_of(FACTS)]
+Nodes = Annotated[Array, array_of(NODE, 2)]
 
 
-class DraftReqs(Texts):
-    """Lengths and positions count in the drafter's own text, which may be an excerpt.
-
-    A request has a tree only while all of its text has KV. A node that has KV has been through
-    the model, which gave it its children.
-    """
-
-    def __init__(self, capacity: int, max_context: int) -> None:
-        super().__init__(capacity, max_context)
-        self.id = self.column(0)  # in its session
-        self.account = self.column(-1)  # its number
-        self.skipped = self.column(0)  # the length of the target's text, less that of ours
-        self.salt, self.seed = self.column(0), self.column(0)
-        self.sampling = self.column(0.0, 4)  # temperature, which is 0 if greedy; top-k, -p, min-p
-        self.expires_at = self.column(0.0)
-        # The latest ask. See `messages.Ask`.
-        self.depth, self.outcomes = self.column(0), self.column(0)
-        self.floor, self.branch = self.column(0.0), self.column(False)
-        self._pending = self.column(0, m.MAX_PENDING)  # keys of paths
-        self.asked_at = self.column(0.0)  # on the target's clock
-        self.due_at, self.due_s = self.column(np.inf), self.column(0.0)
-        self.done = self.column(True)
-        self.steps = self.column(0)  # that it has had for this ask
-        self.unacknowledged, self.grown = self.column(False), self.column(False)
-        self.cached = self.column(0)  # tokens of the text that have KV
-        self.uploaded = self.column(0)  # of those, the ones whose slots the device knows
-        self.slots = np.zeros((capacity, max_context + m.MAX_NODES), np.int32)  # by position
-        self.forest, self.node_slots = Forest.empty(), np.zeros(0, np.int64)
-        self.offered = np.zeros(0, bool)  # the nodes that are worth sending
-        self.released: list[Array] = []  # KV slots, for the owner to free
-        self.changed = False  # since the owner last looked
+class DraftReqs(Arena):
+    def __init__(self, capacity: int, max_context: int, slots: int) -> None:
+        super().__init__(capacity, FACTS, max_context, NODE, m.MAX_NODES + 1)
+        self.kv = Slots(slots)
+        self.slots = np.zeros_like(self.texts)  # by position
+        self._arrays = self.facts, self.texts, self.nodes, self.slots, self.kv.table
+        self._versions = 0
 
     def open(self, opened: m.Open, account: int, expires_at: float) -> int:
-        row = self.add(np.array(opened.tokens, np.int32))
-        self.id[row], self.account[row], self.expires_at[row] = opened.req, account, expires_at
-        self.skipped[row], self.salt[row] = opened.length - len(opened.tokens), opened.salt
+        req = self.facts[entry := self.add(np.array(opened.tokens, np.int32))]
+        req["id"], req["account"], req["expires_at"] = opened.req, account, expires_at
+        req["skipped"], req["salt"] = opened.length - len(opened.tokens), opened.salt
         if s := opened.sampling:
-            self.seed[row], self.sampling[row] = s.seed, (s.temperature, s.top_k, s.top_p, s.min_p)
-        self.unacknowledged[row] = self.changed = True
-        return row
+            req["seed"], req["sampling"] = s.seed, (s.temperature, s.top_k, s.top_p, s.min_p)
+        req["size"], req["is_unacknowledged"], self.nodes[entry, 0] = 1, True, 0
+        req["version"] = self._versions = self._versions + 2**32
+        return entry
 
-    def release(self, rows: list[int]) -> None:
-        if not rows:
-            return
-        for row in rows:
-            self.released.append(self.slots[row, : self.cached[row]].copy())
-            self.remove(row)
-        self.prune(self.account[self.forest.owner] >= 0)
-        self.changed = True
+    def release(self, entry: int) -> None:
+        self.rewrite(entry, 0, [])
+        self.remove(entry)
 
-    def follow(self, rows: Array, update: m.TreeUpdate, now: float) -> None:
-        """`rows` has the request of each of the update's asks, or -1 for one to ignore."""
-        asks = np.frombuffer(update.asks, m.ASK)
-        counts = asks["tokens"].astype(np.int64)
-        new = asks["start"] + counts - self.skipped[rows] - self.length[rows]
-        self.unacknowledged[rows[rows >= 0]] = True
-        fresh = (rows >= 0) & (new >= 0) & (self.asked_at[rows] <= update.sent_at)
-        owners, places = ragged(counts)
-        unknown = fresh[owners] & (places >= (counts - new)[owners])
-        keys = self._pending_keys(asks, update)
-        rows, asks = rows[fresh], asks[fresh]
-        self.append(rows, new[fresh], np.frombuffer(update.tokens, m.TOKEN)[unknown])
-        self.depth[rows], self.outcomes[rows] = asks["depth"], asks["outcomes"]
-        self.floor[rows], self.branch[rows] = asks["floor"], asks["branch"]
-        self._pending[rows], self.asked_at[rows] = keys[fresh], update.sent_at
-        self.due_s[rows], self.due_at[rows] = update.due_s, now + (update.due_s or np.inf)
-        self.done[rows], self.steps[rows] = asks["depth"] == 0, 0
-        self.changed = True
+    def rewrite(self, entry: int, kept: int, tokens: Sequence[int]) -> None:
+        """Cuts the text to `kept` tokens, and adds these. The tree follows at the next ask."""
+        _rewrite(*self._arrays, entry, kept, np.array(tokens, np.int64))
 
-    def _pending_keys(self, asks: Array, update: m.TreeUpdate) -> Array:
-        keys = np.zeros((len(asks), m.MAX_PENDING), np.int64)
-        if update.pending:
-            forest = Forest.from_buffers(asks["pending"], update.pending_parents, update.pending)
-            keys[forest.owner, ranks(forest.owner)] = forest.path_keys(forest.position)
-        return keys
+    def follow(self, entries: Array, update: m.TreeUpdate, now: float) -> None:
+        """`entries` has the request of each of the update's asks, or -1 for one to ignore."""
+        asks, tokens = np.frombuffer(update.asks, m.ASK), np.frombuffer(update.tokens, m.TOKEN)
+        pending = np.frombuffer(update.pending, m.TOKEN)
+        parents, due_at = np.frombuffer(update.pending_parents, m.PARENT), update.due_s or np.inf
+        _follow(
+            *self._arrays, entries, asks, tokens, pending, parents, update.sent_at, now + due_at
+        )
 
-    def is_verifying(self) -> Array:
-        """The requests that have drafts in their target's step."""
-        verifying: Array = self._pending[:, 0] != 0
-        return verifying
+    def has_news(self, entries: Array, *, is_late: bool) -> bool:
+        """Whether all their asks are now met, or else one that `is_late` has a deeper tree."""
+        return _has_news(self.facts, entries, is_late)
 
-    def is_pending(self) -> Array:
-        """The nodes that their target is verifying."""
-        forest, width = self.forest, int(self._pending.any(0).sum())
-        if not width:
-            return np.zeros(len(forest), bool)
-        keys = forest.path_keys(forest.position - self.length[forest.owner])
-        pending: Array = (self._pending[:, :width].T[:, forest.owner] == keys).any(0)
-        return pending
+    def report(self, entries: Array) -> tuple[Array, Forest]:
+        """The news about these requests, which are by rising id."""
+        records, *trees = _report(self.facts, self.nodes, entries)
+        return records, Forest(*trees)
 
-    def add_nodes(self, nodes: Forest) -> None:
-        self.forest = self.forest.extended(nodes)
-        self.node_slots = np.concatenate((self.node_slots, np.full(len(nodes), NO_SLOT)))
 
-    def commit(self) -> None:
-        """Keeps the branches that have turned out right, and rolls the others back."""
-        forest = self.forest
-        passed = forest.position < self.length[forest.owner]
-        if not passed.any():
-            return
-        right = forest.agrees_with(self)
-        kept = (passed & right & (self.node_slots != NO_SLOT)).nonzero()[0]
-        self.slots[forest.owner[kept], forest.position[kept]] = self.node_slots[kept]
-        self.cached += np.bincount(forest.owner[kept], minlength=self.capacity)
-        self.node_slots[kept] = NO_SLOT
-        self.prune(right & ~passed)
+@inner
+def child_with(nodes: Array, size: int, parent: int, token: int) -> int:
+    child: int = nodes[parent].child
+    while 0 < child < size and nodes[child].parent == parent:
+        if nodes[child].token == token:
+            return child
+        child += 1
+    return 0
 
-    def rewind(self, rows: Array, lengths: Array) -> None:
-        """Takes tokens off the ends of these texts. One that loses KV loses its tree too."""
-        self.length[rows] = lengths
-        if len(rows := rows[lengths < self.cached[rows]]):
-            for row in rows.tolist():
-                self.released.append(self.slots[row, self.length[row] : self.cached[row]].copy())
-            self.cached[rows] = self.length[rows]
-            self.uploaded[rows] = np.minimum(self.uploaded[rows], self.length[rows])
-            self.prune(np.bincount(rows, minlength=self.capacity)[self.forest.owner] == 0)
 
-    def prune(self, kept: Array) -> None:
-        self.released.append(self.node_slots[~kept & (self.node_slots != NO_SLOT)])
-        nodes = kept.nonzero()[0]
-        self.forest, self.node_slots = self.forest.select(nodes), self.node_slots[nodes]
-        self.offered = np.zeros(len(nodes), bool)
+@inner
+def keep_below(req: Record, nodes: Array, kv: Array, root: int) -> None:
+    """Makes that node the root, or with -1 drops all. A confidence below 0 drops a node too."""
+    places, size = np.full(req.size, -1), 1
+    places[max(root, 0)], nodes[0].child = min(root, 0), 0
+    for old in range(1, req.size):
+        parent = places[nodes[old].parent]
+        if old <= root or parent < 0 or nodes[old].confidence < 0:
+            release(kv, nodes[old].slot)
+            continue
+        nodes[size] = nodes[old]
+        nodes[size].parent, nodes[size].child = parent, 0
+        nodes[parent].child = nodes[parent].child or size
+        places[old], size = size, size + 1
+    req.size = size
 
-    def report(self, rows: Array, message: m.Trees) -> None:
-        """Writes into `message` the news about these requests, which are by rising id."""
-        rows = rows[self.unacknowledged[rows] | self.grown[rows]]
-        if not len(rows):
-            return
-        trees, places = np.zeros(len(rows), m.TREE), np.full(self.capacity, -1)
-        trees["req"], trees["done"] = self.id[rows], self.done[rows]
-        trees["length"] = self.length[rows] + self.skipped[rows]
+
+@compiled
+def _rewrite(
+    facts: Facts,
+    texts: Texts,
+    arena: Nodes,
+    slots: Texts,
+    kv: SlotTable,
+    entry: int,
+    kept: int,
+    tokens: Ints,
+) -> None:
+    req = facts[entry]
+    if kept < req.cached or kept == 0:
+        keep_below(req, arena[entry], kv, -1)
+        _uncache(req, slots[entry], kv, kept)
+    for place, token in enumerate(tokens):
+        texts[entry, kept + place] = token
+    req.length = kept + len(tokens)
+
+
+@inner
+def _uncache(req: Record, slots: Array, kv: Array, kept: int) -> None:
+    for position in range(kept, req.cached):
+        release(kv, slots[position])
+    req.cached, req.version = kept, req.version + 1
+
+
+@inner
+def _commit(req: Record, text: Array, nodes: Array, slots: Array, kv: Array) -> None:
+    """Keeps the branch that has turned out right, with its KV, and rolls the others back."""
+    root = 0
+    while root >= 0 and req.cached < req.length:
+        root = child_with(nodes, req.size, root, text[req.cached])
+        if root and nodes[root].slot != NO_SLOT:
+            slots[req.cached], nodes[root].slot = nodes[root].slot, NO_SLOT
+            req.cached += 1
+        else:
+            root = -1
+    if root:
+        keep_below(req, nodes, kv, root)
+    if req.size == 1 and req.cached == req.length:  # a rewrite has left nothing to go on from
+        _uncache(req, slots, kv, req.length - 1)
+
+
+@compiled
+def _follow(
+    facts: Facts,
+    texts: Texts,
+    arena: Nodes,
+    slots: Texts,
+    kv: SlotTable,
+    entries: Ints,
+    asks: Asks,
+    tokens: Tokens,
+    pending: Tokens,
+    parents: Parents,
+    sent_at: float,
+    due_at: float,
+) -> None:
+    places, tokens_end, pending_end = np.zeros(m.MAX_PENDING + 1, np.int64), 0, 0
+    for ask, entry in zip(asks, entries):  # noqa: B905
+        tokens_end, pending_end = tokens_end + ask.tokens, pending_end + ask.pending
+        if entry < 0:
+            continue
+        req, nodes = facts[entry], arena[entry]
+        req.is_unacknowledged = True
+        new = np.int64(ask.start) + ask.tokens - req.skipped - req.length
+        if new < 0 or sent_at < req.asked_at:
+            continue
+        for token in tokens[tokens_end - new : tokens_end]:
+            texts[entry, req.length] = token
+            req.length += 1
+        _commit(req, texts[entry], nodes, slots[entry], kv)
+        req.depth, req.outcomes, req.floor = ask.depth, ask.outcomes, ask.floor
+        req.branch, req.asked_at, req.due_at = ask.branch > 0, sent_at, due_at
+        req.is_asked, req.has_stepped, req.outcomes_begun = ask.depth > 0, False, 0
+        for node in range(req.size):
+            nodes[node].is_pending = node == 0
+        for place in range(ask.pending):
+            index = pending_end - ask.pending + place
+            parent = places[parents[index]]
+            is_known = parents[index] == 0 or parent > 0
+            places[place + 1] = is_known and child_with(nodes, req.size, parent, pending[index])
+            nodes[places[place + 1]].is_pending = True
+
+
+@inner
+def weigh(req: Record, nodes: Array) -> None:
+    """Finds what each node means for the latest ask.
+
+    While the target verifies, each way of leaving its tree (an accepted path and a bonus token) is
+    an outcome, and the next draft starts below one of them.
+    """
+    nodes[0].depth, nodes[0].level, nodes[0].reach, nodes[0].survival = 0, 0, 1.0, 1.0
+    for index in range(1, req.size):
+        node = nodes[index]
+        parent, confidence = nodes[node.parent], node.confidence
+        in_draft = req.outcomes == 0 or not (parent.is_pending or node.parent == 0)
+        if in_draft and index == parent.child and req.floor == 0:
+            confidence = _SURE
+        elif in_draft and index != parent.child and not req.branch:
+            confidence = 0.0
+        node.depth, node.level = parent.depth + 1, parent.level + in_draft
+        node.reach = parent.reach * confidence
+        node.survival = parent.survival * confidence if in_draft else 1.0
+
+
+@compiled
+def _has_news(facts: Facts, entries: Ints, is_late: bool) -> bool:
+    has_grown = is_unacknowledged = is_drafting = False
+    for entry in entries:
+        req = facts[entry]
+        has_grown, is_unacknowledged = (
+            has_grown or req.has_grown,
+            is_unacknowledged or req.is_unacknowledged,
+        )
+        is_drafting = is_drafting or (req.is_asked and req.length - req.cached <= MOST_UNREAD)
+    return (has_grown and is_late) or ((has_grown or is_unacknowledged) and not is_drafting)
+
+
+@compiled
+def _report(facts: Facts, arena: Nodes, entries: Ints) -> tuple[Array, Array, Array, Array, Array]:
+    most = min(m.MAX_MESSAGE_NODES, m.MAX_NODES * len(entries))
+    records, counts = np.zeros(len(entries), m.TREE), np.zeros(len(entries), np.int64)
+    parents, tokens = np.empty(most, np.uint16), np.empty(most, np.uint32)
+    confidences, places = np.empty(most, np.float32), np.zeros(m.MAX_NODES + 1, np.int64)
+    trees = end = 0
+    for entry in entries:
+        req, nodes, start = facts[entry], arena[entry], end
+        if not (req.is_unacknowledged or req.has_grown):
+            continue
         # An ask that needed no step is met by nodes that an earlier one may have had no use for.
-        met = self.done[rows] & (self.steps[rows] == 0) & (self.depth[rows] > 0)
-        places[rows] = np.where(self.grown[rows] | met, np.arange(len(rows)), -1)
-        self.unacknowledged[rows] = self.grown[rows] = False
-        owners = places[self.forest.owner]
-        nodes = (self.offered & (owners >= 0)).nonzero()[0]
-        if len(nodes):
-            nodes = nodes[owners[nodes].argsort(kind="stable")][: m.MAX_MESSAGE_NODES]
-            sent = dataclasses.replace(self.forest.select(nodes), owner=owners[nodes])
-            buffers = sent.to_buffers(len(rows))
-            trees["nodes"], message.parents, message.tokens, message.confidences = buffers
-        message.trees = trees.tobytes()
+        is_met = req.depth > 0 and not (req.is_asked or req.has_stepped)
+        if (req.has_grown or is_met) and req.cached == req.length:
+            weigh(req, nodes)
+            for index in range(1, req.size):
+                node, places[index] = nodes[index], -1
+                pays = node.reach >= MIN_REACH and node.survival >= req.floor / 4
+                is_wanted = index == 1 or (pays and node.level <= req.depth)
+                if is_wanted and node.token != UNKNOWN and places[node.parent] >= 0 and end < most:
+                    parents[end], tokens[end] = places[node.parent], node.token
+                    confidences[end], places[index] = node.confidence, end - start + 1
+                    end += 1
+        tree, counts[trees] = records[trees], end - start
+        tree.req, tree.length, tree.done = req.id, req.length + req.skipped, not req.is_asked
+        req.is_unacknowledged = req.has_grown = False
+        trees += 1
+    return records[:trees], counts[:trees], parents[:end], tokens[:end], confidences[:end]

@@ -4,8 +4,7 @@ The target owns the truth and the drafter holds a cache. Everything about a requ
 length of committed text that it refers to, so a lost, repeated or late message is harmless.
 
 Each struct travels as an array. A later version may append fields that have defaults; it may
-never reorder or remove one. Version 2 has `TreeUpdate` and `Trees` where version 1 has `Update`
-and `Drafts`, and only `v1.py` reads those.
+never reorder or remove one.
 """
 
 from typing import Annotated
@@ -13,14 +12,11 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-VERSIONS = (1, 2)
+VERSION = 2
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_REQUESTS = 4096  # per message
 MAX_TOKENS = 2**20  # per message
-MAX_PATH = 64  # draft tokens between the committed text and a guess
-MAX_CANDIDATES = 8  # per guess
-MAX_GUESSES = 256  # per request and message
-MAX_MESSAGE_GUESSES = 2**16  # over all of a message's drafts, since each is costly to decode
+MAX_PATH = 64  # the depth of a tree
 MAX_COUNT = 2**31 - 1
 MAX_DEPTH = MAX_PATH // 2 - 1  # of a draft
 MAX_PENDING = MAX_PATH // 2  # tokens of a request that are under verification
@@ -30,6 +26,10 @@ MAX_MESSAGE_NODES = 2**17
 MAX_VOCABULARY = 2**19  # tokens of a tokenizer that is described
 MAX_SPELLING, MAX_SPELLINGS = 255, 6 * 2**20  # bytes of one token, and of all
 MAX_TURN_BYTES = 4096
+# How our own models draft. A node gets so many children, out of a pool that shares its confidence.
+CANDIDATES, POOL = 4, 16
+# A target's best token is the drafter's best more often than the drafter's own softmax says.
+SHARPNESS = 1.5
 
 Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -38,7 +38,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Text = Annotated[str, Meta(max_length=512)]
 Tokens = Annotated[list[Token], Meta(max_length=MAX_TOKENS)]
-Path = Annotated[list[Token], Meta(max_length=MAX_PATH)]
 TurnBytes = Annotated[bytes, Meta(max_length=MAX_TURN_BYTES)]
 
 
@@ -77,7 +76,7 @@ class Welcome(Struct, tag=2, array_like=True):
 
 
 class Refusal(Struct, tag=3, array_like=True):
-    """Answers a Hello, or an Update whose session the drafter does not know."""
+    """Answers a Hello, or an update whose session the drafter does not know."""
 
     session: Id
     reason: Text  # "version", "tokenizer", "describe", "session" or "full"
@@ -104,84 +103,28 @@ class Open(Struct, array_like=True):
     salt: Id = 0  # requests share KV only within a session and a salt
 
 
-class Ask(Struct, array_like=True):
-    """Commits `tokens` at position `start`, and says what to draft from there.
-
-    With `outcomes` 0, the drafter drafts from the committed text. Otherwise the target is
-    verifying the tree `pending`, and the drafter drafts from that many of the likeliest results.
-    """
-
-    req: Id
-    start: Count
-    tokens: Tokens
-    depth: Annotated[int, Meta(ge=0, le=MAX_DEPTH)]  # longest draft; 0 asks for nothing
-    floor: Share  # do not go on from a draft whose chance is below this
-    branch: bool  # whether second choices are wanted
-    outcomes: Annotated[int, Meta(ge=0, le=MAX_OUTCOMES)] = 0
-    pending: Annotated[list[Token], Meta(max_length=MAX_PENDING)] = []
-    # For each pending token, 0 if it follows the committed text, else 1 + its parent's index.
-    pending_parents: Annotated[list[Count], Meta(max_length=MAX_PENDING)] = []
-
-
-class Update(Struct, tag=4, array_like=True):
-    """Target to drafter. An empty one is a heartbeat."""
-
-    session: Id
-    sent_at: Seconds  # on the target's clock; orders updates, and comes back as `Drafts.echo`
-    lease_s: Seconds  # how long to keep the session, and the requests named here
-    opens: Annotated[list[Open], Meta(max_length=MAX_REQUESTS)] = []
-    asks: Annotated[list[Ask], Meta(max_length=MAX_REQUESTS)] = []
-    closes: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []
-
-
-class Guess(Struct, array_like=True):
-    """After the committed text and then `path`, the next token is likely one of `tokens`."""
-
-    path: Path
-    tokens: Annotated[list[Token], Meta(max_length=MAX_CANDIDATES)]  # likeliest first
-    confidences: Annotated[list[Share], Meta(max_length=MAX_CANDIDATES)]
-
-
-class Draft(Struct, array_like=True):
-    """New guesses for one request. Also acknowledges its text up to `length`."""
-
-    req: Id
-    length: Count
-    guesses: Annotated[list[Guess], Meta(max_length=MAX_GUESSES)]
-    done: bool  # nothing more is coming for the latest Ask
-
-
-class Drafts(Struct, tag=5, array_like=True):
-    """Drafter to target: after every Update, and after every step that made guesses."""
-
-    session: Id
-    echo: Seconds  # `sent_at` of the latest Update
-    held_s: Seconds  # since that Update was read
-    step_s: Seconds  # from one draft step to the next, queueing included
-    prefill_s: Seconds  # per token of prompt
-    room: Count  # requests that this target may have open; 0 when paused or draining
-    credit: Count  # prompt tokens that it may send now; one Open may overdraw it
-    drafts: Annotated[list[Draft], Meta(max_length=MAX_REQUESTS)] = []
-    lost: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []  # requests that it does not hold
-
-
-# The items of version 2's buffers. All are little-endian, with no padding.
+# The items of buffers. All are little-endian, with no padding.
 TOKEN, PARENT, CONFIDENCE = np.dtype("<u4"), np.dtype("<u2"), np.dtype("<f4")
+# An ask commits its `tokens` at position `start`, and wants drafts of up to `depth` tokens. They
+# need not go on where their chance is below `floor`, and have second choices only with `branch`.
+# With `outcomes` 0 they follow the committed text. Otherwise the target is verifying the tree
+# `pending`, and they follow that many of its likeliest results.
 ASK = np.dtype(
     [
         *(("req", "<u8"), ("start", "<u4"), ("tokens", "<u4"), ("floor", "<f4")),
         *(("depth", "u1"), ("branch", "u1"), ("outcomes", "u1"), ("pending", "u1")),
     ]
 )
+# A tree also acknowledges the text up to `length`. `done`: nothing more is coming for the ask.
 TREE = np.dtype([("req", "<u8"), ("length", "<u4"), ("nodes", "<u2"), ("done", "<u2")])
 
 
 class TreeUpdate(Struct, tag=6, array_like=True):
-    """An `Update` whose asks are buffers. Each `ASK` says how many of the others' items it has."""
+    """Target to drafter. Each `ASK` says how many of the other buffers' items are its own."""
 
     session: Id
-    sent_at: Seconds
-    lease_s: Seconds
+    sent_at: Seconds  # on the target's clock; orders updates, and comes back as `Trees.echo`
+    lease_s: Seconds  # how long to keep the session, and the requests named here
     due_s: Seconds = 0.0  # when the trees are needed; 0 if that is not known
     opens: Annotated[list[Open], Meta(max_length=MAX_REQUESTS)] = []
     closes: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []
@@ -192,22 +135,22 @@ class TreeUpdate(Struct, tag=6, array_like=True):
 
 
 class Trees(Struct, tag=7, array_like=True):
-    """Like `Drafts`, but with each request's whole tree, which replaces the one before."""
+    """Drafter to target. A request's tree replaces the one before."""
 
     session: Id
-    echo: Seconds
-    held_s: Seconds
-    step_s: Seconds
-    prefill_s: Seconds
-    room: Count
-    credit: Count
+    echo: Seconds  # `sent_at` of the latest update
+    held_s: Seconds  # since that update was read
+    step_s: Seconds  # from one draft step to the next, queueing included
+    prefill_s: Seconds  # per token of prompt
+    room: Count  # requests that this target may have open; 0 when paused or draining
+    credit: Count  # prompt tokens that it may send now; one Open may overdraw it
     limit: Text = ""  # what keeps it from drafting more: see `config/limits.py`
-    lost: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []
+    lost: Annotated[list[Id], Meta(max_length=MAX_REQUESTS)] = []  # requests that it does not hold
     trees: bytes = b""  # `TREE`, by rising `req`. One with no nodes only acknowledges the text.
     parents: bytes = b""  # `PARENT`: 0 for the text, else 1 + the parent's place in its tree
     tokens: bytes = b""  # `TOKEN`
     confidences: bytes = b""  # `CONFIDENCE`
 
 
-ToDrafter = Hello | Update | TreeUpdate
-ToTarget = Welcome | Refusal | Drafts | Trees
+ToDrafter = Hello | TreeUpdate
+ToTarget = Welcome | Refusal | Trees

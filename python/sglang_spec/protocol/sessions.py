@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol import v1, vocabulary
+from sglang_spec.protocol import vocabulary
+from sglang_spec.protocol.arena import Forest
 from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.protocol.draft_reqs import DraftReqs
 
@@ -17,6 +18,7 @@ P = TypeVar("P", bound=Hashable)  # a connection
 MAX_SESSIONS = 1024
 MAX_LEASE_S = 600.0
 HANDSHAKE_LEASE_S = 60.0
+REPLY_S = 0.1  # for which the answer to an update may wait for its trees
 CLOCK_DRIFT_S = 1e-4  # the most, from one update to the next
 
 
@@ -28,6 +30,7 @@ class Capacity:
     max_context: int
     backlog: int  # unread prompt tokens, for each account
     tokens: int  # KV slots that are free for drafts
+    slots: int  # that the server has
     step_s: float = 0.0
     prefill_s: float = 0.0
     limit: str = ""
@@ -41,29 +44,18 @@ class Session:
     identity: str  # the credential's name; empty if none is required
     # The sessions of one credential have one account and one share, so more of them gain nothing.
     account: int
-    adapter: v1.TargetAdapter | None
-    rows: dict[int, int] = dataclasses.field(default_factory=dict)  # by rising request id
+    entries: dict[int, int] = dataclasses.field(default_factory=dict)  # by rising request id
     lost: list[int] = dataclasses.field(default_factory=list)
     last_opened: int = -1
     echo: float = 0.0
     read_at: float = 0.0
     clock_lead: float = math.inf  # of ours over the target's, with the quickest trip here
-    owed_reply: bool = False
+    reply_at: float = math.inf  # at the latest
+    due_at: float = 0.0  # from when it wants to hear of every tree that grows
     is_translated: bool = False
 
-    def open_rows(self) -> Array:
-        return np.fromiter(self.rows.values(), np.int64, len(self.rows))
-
-
-def drop_outdated_asks(messages: list[tuple[P, m.ToDrafter]]) -> None:
-    """An ask repeats all that is unacknowledged, so the last of a queue will do."""
-    later: set[tuple[P, int, bytes]] = set()
-    for peer, message in reversed(messages):
-        if isinstance(message, m.TreeUpdate):
-            key = peer, message.session, np.frombuffer(message.asks, m.ASK)["req"].tobytes()
-            if key in later:
-                message.asks = message.tokens = message.pending = message.pending_parents = b""
-            later.add(key)
+    def open_entries(self) -> Array:
+        return np.fromiter(self.entries.values(), np.int64, len(self.entries))
 
 
 class DraftSessions(Generic[P]):
@@ -71,13 +63,16 @@ class DraftSessions(Generic[P]):
 
     def __init__(self, model: str, fingerprint: list[int], capacity: Capacity) -> None:
         self._model, self._fingerprint, self.capacity = model, fingerprint, capacity
-        self.reqs = DraftReqs(capacity.requests, capacity.max_context)
+        self.reqs = DraftReqs(capacity.requests, capacity.max_context, capacity.slots)
         self.sessions: dict[P, Session] = {}
-        self.session_of: dict[int, Session] = {}  # by row
+        self.session_of: dict[int, Session] = {}  # by entry
         self._accounts: dict[int, list[Session]] = {}
-        self.served = np.zeros(MAX_SESSIONS)  # rows computed, by account; the fewest go first
+        self.served = np.zeros(MAX_SESSIONS)  # seconds that each account has had of late
+        self.rows_drafted = np.zeros(MAX_SESSIONS, np.int64)  # by account, until they are counted
+        # [vocabularies, our tokens], where targets have other ones. See `translation/pairs.py`.
+        self.aliases = self.token_counts = np.ones((1, 1), np.int64)
         self.refusals: collections.Counter[str] = collections.Counter()
-        self.new_rows: list[int] = []  # for the owner to look at
+        self.new_entries: list[int] = []  # for the owner to look at
         self._replies: list[tuple[P, m.ToTarget]] = []
 
     def receive(self, peer: P, message: m.ToDrafter, now: float, identity: str = "") -> None:
@@ -87,15 +82,13 @@ class DraftSessions(Generic[P]):
             self._replies.append((peer, self._greet(peer, message, now, identity)))
         elif session is None or session.id != message.session:
             self._replies.append((peer, m.Refusal(message.session, "session", "it has ended")))
-        elif isinstance(message, m.TreeUpdate) and not session.adapter:
+        else:
             self._update(session, message, now)
-        elif isinstance(message, m.Update) and session.adapter:
-            self._update(session, session.adapter.from_wire(message), now)
 
     def _greet(self, peer: P, hello: m.Hello, now: float, identity: str) -> m.ToTarget:
-        version = max(set(hello.versions) & set(m.VERSIONS), default=None)
-        if version is None:
-            return self._refuse(hello, "version", f"the drafter speaks {list(m.VERSIONS)}")
+        if m.VERSION not in hello.versions:
+            detail = f"the drafter speaks version {m.VERSION}, and the target {hello.versions[:8]}"
+            return self._refuse(hello, "version", detail)
         if not vocabulary.compatible(self._fingerprint, hello.vocabulary):
             detail = f"{self._model[-200:]} does not tokenize as {hello.model[-200:]} does"
             return self._refuse(hello, "tokenizer", detail)
@@ -104,12 +97,11 @@ class DraftSessions(Generic[P]):
             if len(self.sessions) >= MAX_SESSIONS:
                 return self._refuse(hello, "full", f"the drafter has {MAX_SESSIONS} targets")
             account, expires_at = self._account(identity), now + HANDSHAKE_LEASE_S
-            adapter = v1.TargetAdapter() if version == 1 else None
-            session = Session(hello.session, hello.model, expires_at, identity, account, adapter)
+            session = Session(hello.session, hello.model, expires_at, identity, account)
             self.sessions[peer] = session
             self._accounts.setdefault(account, []).append(session)
         context, translated = self.capacity.max_context, self.sessions[peer].is_translated
-        return m.Welcome(hello.session, version, self._model[-200:], context, translated)
+        return m.Welcome(hello.session, m.VERSION, self._model[-200:], context, translated)
 
     def _account(self, identity: str) -> int:
         for number, sessions in self._accounts.items():
@@ -126,30 +118,32 @@ class DraftSessions(Generic[P]):
 
     def _update(self, session: Session, update: m.TreeUpdate, now: float) -> None:
         expires_at = now + min(update.lease_s, MAX_LEASE_S)
-        session.expires_at, session.owed_reply = expires_at, True
+        session.expires_at, session.reply_at = expires_at, min(session.reply_at, now + REPLY_S)
         if update.sent_at >= session.echo:
             session.echo, session.read_at = update.sent_at, now
         session.clock_lead = min(session.clock_lead + CLOCK_DRIFT_S, now - update.sent_at)
-        closed = {session.rows[req] for req in update.closes if req in session.rows}
+        closed = {session.entries[req] for req in update.closes if req in session.entries}
         self._release(list(closed))  # first, to make room
         self._open(session, update.opens, expires_at)
         if not update.asks:
+            session.reply_at = now
             return
+        # The update may have lain unread during a step, and its deadline counts from its arrival.
+        session.due_at = update.sent_at + session.clock_lead + update.due_s
         reqs, asks = self.reqs, np.frombuffer(update.asks, m.ASK)
-        rows = look_up(session.rows, asks["req"].tolist())
-        session.lost += asks["req"][rows < 0].tolist()
+        entries = look_up(session.entries, asks["req"].tolist())
+        session.lost += asks["req"][entries < 0].tolist()
         ends = asks["start"] + asks["tokens"].astype(np.int64)
-        gap = (rows >= 0) & (asks["start"] > reqs.length[rows] + reqs.skipped[rows])
-        full = (ends - reqs.skipped[rows] > self.capacity.max_context) | (ends > m.MAX_COUNT)
-        self.drop(rows[gap].tolist(), "gap")
-        self.drop(rows[(rows >= 0) & full & ~gap].tolist(), "context")
-        rows[gap | full] = -1
-        reqs.expires_at[rows[rows >= 0]] = expires_at
-        self._follow(session, rows, update)
+        gap = (entries >= 0) & (asks["start"] > reqs["length"][entries] + reqs["skipped"][entries])
+        full = (ends - reqs["skipped"][entries] > self.capacity.max_context) | (ends > m.MAX_COUNT)
+        self.drop(entries[gap].tolist(), "gap")
+        self.drop(entries[(entries >= 0) & full & ~gap].tolist(), "context")
+        entries[gap | full] = -1
+        reqs["expires_at"][entries[entries >= 0]] = expires_at
+        self._follow(session, entries, update)
 
-    def _follow(self, session: Session, rows: Array, update: m.TreeUpdate) -> None:
-        # The update may have lain unread during a pass, and its deadline counts from its arrival.
-        self.reqs.follow(rows, update, update.sent_at + session.clock_lead)
+    def _follow(self, session: Session, entries: Array, update: m.TreeUpdate) -> None:
+        self.reqs.follow(entries, update, update.sent_at + session.clock_lead)
 
     def _open(self, session: Session, opens: list[m.Open], expires_at: float) -> None:
         shortage = None  # found only once, since finding it looks at every session
@@ -167,26 +161,28 @@ class DraftSessions(Generic[P]):
                 continue
             if len(self.reqs) >= self.capacity.requests:
                 self._evict_for(session.account)
-            row = session.rows[opened.req] = self._add(session, opened, expires_at)
-            self.session_of[row] = session
-            self.new_rows.append(row)
+            entry = session.entries[opened.req] = self._add(session, opened, expires_at)
+            self.session_of[entry] = session
+            self.new_entries.append(entry)
 
     def _add(self, session: Session, opened: m.Open, expires_at: float) -> int:
         return self.reqs.open(opened, session.account, expires_at)
 
     def _shortage(self, session: Session, tokens: int) -> str | None:
-        if len(session.rows) >= self._rooms()[session]:
+        if len(session.entries) >= self._rooms()[session]:
             return "busy"
         if self._unread(session.account) >= self.capacity.backlog:
             return "pace"
-        promised = (self.reqs.length - self.reqs.cached).sum()
+        promised = (self.reqs["length"] - self.reqs["cached"]).sum()
         return "memory" if promised + tokens > self.capacity.tokens else None
 
     def _unread(self, account: int) -> int:
-        return int((self.reqs.length - self.reqs.cached)[self.reqs.account == account].sum())
+        return int(
+            (self.reqs["length"] - self.reqs["cached"])[self.reqs["account"] == account].sum()
+        )
 
     def _held(self) -> dict[int, int]:
-        return {n: sum(len(s.rows) for s in sessions) for n, sessions in self._accounts.items()}
+        return {n: sum(len(s.entries) for s in sessions) for n, sessions in self._accounts.items()}
 
     def _rooms(self) -> dict[Session, int]:
         """All that is free, or else enough to draw level with whoever holds most.
@@ -199,38 +195,38 @@ class DraftSessions(Generic[P]):
         free, most = self.capacity.requests - len(self.reqs), max(held.values(), default=0)
         for account, sessions in self._accounts.items():
             due = max(free, (most - held[account]) // 2)
-            fullest = max(len(session.rows) for session in sessions)
+            fullest = max(len(session.entries) for session in sessions)
             for session in sessions:
-                rooms[session] = len(session.rows) + max(due, (fullest - len(session.rows)) // 2)
+                rooms[session] = len(session.entries) + max(
+                    due, (fullest - len(session.entries)) // 2
+                )
         return rooms
 
     def _evict_for(self, account: int) -> None:
         held = self._held()
         greediest = max(held, key=held.__getitem__)
         sessions = self._accounts[greediest if held[greediest] > held[account] + 1 else account]
-        victim = max(sessions, key=lambda session: len(session.rows))
-        self.drop([next(reversed(victim.rows.values()))], "fairness")
+        victim = max(sessions, key=lambda session: len(session.entries))
+        self.drop([next(reversed(victim.entries.values()))], "fairness")
 
-    def drop(self, rows: list[int], reason: str) -> None:
-        for row in rows:
+    def drop(self, entries: list[int], reason: str) -> None:
+        for entry in entries:
             self.refusals[reason] += 1
-            self.session_of[row].lost.append(int(self.reqs.id[row]))
-        self._release(rows)
+            self.session_of[entry].lost.append(int(self.reqs["id"][entry]))
+        self._release(entries)
 
     def drop_all(self, reason: str) -> None:
         self.drop(list(self.session_of), reason)
 
-    def _release(self, rows: list[int]) -> None:
-        for row in rows:
-            session, req = self.session_of.pop(row), int(self.reqs.id[row])
-            del session.rows[req]
-            if session.adapter:
-                session.adapter.forget(req)
-        self.reqs.release(rows)
+    def _release(self, entries: list[int]) -> None:
+        for entry in entries:
+            session, req = self.session_of.pop(entry), int(self.reqs["id"][entry])
+            del session.entries[req]
+            self.reqs.release(entry)
 
     def end(self, peer: P) -> None:
         if session := self.sessions.pop(peer, None):
-            self._release(list(session.rows.values()))
+            self._release(list(session.entries.values()))
             self._accounts[session.account].remove(session)
             if not self._accounts[session.account]:
                 del self._accounts[session.account]
@@ -238,21 +234,26 @@ class DraftSessions(Generic[P]):
     def expire(self, now: float) -> None:
         for peer in [peer for peer, s in self.sessions.items() if s.expires_at < now]:
             self.end(peer)
-        expired = (self.reqs.account >= 0) & (self.reqs.expires_at < now)
+        expired = (self.reqs["size"] > 0) & (self.reqs["expires_at"] < now)
         self.drop(expired.nonzero()[0].tolist(), "lease")
 
     def outgoing(self, now: float) -> list[tuple[P, m.ToTarget]]:
+        """A message takes both hosts' time, so news waits until it is complete or due."""
         replies, self._replies = self._replies, []
         reqs, rooms = self.reqs, dict[Session, int]()
-        news = set(map(self.session_of.get, (reqs.unacknowledged | reqs.grown).nonzero()[0]))
+        has_news = (reqs["is_unacknowledged"] | reqs["has_grown"]).any()
         for peer, session in self.sessions.items():
-            if session in news or session.lost or session.owed_reply:
+            if session.lost or now >= session.reply_at or (has_news and self._is_due(session, now)):
                 rooms = rooms or self._rooms()
                 replies.append((peer, self._report(session, rooms[session], now)))
         return replies
 
-    def _report(self, session: Session, room: int, now: float) -> m.ToTarget:
-        lost, session.lost, session.owed_reply = session.lost, [], False
+    def _is_due(self, session: Session, now: float) -> bool:
+        is_late = now + self.capacity.step_s >= session.due_at
+        return self.reqs.has_news(session.open_entries(), is_late=is_late)
+
+    def _report(self, session: Session, room: int, now: float) -> m.Trees:
+        lost, session.lost, session.reply_at = session.lost, [], math.inf
         credit = max(0, self.capacity.backlog - self._unread(session.account))
         message = m.Trees(
             session.id,
@@ -265,5 +266,9 @@ class DraftSessions(Generic[P]):
             limit=self.capacity.limit,
             lost=lost[: m.MAX_REQUESTS],
         )
-        self.reqs.report(session.open_rows(), message)
-        return session.adapter.to_wire(message) if session.adapter else message
+        records, forest = self.reqs.report(session.open_entries())
+        self._in_their_tokens(session, records, forest).write(records, message)
+        return message
+
+    def _in_their_tokens(self, session: Session, records: Array, forest: Forest) -> Forest:
+        return forest

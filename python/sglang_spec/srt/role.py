@@ -46,15 +46,15 @@ class Sleeper:
 
 
 def start(original: Original, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
-    from sglang_spec.srt.drafter.service import DraftService
-    from sglang_spec.srt.target.coordinator import DraftCoordinator
-
     options = options_of(server_args)
+    service: Callable[[Any, Options], Role]
+    if options.role == "target":  # a role compiles all the loops that it imports
+        from sglang_spec.srt.target.service import TargetService as service
+    else:
+        from sglang_spec.srt.drafter.service import DraftService as service
     with memory.explained():
         original(scheduler, server_args, *args, **kwargs)
-        role: Role = (DraftCoordinator if options.role == "target" else DraftService)(
-            scheduler, options
-        )
+        role = service(scheduler, options)
     scheduler.spectre = role
     if hasattr(scheduler.idle_sleeper, "poller"):
         scheduler.idle_sleeper = Sleeper(scheduler.idle_sleeper, role)

@@ -1,6 +1,5 @@
 """The vocabularies that a drafter has learnt from its targets, each paired with its own."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.vocabulary import compatible
 from sglang_spec.translation import chat
+from sglang_spec.translation.trees import Retokenizer
 from sglang_spec.translation.vocabulary import MARKER, Vocabulary, spellings_in
 
 MAX_VOCABULARIES = 8
@@ -18,26 +18,19 @@ DIRECT = 0  # the number of a vocabulary that needs no translation
 UNWANTED = -1
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TokenMaps:
+class TokenMaps(NamedTuple):
     """[vocabularies, the drafter's tokens]. Learning makes a new one, so a device can keep it."""
 
     first: Array  # the first of the target's tokens that spell it, or `UNWANTED`
     counts: Array  # how many those are
 
 
-class Alignment(NamedTuple):
-    """How the rows of a draft pass line up with their targets' tokens and positions."""
-
-    maps: TokenMaps
-    numbers: Array  # [requests], of their vocabularies
-    shifts: Array  # [requests, rows of the first step], to add to a position
-
-
 class Pair(NamedTuple):
     number: int
     theirs: Vocabulary
     lengths: Array  # of its tokens' spellings
+    inward: Retokenizer
+    outward: Retokenizer
 
     def size_of(self, tokens: Array) -> int:
         """In bytes, before the cost of spelling them."""
@@ -79,7 +72,10 @@ class Pairs:
             return None
         taken = {DIRECT, *(pair.number for pair in self._known.values() if pair)}
         number = min(set(range(len(taken) + 1)) - taken)
-        pair = Pair(number, Vocabulary(spellings, data.sample), np.frombuffer(data.lengths, "u1"))
+        theirs = Vocabulary(spellings, data.sample)
+        inward = Retokenizer(theirs, self.own, covers_tails=False)
+        outward = Retokenizer(self.own, theirs, covers_tails=True)
+        pair = Pair(number, theirs, np.frombuffer(data.lengths, "u1"), inward, outward)
         words = [self._in(pair.theirs, text) for text in self.own.spellings]
         if self._stop is not None:
             # The target finds its own end as a bonus token. Drafts are for where it goes on.

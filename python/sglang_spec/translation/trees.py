@@ -1,65 +1,193 @@
-"""Spells trees of one vocabulary's tokens in another's."""
+"""Spells trees of one vocabulary's tokens in another's.
 
-import itertools
+Two nodes may become one token and one node several, and paths that then begin alike are joined. So
+each node stands for its *word* so far. A word is encoded once, in Python, and is a number after that.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
-from sglang_spec.protocol.arrays import Array, ragged, ranks
-from sglang_spec.protocol.forest import Forest
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.arena import Confidences, Forest, Parents, Tokens
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, array_of, compiled, inner, record
 from sglang_spec.translation.vocabulary import Vocabulary, starts_word
 
 _LONGEST_WORD = 64  # bytes. A text with no spaces is cut here, which bounds the work for a node.
+_WORDS = 2**16  # that are kept
+_TEXT = -1  # what a tree's first word follows
+# It is the word `prefix` and then `token`. Its encoding stands from `start` to `end` in one list.
+_WORD = record(prefix="i8", token="i8", size="i8", start="i8", end="i8")
+_Words = Annotated[Array, array_of(_WORD)]
+_NODE = record(token="i8", parent="i8", child="i8", sibling="i8", ended="f8", unknown="f8")
 
 
-def retokenize(forest: Forest, spellings: list[bytes], into: Vocabulary, most: int) -> Forest:
-    """The trees that spell the same texts, by owner, with up to `most` nodes each.
+class Retokenizer:
+    def __init__(self, source: Vocabulary, into: Vocabulary, *, covers_tails: bool) -> None:
+        """The source's text may have a *tail* that its tree has no node for. A tree that
+        `covers_tails` spells that again in its first tokens, and any other follows it."""
+        self._source, self._into, self._covers_tails = source, into, covers_tails
+        # By token: its length, which is negative if it starts a word.
+        self._sizes = np.array([len(s) * (-1 if starts_word(s) else 1) for s in source.spellings])
+        self._forget(_WORDS)
 
-    `spellings` has the bytes of each node. Two nodes may become one token and one node several,
-    and paths that then begin alike are joined. A token's confidence comes from the chances of all
-    the paths that lead through it.
-    """
-    anchors, texts = _words(forest, spellings)
-    words = list(map(into.encode_word, texts))
-    counts = np.fromiter(map(len, words), np.int64, len(words))
-    if not counts.any():
-        return Forest.empty()
-    # Each node gives a chain: its word so far, below the last token of the word before.
-    nodes, places = ragged(counts)
-    lasts = np.append(counts.cumsum() * (counts > 0) - 1, -1)
-    parents = np.where(places > 0, np.arange(len(nodes)) - 1, lasts[anchors[nodes]])
-    tokens = np.fromiter(itertools.chain.from_iterable(words), np.int64, len(nodes))
-    zeros = np.zeros(forest.owner.max() + 1, np.int64)
-    chains = Forest.at(zeros, forest.owner[nodes], parents, tokens, np.zeros(len(nodes)))
+    def _forget(self, room: int) -> None:
+        self._words, self._index = np.zeros(room, _WORD), np.zeros(2 * room, np.int64)
+        self._encodings, self._texts, self._tails = np.zeros(room, np.int64), [b""], {b"": 0}
 
-    keys = chains.path_keys(chains.position) + chains.owner
-    _, firsts, joined = np.unique(keys, return_index=True, return_inverse=True)
-    ended, unknown = (np.bincount(joined, part[nodes]) for part in _endings(forest, anchors))
-    # Where all known children go on with a word, the unknown ones are not taken to end it.
-    reach = np.append((ended + unknown) * (ended > 0), 1.0)
-    parents = np.append(joined, -1)[chains.parent[firsts]]
-    confidences = np.minimum(1.0, reach[:-1] / np.maximum(reach[parents], 1e-30))
-    owners, depths = chains.owner[firsts], chains.position[firsts]
-    order = np.lexsort((-confidences, parents, depths, owners))
-    order = order[reach[order] > 0]
-    trees = Forest(owners, parents, tokens[firsts], confidences, depths)
-    return trees.select(order[ranks(owners[order]) < most])
+    def __call__(self, forest: Forest, tails: Sequence[bytes], most: int) -> Forest:
+        """The trees that spell the same texts, with up to `most` nodes each.
 
+        A token's confidence comes from the chances of all the paths that lead through it.
+        """
+        if len(self._texts) + (needed := len(forest.tokens) + len(tails)) > len(self._words):
+            self._forget(max(_WORDS, 2 * needed))
+        roots = np.fromiter(map(self._word_for, tails), np.int64, len(tails))
+        known, tables = len(self._texts), (self._words, self._index, self._sizes)
+        words, anchors, count = _name_words(*tables, known, *forest[:3], roots, self._covers_tails)
+        for prefix, token in self._words[known:count][["prefix", "token"]].tolist():
+            [spelling], before = self._source.spell_each([token]), self._texts[prefix]
+            covers = self._covers_tails and self._tails.get(before) == prefix
+            self._learn(spelling.removeprefix(before) if covers else before + spelling)
+        return Forest(*_spell(self._words, self._encodings, *forest, words, anchors, most))
 
-def _words(forest: Forest, spellings: list[bytes]) -> tuple[Array, list[bytes]]:
-    """For each node: the node that its word follows, or -1, and that word up to its own end."""
-    anchors, words = forest.parent.tolist(), list(spellings)
-    starts = np.fromiter(map(starts_word, spellings), bool, len(spellings))
-    for node in ((forest.parent >= 0) & ~starts).nonzero()[0].tolist():
-        parent = anchors[node]
-        if len(words[parent]) <= _LONGEST_WORD:
-            anchors[node], words[node] = anchors[parent], words[parent] + words[node]
-    return np.array(anchors, np.int64), words
+    def _word_for(self, tail: bytes) -> int:
+        if tail not in self._tails:
+            self._tails[tail], self._words["size"][len(self._texts)] = len(self._texts), len(tail)
+            self._learn(tail, is_spelled=not self._covers_tails)
+        return self._tails[tail]
+
+    def _learn(self, text: bytes, *, is_spelled: bool = True) -> None:
+        tokens, number = self._into.encode_word(text) * is_spelled, len(self._texts)
+        end = (start := self._words["end"][number - 1]) + len(tokens)
+        if end > len(self._encodings):
+            self._encodings = np.resize(self._encodings, 2 * end)
+        self._encodings[start:end] = tokens
+        self._words["start"][number], self._words["end"][number] = start, end
+        self._texts.append(text)
 
 
-def _endings(forest: Forest, anchors: Array) -> tuple[Array, Array]:
+@compiled
+def _name_words(
+    known: _Words,
+    index: Ints,
+    sizes: Ints,
+    count: int,
+    counts: Ints,
+    parents: Parents,
+    tokens: Tokens,
+    roots: Ints,
+    covers_tails: bool,
+) -> tuple[Array, Array, int]:
+    """For each tree's root and then its nodes: the word, and the node that this follows."""
+    words, anchors = np.empty((2, len(counts) + len(tokens)), np.int64)
+    root = 0
+    for tree in range(len(counts)):
+        words[root], anchors[root] = roots[tree], _TEXT
+        for node in range(root + 1, root + 1 + counts[tree]):
+            parent, token = np.int64(parents[node - tree - 1]), np.int64(tokens[node - tree - 1])
+            size, prefix = sizes[token] if token < len(sizes) else 0, words[root + parent]
+            anchors[node] = anchors[root + parent]
+            if (size < 0 or known[prefix].size > _LONGEST_WORD) and (parent or not covers_tails):
+                prefix, anchors[node] = 0, parent
+            place = (prefix * 1000003 + token) * 2654435761 % len(index)
+            while index[place] and (known[index[place]].prefix, known[index[place]].token) != (
+                prefix,
+                token,
+            ):
+                place = (place + 1) % len(index)
+            if not index[place]:
+                word, index[place], count = known[count], count, count + 1
+                word.prefix, word.token, word.size = prefix, token, known[prefix].size + abs(size)
+            words[node] = index[place]
+        root += 1 + counts[tree]
+    return words, anchors, count
+
+
+@compiled
+def _spell(
+    known: _Words,
+    encodings: Ints,
+    counts: Ints,
+    parents: Parents,
+    tokens: Tokens,
+    confidences: Confidences,
+    words: Ints,
+    anchors: Ints,
+    most: int,
+) -> tuple[Array, Array, Array, Array]:
+    new_counts, room = np.zeros(len(counts), np.int64), most * len(counts)
+    new = np.empty(room, np.uint16), np.empty(room, np.uint32), np.empty(room, np.float32)
+    joined, lasts = np.empty(4 * m.MAX_NODES, _NODE), np.empty(m.MAX_NODES + 2, np.int64)
+    root = end = 0
+    for tree, count in enumerate(counts):
+        own = slice(root - tree, root - tree + count)
+        ended, unknown = _endings(parents[own], confidences[own], anchors[root : root + 1 + count])
+        joined[0].child, joined[0].ended, joined[0].unknown, size, lasts[_TEXT] = 0, 1.0, 0.0, 1, 0
+        for node in range(count + 1):
+            word, at = known[words[root + node]], lasts[anchors[root + node]]
+            for token in encodings[word.start : word.end]:
+                if at >= 0:
+                    at, size = _child_for(joined, size, at, token)
+                if at >= 0:
+                    joined[at].ended += ended[node]
+                    joined[at].unknown += unknown[node]
+            lasts[node] = at
+        new_counts[tree] = _write(joined, new[0][end:], new[1][end:], new[2][end:], most)
+        root, end = root + 1 + count, end + new_counts[tree]
+    return new_counts, new[0][:end], new[1][:end], new[2][:end]
+
+
+@inner
+def _endings(parents: Array, confidences: Array, anchors: Array) -> tuple[Array, Array]:
     """The chance that the text reaches each node and its word ends there, as far as the tree
     shows, and the chance that it reaches the node and goes on with none of its children."""
-    reach, size = forest.along_paths(np.multiply, forest.confidence.astype(float)), len(forest) + 1
-    onward = np.bincount(forest.parent + 1, reach, size)[1:]
-    ended = np.bincount(forest.parent + 1, reach * (anchors == forest.parent), size)[1:]
-    return np.where(onward > 0, ended, reach), np.maximum(0, reach - onward) * (onward > 0)
+    reach, onward, ended, unknown = np.zeros((4, len(anchors)))
+    reach[0] = 1.0
+    for node in range(1, len(anchors)):
+        parent = parents[node - 1]
+        reach[node] = reach[parent] * confidences[node - 1]
+        onward[parent] += reach[node]
+        ended[parent] += reach[node] * (anchors[node] == parent)
+    for node in range(len(anchors)):
+        ended[node] = ended[node] if onward[node] else reach[node]
+        unknown[node] = max(0.0, reach[node] - onward[node]) * (onward[node] > 0)
+    return ended, unknown
+
+
+@inner
+def _child_for(nodes: Array, size: int, parent: int, token: int) -> tuple[int, int]:
+    """It is made if it is new, and is -1 if there is no room. Also returns the tree's size."""
+    child = nodes[parent].child
+    while child and nodes[child].token != token:
+        child = nodes[child].sibling
+    if child or size == len(nodes):
+        return child if child else -1, size
+    node = nodes[size]
+    node.token, node.parent, node.child, node.ended, node.unknown = token, parent, 0, 0.0, 0.0
+    node.sibling, nodes[parent].child = nodes[parent].child, size
+    return size, size + 1
+
+
+@inner
+def _write(nodes: Array, parents: Array, tokens: Array, confidences: Array, most: int) -> int:
+    """Level by level, and siblings by falling confidence. Returns the number of nodes."""
+    order, count, done = np.zeros(most + 1, np.int64), 0, 0
+    while done <= count:
+        parent, first = nodes[order[done]], count
+        child = parent.child
+        while child:
+            # Where all known children go on with a word, the unknown ones are not taken to end it.
+            node, place = nodes[child], count
+            if node.ended > 0 and count < most:
+                share = min(1.0, (node.ended + node.unknown) / (parent.ended + parent.unknown))
+                while place > first and confidences[place - 1] <= share:
+                    tokens[place], confidences[place] = tokens[place - 1], confidences[place - 1]
+                    order[place + 1], place = order[place], place - 1
+                parents[count], tokens[place], confidences[place] = done, node.token, share
+                order[place + 1], count = child, count + 1
+            child = node.sibling
+        done += 1
+    return count

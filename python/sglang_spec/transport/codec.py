@@ -2,22 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from sglang_spec.protocol import bounds, messages
-from sglang_spec.protocol.messages import (
-    MAX_MESSAGE_GUESSES,
-    Draft,
-    Drafts,
-    Hello,
-    ToDrafter,
-    ToTarget,
-    Trees,
-    TreeUpdate,
-    Update,
-)
+from sglang_spec.protocol.messages import Hello, ToDrafter, ToTarget, Trees, TreeUpdate
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -46,9 +36,6 @@ def decode_to_drafter(data: bytes) -> ToDrafter:
 
 
 def decode_to_target(data: bytes) -> ToTarget:
-    if len(data) > MAX_MESSAGE_GUESSES * _SMALLEST_GUESS_BYTES:
-        drafts = getattr(_decode(_OUTLINE, data), "drafts", ())
-        check_total_guesses(sum(len(draft.guesses) for draft in drafts))
     message: ToTarget = _decode(_TO_TARGET, data)
     check_contents(message)
     return message
@@ -70,15 +57,6 @@ def check_contents(message: ToDrafter | ToTarget) -> None:
             bounds.check_tokenizer(message.tokenizer)
     except ValueError as error:
         raise MalformedError(str(error)) from None
-    if isinstance(message, Update):
-        total = sum(len(item.tokens) for item in message.opens)
-        if total + sum([len(ask.tokens) for ask in message.asks]) > messages.MAX_TOKENS:
-            raise MalformedError("too many tokens")
-
-
-def check_total_guesses(total: int) -> None:
-    if total > MAX_MESSAGE_GUESSES:
-        raise MalformedError("too many guesses")
 
 
 def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
@@ -89,27 +67,9 @@ def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
         raise MalformedError(str(error)) from None
 
 
-def _outline(struct: type[msgspec.Struct], field: str, item: Any, most: int) -> Any:
-    """Like `struct`, but decodes only the list `field`, as `item`s."""
-    names = struct.__struct_fields__
-    skipped = [(name, msgspec.Raw) for name in names[: names.index(field)]]
-    items: Any = Annotated[list[item], msgspec.Meta(max_length=most)]
-    tag = struct.__struct_config__.tag
-    return msgspec.defstruct("Outline", [*skipped, (field, items, [])], array_like=True, tag=tag)
-
-
-class _Skipped(msgspec.Struct, array_like=True, gc=False):
-    pass
-
-
-_SMALLEST_GUESS_BYTES = 4
 _TO_DRAFTER = msgspec.msgpack.Decoder(ToDrafter)
 _TO_TARGET = msgspec.msgpack.Decoder(ToTarget)
 # Building a million empty guesses would hold the scheduler for seconds; counting them does not.
-_DRAFT_OUTLINE = _outline(Draft, "guesses", _Skipped, messages.MAX_GUESSES)
-_OUTLINE = msgspec.msgpack.Decoder(
-    _outline(Drafts, "drafts", _DRAFT_OUTLINE, messages.MAX_REQUESTS) | Trees
-)
 
 DRAFTER: Codec[ToDrafter, ToTarget] = Codec(encode, decode_to_drafter)
 TARGET: Codec[ToTarget, ToDrafter] = Codec(encode, decode_to_target)

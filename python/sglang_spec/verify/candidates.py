@@ -1,25 +1,22 @@
 """From a draft model's logits to the tokens that the target is likely to pick."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_spec.policy.drafter.passes import CANDIDATES
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import array_of, compiled
+from sglang_spec.protocol.messages import CANDIDATES, POOL, SHARPNESS
 from sglang_spec.verify import noise
-from sglang_spec.verify.aliases import Aliases
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.operators import fused
 
-# A target's best token is the drafter's best more often than the drafter's own softmax says.
-SHARPNESS = 1.5
-POOL = 16  # tokens that share a row's confidence
 # Noise may lift a token from further down, which is worth a look while rows are few.
 _SAMPLED_POOL, _FEW_ROWS = 64, 128
 _EXCLUDED = 2.0  # off a token's logit. The target filters by its own, so that token may yet win.
-_BLOCK = 64
+_Logits = Annotated[Array, array_of(np.float32, 2)]
 
 
 class Draws(NamedTuple):
@@ -30,30 +27,52 @@ class Draws(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        seeds: Array,
-        positions: Array,
-        settings: Array,
-        device: torch.device | str,
-        sizes: Array | None = None,
-    ) -> list["Draws"]:
-        """For steps of these `sizes`, or for one."""
+        cls, seeds: Array, positions: Array, settings: Array, device: torch.device | str
+    ) -> "Draws":
         keys = np.column_stack((seeds, positions))
-        tensors = *upload((keys,), device), *upload((settings,), device, np.float32)
-        steps = [len(seeds)] if sizes is None else sizes.tolist()
-        return list(map(cls, *(tensor.split_with_sizes(steps) for tensor in tensors)))
+        return cls(*upload((keys,), device), *upload((settings,), device, np.float32))
 
 
-def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` over only the blocks that can hold the answer, which reads the logits once."""
-    rows, size = logits.shape
-    if size % _BLOCK or size < 4 * count * _BLOCK:
-        values, tokens = logits.topk(min(count, size))
-        return values, tokens
-    blocks = logits.view(rows, -1, _BLOCK).amax(2).topk(count, sorted=False).indices
-    tokens = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
-    values, places = logits.gather(1, tokens).topk(count)
-    return values, tokens.gather(1, places)
+class Aliases(NamedTuple):
+    """For targets with other tokenizers, whose noise belongs to their own token ids.
+
+    With those ids the drafter tends to draw what the target will, where both split a text alike.
+    """
+
+    table: Tensor  # [vocabularies, our tokens]; below 0 for a token that the target lacks
+    numbers: Tensor  # [rows, 1], of their vocabularies
+
+
+def _top_shapes(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    shape = len(logits), count
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
+
+
+@fused(_top_shapes)
+def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which on a CPU takes several times as long."""
+    scores, tokens = _top(logits.float().contiguous().numpy(force=True), count)
+    return torch.from_numpy(scores), torch.from_numpy(tokens)
+
+
+@compiled
+def _top(logits: _Logits, count: int) -> tuple[Array, Array]:
+    scores = np.full((len(logits), count), -np.inf, np.float32)
+    tokens = np.zeros((len(logits), count), np.int64)
+    for row in range(len(logits)):
+        least = scores[row, count - 1]
+        for token, logit in enumerate(logits[row]):
+            if logit > least:
+                place = count - 1
+                while place and scores[row, place - 1] < logit:
+                    scores[row, place], tokens[row, place] = (
+                        scores[row, place - 1],
+                        tokens[row, place - 1],
+                    )
+                    place -= 1
+                scores[row, place], tokens[row, place] = logit, token
+                least = scores[row, count - 1]
+    return scores, tokens
 
 
 def rank(
@@ -66,26 +85,26 @@ def rank(
 
     `vocabulary` is the token of each column, if not all have one.
     """
-    scores, tokens = _best(logits, _SAMPLED_POOL if draws and len(logits) <= _FEW_ROWS else POOL)
+    count = _SAMPLED_POOL if draws and len(logits) <= _FEW_ROWS else POOL
+    scores, tokens = top(logits, min(count, logits.shape[1]))
     if vocabulary is not None:
         tokens = vocabulary[tokens]
     if draws is None:
         return scores, tokens
-    if aliases:
-        scores, tokens = aliases.attach(scores, tokens)
+    if aliases:  # each token goes above the bits that noise reads, and its alias in those
+        theirs = aliases.table[aliases.numbers, tokens]
+        scores, order = scores.masked_fill(theirs < 0, -torch.inf).sort(descending=True)
+        tokens = (tokens << noise.ID_BITS | theirs.clamp(min=0)).gather(1, order)
     scores, tokens = rerank(scores, tokens, *draws, min(POOL, logits.shape[1]), _EXCLUDED)
-    return scores, aliases.detach(tokens) if aliases else tokens
-
-
-def best_few(scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """From what `rank` gives to tokens and confidences [rows, CANDIDATES]."""
-    return tokens[:, :CANDIDATES], (scores * SHARPNESS).softmax(1)[:, :CANDIDATES]
+    return scores, tokens >> noise.ID_BITS if aliases else tokens
 
 
 def propose(
     logits: Tensor, draws: Draws | None = None, vocabulary: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    return best_few(*rank(logits, draws, vocabulary))
+    """Tokens and confidences [rows, CANDIDATES]."""
+    scores, tokens = rank(logits, draws, vocabulary)
+    return tokens[:, :CANDIDATES], (scores * SHARPNESS).softmax(1)[:, :CANDIDATES]
 
 
 @fused(lambda scores, tokens, *rest: (scores[:, : rest[2]].clone(), tokens[:, : rest[2]].clone()))
@@ -113,5 +132,5 @@ def rerank(
 
 def warm_up(device: torch.device | str) -> None:
     """A kernel that is compiled at its first use would stall the requests of that moment."""
-    [draws] = Draws.of(np.zeros(1), np.zeros(1), np.ones((1, 4)), device)
+    draws = Draws.of(np.zeros(1), np.zeros(1), np.ones((1, 4)), device)
     rank(torch.zeros(1, POOL, device=device), draws)

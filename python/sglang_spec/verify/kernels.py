@@ -13,6 +13,7 @@ from sglang_spec.verify import noise
 _GAMMA, _FIRST, _SECOND = map(tl.constexpr, (noise.GAMMA, noise.FIRST, noise.SECOND))
 DRAW_BLOCK, DRAW_WARPS = 4096, 16
 MOST_CANDIDATES = 64
+_TOP_BLOCK = 64
 
 
 @triton.jit
@@ -125,3 +126,16 @@ def rerank(
     inputs = (tensor.contiguous() for tensor in (scores, tokens, keys, settings))
     rerank_kernel[rows,](*inputs, *outputs, size, count, handicap, MOST_CANDIDATES)
     return outputs
+
+
+def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` over only the blocks that can hold the answer, which reads the logits once."""
+    rows, size = logits.shape
+    if size % _TOP_BLOCK or size < 4 * count * _TOP_BLOCK:
+        scores, tokens = logits.topk(count)
+        return scores.float(), tokens
+    blocks = logits.view(rows, -1, _TOP_BLOCK).amax(2).topk(count, sorted=False).indices
+    within = torch.arange(_TOP_BLOCK, device=logits.device)
+    tokens = (blocks[:, :, None] * _TOP_BLOCK + within).flatten(1)
+    scores, places = logits.gather(1, tokens).topk(count)
+    return scores.float(), tokens.gather(1, places)

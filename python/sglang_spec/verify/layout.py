@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sglang_spec.protocol.arrays import Array, ancestry
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, IntTable, compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +39,34 @@ class Layout:
         return real
 
     @functools.cached_property
+    def _ancestry(self) -> tuple[Array, Array]:
+        return _ancestry(np.ascontiguousarray(self.parents), self.counts)
+
+    @property
     def seen(self) -> Array:
         """[requests, width, width]: each row sees its ancestors and itself."""
-        return ancestry(self.parents * self.real)
+        return self._ancestry[0]
 
-    @functools.cached_property
+    @property
     def depths(self) -> Array:
-        depths: Array = self.seen.sum(2) - 1
-        return depths
+        return self._ancestry[1]
 
     def padded(self, width: int) -> "Layout":
         tokens, parents = np.zeros((2, len(self.counts), width), np.int64)
         tokens[:, : self.width], parents[:, : self.width] = self.tokens * self.real, self.parents
         return Layout(tokens, parents, self.counts, self.contexts)
+
+
+@compiled
+def _ancestry(parents: IntTable, counts: Ints) -> tuple[Array, Array]:
+    """A spare row is taken for a child of row 0."""
+    requests, width = parents.shape
+    seen, depths = np.zeros((requests, width, width), np.bool_), np.zeros_like(parents)
+    for request in range(requests):
+        for row in range(width):
+            ancestor, seen[request, row, row] = row, True
+            while ancestor > 0:
+                ancestor = parents[request, ancestor] * (ancestor < counts[request])
+                seen[request, row, ancestor] = True
+                depths[request, row] += 1
+    return seen, depths

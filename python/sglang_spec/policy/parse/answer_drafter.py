@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.pool import Drafter
+from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT, MAX_DEPTH
+from sglang_spec.protocol.remote_reqs import REMOTE
 
 # A drafter is given up once it lags the target's own pace by this many steps.
 PATIENCE_STEPS = 40
@@ -21,15 +21,15 @@ Ending = Callable[[list[int], int], int | None]
 
 class AnswerDrafter:
     def __init__(
-        self, request: TargetReq, dispatcher: Dispatcher, longest: int, model: str | None = None
+        self, request: TargetReq, drafters: Drafters, longest: int, model: str | None = None
     ) -> None:
         """With a `model`, no other may write the draft."""
-        self._dispatcher, self._requests = dispatcher, dispatcher.pool.requests
+        self._drafters, self._requests = drafters, drafters.requests
         self.longest = longest
         copy = dataclasses.replace(
             request, exclusion=None, is_whole_answer=True, draft_model=model, max_length=MAX_COUNT
         )
-        self._rows, self._model = np.array([self._requests.admit(copy)]), model
+        self._entries, self._model = np.array([self._requests.admit(copy)]), model
         self._has_first = len(request.text) > request.prompt_length
         self._drafter: Drafter | None = None
         self._patience, self._polled_at = float(PATIENCE_STEPS), 0.0
@@ -41,7 +41,7 @@ class AnswerDrafter:
     def prepare(self, now: float) -> None:
         """Lets the drafter read the prompt while the target does."""
         self._place(now)
-        self._dispatcher.ask(self._rows, 1)
+        self._requests.ask(self._entries, 1)
 
     def poll(self, first: int, ending: Ending, step_s: float, now: float) -> None:
         """`first` is the answer's first token, which the target's prefill has picked."""
@@ -49,54 +49,52 @@ class AnswerDrafter:
             self._has_first = True
             self._commit([first])
         self._place(now)
-        forest, checked = self._requests.drafts(self._rows), len(self.draft)
-        likeliest = forest.is_first() & (forest.confidence > 0)
-        new = forest.token[forest.along_paths(np.logical_and, likeliest)].tolist()
+        chain, checked = self._requests.likeliest_chain(self._entries[0], REMOTE), len(self.draft)
+        new = [token for token, _ in chain]
         self.draft += new
         self._commit(new)
         # The time of a long round is not the drafter's: it had finished what it was asked for.
         waited = min(2.0, (now - (self._polled_at or now)) / step_s)
         self._patience = min(PATIENCE_STEPS, self._patience + len(new) - waited)
-        self._polled_at, rows = now, self._rows
+        self._polled_at, entries = now, self._entries
         if (end := ending(self.draft, checked)) is not None:
             self.draft, self.is_complete = self.draft[:end], True
-        elif self._requests.asked_length[rows] < self._requests.length[rows]:
-            self._dispatcher.ask(rows, MAX_DEPTH)
+        elif self._requests["asked_length"][entries] < self._requests["length"][entries]:
+            self._requests.ask(entries, MAX_DEPTH)
         self.failure = self._failure()
         if self.is_complete or self.failure:
             self.rest()
 
     def rest(self) -> None:
         """The drafter stops writing, and keeps its KV until `close`."""
-        self._dispatcher.ask(self._rows, 0)
+        self._requests.ask(self._entries, 0)
 
     def close(self) -> None:
-        for row in self._rows.tolist():
-            self._dispatcher.release(row)
-        self._rows = self._rows[:0]
+        for entry in self._entries.tolist():
+            self._drafters.release(entry)
+        self._entries = self._entries[:0]
 
     def _commit(self, tokens: list[int]) -> None:
-        self._requests.append(self._rows, np.array([len(tokens)]), np.array(tokens, np.int64))
+        self._requests.append(self._entries[0], tokens)
 
     def _place(self, now: float) -> None:
         if self._drafter is None:
-            self._dispatcher.place(self._rows, 1.0, 0.0, now)
-            self._drafter = self._dispatcher.pool.by_number.get(self._requests.link[self._rows[0]])
+            self._drafters.place(self._entries, 1.0, 0.0, now)
+            self._drafter = self._drafters.by_number.get(self._requests["link"][self._entries[0]])
             self._shunned = bool(self._drafter and self._drafter.whole_breaker.is_open)
 
     def _failure(self) -> str | None:
-        if len(self.draft) > self.longest or self._requests.skipped[self._rows]:
+        if len(self.draft) > self.longest or self._requests["skipped"][self._entries]:
             return "overlong"
         if self._drafter is None:
             # One that has room is only reading other prompts, which it will soon have done.
-            drafters = self._dispatcher.pool.drafters.values()
-            links = (d.link for d in drafters if d.writes_answers(self._model))
-            soon = any(link.up and len(link.rows) < link.room for link in links)
+            links = (d.link for d in self._drafters if d.writes_answers(self._model))
+            soon = any(link.up and len(link.entries) < link.room for link in links)
             return None if soon and self._patience > 0 else "no_drafter"
         if self.is_complete or self._patience <= 0:
             self._drafter.whole_breaker.note_wait(in_time=self.is_complete)
         if self.is_complete:
             return None
-        if self._requests.lost[self._rows]:
+        if self._requests["is_lost"][self._entries]:
             return "drafter_lost"
         return "drafter_slow" if self._shunned or self._patience <= 0 else None

@@ -13,7 +13,7 @@ from sglang_spec.protocol.arrays import Array
 class Ideal(PlainTarget):
     """Drafts are free and always there, and their true chances are known.
 
-    It has none of the controller's thresholds, so that the controller can be judged against it.
+    It has none of the planner's thresholds, so that the planner can be judged against it.
     """
 
     def decode(self) -> None:
@@ -23,7 +23,8 @@ class Ideal(PlainTarget):
         # Time is worth the rate that is kept up, and choosing by that rate converges on the best.
         plain = len(contexts) / cost.time(contexts, 0 * contexts)
         rate = totals.tokens_per_s if totals.tokens else plain
-        counts = Budget(cost, contexts, rate, survivals.shape[1]).choose(survivals).counts
+        budget = Budget(cost, contexts, rate, survivals.shape[1])
+        counts = budget.choose(survivals[:, : budget.size]).counts
         self.ends_at += cost.time(contexts, counts)
         for script, tree, count in zip(self.running, trees, counts, strict=True):
             self.verify(script, tree[:count])

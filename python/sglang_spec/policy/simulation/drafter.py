@@ -7,48 +7,105 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sglang_spec.policy.cost import CostModel
-from sglang_spec.policy.drafter.passes import DraftPass
-from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, DraftScheduler, Work
-from sglang_spec.policy.drafter.tenant_budget import TenantBudget
-from sglang_spec.policy.drafter.worth import MAX_STEPS
-from sglang_spec.policy.simulation.beam import run_pass
-from sglang_spec.policy.simulation.language import Script
+from sglang_spec.policy.drafter.allowance import Allowance
+from sglang_spec.policy.drafter.scheduler import DraftScheduler
+from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step
+from sglang_spec.policy.simulation.language import VOCAB_SIZE, Script
 from sglang_spec.policy.simulation.scenario import Scenario
+from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.messages import CANDIDATES, POOL, SHARPNESS
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
 
 FINGERPRINT = [1]
 TICK_S = 1e-7
-# As in the real drafter.
-MOST_ROWS, GPU_WIDTHS, READ_PERIOD_S = 512, (1, 2, 4, 8, MAX_WIDTH), 0.25
+READ_PERIOD_S = 0.25  # as in the real drafter
+
+
+class SimulatedDevice:
+    """It answers from the scripts, when a real one would have."""
+
+    most_rows, vocab_size, takes_windows = 2 * MOST_ROWS, VOCAB_SIZE, True
+
+    def __init__(
+        self, scenario: Scenario, scripts: Sequence[Script], sessions: DraftSessions[int]
+    ) -> None:
+        """A request's salt is its place in `scripts`."""
+        self._scripts, self._reqs, self.cost = scripts, sessions.reqs, CostModel(scenario.drafter)
+        self._reqs.kv.add_spare(np.arange(1, sessions.capacity.slots))
+        self.lag, self.clock, self.ends_at = int(scenario.is_asynchronous), TICK_S, 0.0
+        self.busy_s = 0.0  # with drafts
+        self._results: collections.deque[tuple[float, Array, Array]] = collections.deque()
+        self._last_tokens = np.zeros(0, np.int64)
+
+    def now(self) -> float:
+        return self.clock
+
+    def free_slots(self) -> int:
+        return self._reqs.kv.spare
+
+    def borrow(self, count: int) -> None:
+        pass
+
+    def occupy(self, seconds: float) -> float:
+        """Returns when that work begins."""
+        self.ends_at = (begins_at := max(self.clock, self.ends_at)) + seconds
+        return begins_at
+
+    def launch(self, step: Step) -> None:
+        self.busy_s += (seconds := self.cost.time(step.lengths, 0 * step.lengths))
+        self.occupy(seconds)
+        self.compute(step)
+
+    def compute(self, step: Step) -> None:
+        tokens, chances = np.zeros((2, len(step.tokens), POOL))
+        rows = self._reqs["salt"][step.entries], step.their_positions, step.tokens, step.sources
+        for row, (salt, position, token, source) in enumerate(np.column_stack(rows).tolist()):
+            token = token if source < 0 else int(self._last_tokens.flat[source])
+            found = self._scripts[salt].candidates(position, token, int(step.lengths[row]))
+            tokens[row, :CANDIDATES], chances[row, :CANDIDATES] = zip(*found, strict=True)
+        chances[:, CANDIDATES:] = (1 - chances.sum(1, keepdims=True)) / (POOL - CANDIDATES)
+        scores = (np.log(chances.clip(1e-9)) / SHARPNESS).astype(np.float32)
+        self._last_tokens = tokens.astype(np.int64)
+        self._results.append((self.ends_at, scores, self._last_tokens))
+
+    def prefill(self, task: Prefill) -> None:
+        self.busy_s += (seconds := self.cost.time(task.contexts, task.counts - 1))
+        self.occupy(seconds)
+        self.clock = self.ends_at
+
+    def next_result_at(self, count: int) -> float:
+        return self._results[count - 1][0] if count else 0.0
+
+    def read(self) -> tuple[Array, Array]:
+        ends_at, scores, tokens = self._results.popleft()
+        self.clock = max(self.clock, ends_at)
+        return scores, tokens
 
 
 class SimulatedDrafter:
-    """Its KV never runs short, and its tenants only decode."""
+    """Its KV never runs short, and its own users only decode."""
 
     def __init__(self, scenario: Scenario, scripts: Sequence[Script]) -> None:
-        """A request's salt is its place in `scripts`."""
         options, lengths = scenario.options, scenario.workload.lengths
-        self._scripts, self._lag = scripts, int(scenario.is_asynchronous)
-        widths = GPU_WIDTHS * self._lag
-        self._cost, self._plain_cost = (CostModel(scenario.drafter, w) for w in (widths, ()))
-        capacity = Capacity(options.max_batch_size, max(map(sum, lengths)) + 2, 0, 0)
+        context = max(map(sum, lengths)) + 2
+        slots = min(options.max_batch_size, scenario.workload.users + 1) * (context + m.MAX_NODES)
+        capacity = Capacity(options.max_batch_size, context, 0, 0, slots)
         self.sessions: DraftSessions[int] = DraftSessions("drafter", FINGERPRINT, capacity)
-        self.budget = TenantBudget(options, lag=2 * self._lag)
-        device = Device(MAX_STEPS if self._lag else 1, m.MAX_REQUESTS, MOST_ROWS, trees=True)
-        cost = CostModel(scenario.drafter, widths)  # this copy learns as it goes
-        self._drafts = DraftScheduler(self.sessions, cost, self.budget, device)
+        self.device = device = SimulatedDevice(scenario, scripts, self.sessions)
+        self.allowance = Allowance(options, 2 * device.lag, device.cost.time([0], [0]))
+        self.stats = Stats()
+        self._drafts = DraftScheduler(
+            self.sessions, device.cost, self.allowance, device, self.stats
+        )
         # Their contexts, which are those of the target's requests halfway through the answer.
-        self.tenants: Array = np.full(scenario.tenants, int(np.mean(lengths, 0) @ (1, 0.5)))
-        self.round_trip_s = scenario.round_trip_s
-        self.busy_s = self.tenant_s = 0.0  # the device's time for drafts, and for its tenants
+        self.users: Array = np.full(scenario.tenants, int(np.mean(lengths, 0) @ (1, 0.5)))
+        self.round_trip_s, self.users_s = scenario.round_trip_s, 0.0
         self._inbox: collections.deque[tuple[float, m.ToDrafter]] = collections.deque()
         self._outbox: collections.deque[tuple[float, m.ToTarget]] = collections.deque()
-        self._now = self._ends_at = self._read_at = TICK_S
+        self._read_at = 0.0
         self._decoded: int | None = None
-        self._shared: Work | None = None
-        self._joins: list[float] = []  # what that pass adds to the tenants' steps that are to come
 
     def send(self, message: m.ToDrafter, now: float) -> None:
         self._inbox.append((now + self.round_trip_s / 2, message))
@@ -64,79 +121,46 @@ class SimulatedDrafter:
         return min(self._next_turn(), self._outbox[0][0] if self._outbox else math.inf)
 
     def _next_turn(self) -> float:
-        if len(self.tenants) or self.budget.busy:
-            return self._now
-        if self._drafts.has_work:
-            return self._now - min(0.0, self.budget.credit_s)
-        return max(self._now, self._inbox[0][0]) if self._inbox else math.inf
+        clock, drafts = self.device.clock, self._drafts
+        if drafts.is_working:  # its turn begins with waiting for the device
+            return max(clock, self.device.next_result_at(drafts.steps_to_collect))
+        if len(self.users) or self.allowance.has_users:
+            return clock
+        if drafts.is_asked:
+            return clock + (0.0 if self.allowance.has_credit else 0.01)
+        return max(clock, self._inbox[0][0]) if self._inbox else math.inf
 
     def _turn(self, now: float) -> None:
-        self._now = now + TICK_S
-        self.budget.note_turn(now, bool(len(self.tenants)), self._decoded)
-        if not self._joins and self._serve(now):
-            self.budget.note_work(self._now - now)
-        self._decoded = len(self.tenants) or None
-        added_s = self._joins.pop(0) if self._joins else 0.0
+        device, drafts, users = self.device, self._drafts, self.users
+        device.clock = now + TICK_S
+        self.allowance.note_turn(now, bool(len(users)), self._decoded, is_asked=drafts.is_asked)
+        has_worked = drafts.collect()
+        drafts.describe(now)
+        while self._inbox and self._inbox[0][0] <= now:
+            self.sessions.receive(0, self._inbox.popleft()[1], now)
+        if now - self._read_at >= READ_PERIOD_S:
+            self.sessions.expire(now)
+            self._read_at = now
+        self.sessions.new_entries.clear()
+        drafts.choose(now, len(users) or None)
+        arrives_at, busy_s = now + self.round_trip_s / 2, device.busy_s
+        self._outbox += [(arrives_at, reply) for _, reply in self.sessions.outgoing(now)]
+        has_worked |= drafts.run()
+        self._decoded = len(users) or None
         if self._decoded:
-            step_s = self._plain_cost.time(self.tenants, 0 * self.tenants)
-            started_at = max(self._now, self._ends_at)
-            self._ends_at = started_at + step_s + added_s
-            # The overlap scheduler launches the next step while this one runs.
-            self._now = started_at if self._lag else self._ends_at
-            self.tenant_s += step_s
-            self.busy_s += added_s
-            if self._shared and len(self._joins) >= self._lag:
-                self.budget.note_work(self._shared.predicted_s)
+            self._decode()
+        if has_worked or device.busy_s > busy_s:
+            self.allowance.note_work(device.busy_s - busy_s)
 
-    def _serve(self, now: float) -> bool:
-        """Returns whether there was anything to do."""
-        drafts, worked, is_due = self._drafts, False, now - self._read_at >= READ_PERIOD_S
-        if shared := self._shared:
-            self._shared, worked = None, True
-            self._finish(shared, 0.0)
-        if is_due or self.budget.has_credit or not self.budget.busy:
-            while self._inbox and self._inbox[0][0] <= now:
-                drafts.describe(m.MAX_COUNT, now)
-                self.sessions.receive(0, self._inbox.popleft()[1], now)
-                worked = True
-            if is_due:
-                self.sessions.expire(now)
-                self._read_at = now
-            drafts.refresh()
-        joinable = self.tenants if len(self.tenants) else None
-        work = drafts.plan(m.MAX_COUNT, np.ones, joinable, now) if drafts.has_work else None
-        if work and work.shared:
-            self._shared, self._joins = work, self._step_times(work) + [0.0] * self._lag
-        elif work:
-            seconds = sum(self._step_times(work))
-            self._now = self._ends_at = max(self._now, self._ends_at) + seconds
-            self.busy_s += seconds
-            self._finish(work, self._now - now)
-        elif worked or is_due:
-            self._reply()
-        return worked or work is not None
-
-    def _step_times(self, work: Work) -> list[float]:
-        """For a shared pass, that is what it adds to each of the tenants' steps."""
-        task, tenants = work.task, self.tenants[: None if work.shared else 0]
-        if not isinstance(task, DraftPass):
-            return [self._plain_cost.time(task.contexts, task.counts - 1)]
-        own_s = self._plain_cost.time(tenants, 0 * tenants) if work.shared else 0.0
-        contexts = np.concatenate((task.contexts, tenants))
-        return [
-            self._cost.time(contexts, np.concatenate((counts - 1, 0 * tenants))) - own_s
-            for counts in task.counts
-        ]
-
-    def _finish(self, work: Work, seconds: float) -> None:
-        task, reqs = work.task, self.sessions.reqs
-        result = run_pass(task, reqs, self._scripts) if isinstance(task, DraftPass) else None
-        self._drafts.finish(work, result, seconds, self._now)
-        self._reply()
-
-    def _reply(self) -> None:
-        self.sessions.new_rows.clear()
-        self.sessions.reqs.released.clear()
-        self._drafts.describe(m.MAX_COUNT, self._now)
-        arrives_at = self._now + self.round_trip_s / 2
-        self._outbox += [(arrives_at, reply) for _, reply in self.sessions.outgoing(self._now)]
+    def _decode(self) -> None:
+        device, users = self.device, self.users
+        self.users_s += (own_s := device.cost.time(users, 0 * users))
+        step, _ = self._drafts.ride(len(users)) or (None, 0.0)
+        everyone = np.concatenate((users, step.lengths)) if step else users
+        begins_at = device.occupy(seconds := device.cost.time(everyone, 0 * everyone))
+        device.busy_s += seconds - own_s
+        if step:
+            device.compute(step)
+        self._drafts.note_users_step()
+        # The overlap scheduler launches the next step while this one runs.
+        device.clock = begins_at if device.lag else device.ends_at

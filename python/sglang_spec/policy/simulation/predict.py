@@ -39,7 +39,7 @@ def predict(scenario: Scenario, most_drafters: int = 0) -> Predicted:
         waiting_share=target.stats.counters["round_seconds", "wait"] / totals.seconds,
         drafter_busy_share=target.drafter_busy_share,
     )
-    losses = (d.busy_s / d.tenant_s for d in target.drafters.values() if d.tenant_s)
+    losses = (d.device.busy_s / d.users_s for d in target.drafters.values() if d.users_s)
     prediction.tenant_slowdown = max(losses, default=None)
     if most_drafters:
         count, speed = _drafters_needed(scenario, totals.tokens_per_s, most_drafters)

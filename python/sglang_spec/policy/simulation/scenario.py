@@ -54,7 +54,12 @@ class Scenario:
 
 def scaled(profile: Profile, factor: float) -> Profile:
     """The same server on a machine that takes `factor` times as long."""
-    slopes = (profile.per_request_s, profile.per_key_s, profile.per_pair_s)
+    slopes = (
+        profile.per_request_s,
+        profile.per_key_s,
+        profile.per_pair_s,
+        profile.per_verified_key_s,
+    )
     seconds = [factor * time for time in profile.seconds]
     return Profile(
         FORMAT_VERSION, profile.key, profile.rows, seconds, *(factor * s for s in slopes)

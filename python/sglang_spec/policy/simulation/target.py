@@ -1,4 +1,4 @@
-"""A simulated target. It drives the real controller in the order of the worker's round."""
+"""A simulated target. It has the real planner."""
 
 import dataclasses
 
@@ -9,20 +9,19 @@ from sglang_spec.policy.simulation.language import VOCAB_SIZE, Script
 from sglang_spec.policy.simulation.plain import PlainTarget
 from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.policy.stats import Stats
-from sglang_spec.policy.target.controller import Controller
-from sglang_spec.policy.target.dispatch import Dispatcher
-from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.drafters import Drafters
+from sglang_spec.policy.target.planner import Planner
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
-from sglang_spec.policy.target.round import Outcome, Plan
+from sglang_spec.policy.target.round import Block, Plan, Times
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.link import SILENCE_S
-from sglang_spec.protocol.messages import MAX_COUNT, VERSIONS, Hello
+from sglang_spec.protocol.messages import MAX_COUNT, VERSION, Hello
 
 
 class SimulatedNetwork:
-    """The controller's `Network`. Time passes only while the target's host waits."""
+    """The planner's `Network`. Time passes only while the target's host waits."""
 
-    def __init__(self, pool: Pool, drafters: dict[str, SimulatedDrafter]) -> None:
+    def __init__(self, pool: Drafters, drafters: dict[str, SimulatedDrafter]) -> None:
         self._pool, self._drafters, self._now = pool, drafters, TICK_S
         for name in drafters:
             pool.add(name)
@@ -47,16 +46,16 @@ class SimulatedNetwork:
             self._now = min([deadline, *(d.next_event() for d in drafters.values())])
         for name, reply in arrived:
             self._pool.receive(name, reply, self._now, promptly=promptly)
-        self._pool.requests.merge()
 
 
 class Target(PlainTarget):
-    """A script's `length` includes the step in flight, which the controller has yet to read."""
+    """A script's `length` includes the step in flight, which the planner has yet to read."""
 
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario)
         self.stats, self._table = Stats(), RequestTable(scenario.workload.users, VOCAB_SIZE)
-        pool = Pool(self._table, Hello(0, list(VERSIONS), "target", FINGERPRINT), scenario.seed)
+        hello = Hello(0, [VERSION], "target", FINGERPRINT)
+        pool = Drafters(self._table, hello, (), self.stats, scenario.seed)
         self.drafters = {
             str(i): SimulatedDrafter(scenario, self.scripts) for i in range(scenario.drafters)
         }
@@ -64,12 +63,11 @@ class Target(PlainTarget):
         options = dataclasses.replace(
             scenario.options, role="target", tree="on" if scenario.takes_trees else "off"
         )
-        dispatcher = Dispatcher(pool, (), self.stats)
-        self.controller = Controller(options, scenario.verify_cost(), dispatcher, network)
-        self.true_cost = scenario.verify_cost()  # the controller's own copy learns as it goes
-        self._rows: dict[Script, int] = {}
-        self._unaccounted: tuple[Plan, Outcome] | None = None
-        links, give_up_at = [d.link for d in pool.drafters.values()], 2 * SILENCE_S
+        self.planner = Planner(options, scenario.verify_cost(), pool, network)
+        self.true_cost = scenario.verify_cost()  # the planner's own copy learns as it goes
+        self._entries: dict[Script, int] = {}
+        self._unaccounted: tuple[Plan, Block, Times] | None = None
+        links, give_up_at = [d.link for d in pool], 2 * SILENCE_S
         while not all(link.room for link in links) and network.now() < give_up_at:
             network.send()
             network.receive(give_up_at - network.now())
@@ -77,68 +75,60 @@ class Target(PlainTarget):
 
     @property
     def drafter_busy_share(self) -> float:
-        busy_s = sum(drafter.busy_s for drafter in self.drafters.values())
+        busy_s = sum(drafter.device.busy_s for drafter in self.drafters.values())
         return min(1.0, busy_s / max(1, len(self.drafters)) / self.ends_at)
 
     def turn(self) -> None:
         if not self.scenario.is_asynchronous:
-            self._read()
+            self.network.sleep_until(self.ends_at)
             self._account()
         self.network.receive(promptly=False)
         self.network.send()
         super().turn()
-        for script in [script for script in self._rows if script.length == len(script.text)]:
-            self.controller.dispatcher.release(self._rows.pop(script))
+        for script in [script for script in self._entries if script.length == len(script.text)]:
+            self.planner.drafters.release(self._entries.pop(script))
 
     def prefill(self, new: list[Script], seconds: float) -> None:
         for salt, script in enumerate(new, len(self.scripts) - len(new)):
             prompt = np.array(script.text[: script.length], np.int32)
             request = TargetReq(prompt, script.length, len(script.text), salt=salt)
-            self._rows[script] = self._table.admit(request)
-        rows = self._rows_of(new)
-        self.controller.prepare(rows, self._rows_of([*self.running, *new]), seconds)
+            self._entries[script] = self._table.admit(request)
+        entries = self._entries_of(new)
+        self.planner.prepare(entries, self._entries_of([*self.running, *new]), seconds)
         self.network.send(seconds)
-        self._read()
+        self.network.sleep_until(self.ends_at)
         self.ends_at += seconds
 
     def decode(self) -> None:
-        controller, network, rows = self.controller, self.network, self._rows_of(self.running)
-        is_asynchronous, gap_s = self.scenario.is_asynchronous, 0.0
-        if not is_asynchronous:
-            self._read()
-        round_ = controller.begin(rows, np.full(len(rows), MAX_COUNT))
-        speculates = not is_asynchronous or controller.is_worth_a_gap(round_, self.ends_at)
-        if speculates:
-            gap_s = TICK_S + self.scenario.host_s * len(rows)
-        self._read()
-        network.receive(promptly=False)
-        plan = controller.choose(round_) if speculates else controller.review(round_)
+        planner, network, entries = self.planner, self.network, self._entries_of(self.running)
+        round_ = planner.begin(entries, np.full(len(entries), MAX_COUNT))
+        has_gap = not self.scenario.is_asynchronous or planner.is_worth_a_gap(round_)
+        if has_gap:
+            planner.listen(round_, self.ends_at)
+        network.sleep_until(self.ends_at)
+        plan = planner.choose(round_, self._in_flight(), has_gap=has_gap)
+        gap_s = has_gap * (TICK_S + self.scenario.host_s * len(entries))
         network.sleep_until(network.now() + gap_s)
         step_s = self.true_cost.time(self.contexts, plan.verified)
         self.ends_at = network.now() + step_s
-        plan, trees = controller.ask_during(plan), plan.trees
         self._account()
-        drafts = map(zip, trees.parents.tolist(), trees.tokens.tolist())
+        drafts = plan.drafts[:, 1:][["parent", "token"]].tolist()
         for script, draft, count in zip(self.running, drafts, plan.verified, strict=True):
-            self.verify(script, list(draft)[:count])
-        self._unaccounted = plan, Outcome(*self._in_flight(), step_s, gap_s)
+            self.verify(script, draft[:count])
+        self._unaccounted = plan, self._in_flight(), Times(step_s, gap_s)
 
-    def _rows_of(self, scripts: list[Script]) -> Array:
-        return np.array([self._rows[script] for script in scripts], np.int64)
+    def _entries_of(self, scripts: list[Script]) -> Array:
+        return np.array([self._entries[script] for script in scripts], np.int64)
 
-    def _in_flight(self) -> tuple[Array, Array]:
-        """The tokens that the controller lacks, [requests, most], and their counts."""
-        known = self._table.length[self._rows_of(self.running)]
+    def _in_flight(self) -> Block:
+        """The tokens that the planner lacks."""
+        known = self._table["length"][self._entries_of(self.running)]
         tokens = np.zeros((len(known), self.scenario.options.num_draft_tokens), np.int64)
         for row, script, start in zip(tokens, self.running, known, strict=True):
             row[: script.length - start] = script.text[start : script.length]
-        return tokens, self.contexts - known
-
-    def _read(self) -> None:
-        self.network.sleep_until(self.ends_at)
-        self.controller.commit(self._rows_of(self.running), *self._in_flight())
+        return Block(tokens, self.contexts - known)
 
     def _account(self) -> None:
         if self._unaccounted:
-            self.controller.account(*self._unaccounted)
+            self.planner.account(*self._unaccounted)
         self._unaccounted = None

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.target.trees import Drafts
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Floats, FloatTable, Ints, compiled
 
 
 class Choice(NamedTuple):
-    counts: Array  # for each request, how many of its nodes to verify
+    counts: Array  # for each request, how many of its drafts to verify
     profit: float  # expected accepted tokens, less the worth of the time that they add
 
 
@@ -25,37 +27,86 @@ class Budget:
         """`size` is the most draft tokens of a request, where the batch leaves room for them."""
         self.size = size = min(size, cost.most_drafts(len(contexts)))
         times = cost.times(contexts, size * len(contexts))
-        self._row_costs = rate * (times - times[0])  # by the number of draft tokens
-        self._pair_costs = rate * cost.pair_s * contexts[:, None]
+        self._costs = rate * (times - times[0])  # by the number of draft tokens
+        self._pair_costs = rate * cost.pair_s * contexts  # for each token of each request
         self._sizes = np.array([w - 1 for w in cost.widths if w <= size + 1], np.int64)  # padded
-        if cost.widths:
-            costs = self._row_costs[self._sizes * len(contexts)]
-            costs = costs + self._sizes * self._pair_costs.sum()
-            self._size_costs = costs - costs[0]
-            drafts, costs = self._sizes * len(contexts), self._size_costs
-        else:
-            drafts = np.arange(len(times))
-            costs = self._row_costs + drafts * self._pair_costs.min()
+        drafts = self._sizes * len(contexts) if cost.widths else np.arange(len(times))
+        pair_cost = self._pair_costs.mean() if cost.widths else self._pair_costs.min()
         # The survival below which no draft token could pay, however many were verified together.
-        self.price = float((costs[drafts > 0] / drafts[drafts > 0]).min()) if size else 1.0
-        # The same, if every request is to have a draft.
-        self.price_for_all = float(self._row_costs[len(contexts)]) / len(contexts) if size else 1.0
+        each = (self._costs[drafts[1:]] / drafts[1:]).min() + pair_cost if size else 1.0
+        self.price = float(each)
+        self._terms = self._sizes, self._costs, self._pair_costs
 
     def choose(self, survivals: Array, share: float | None = None) -> Choice:
-        """survivals: [requests, any], falling, and 0 where there is no token.
+        """survivals: [requests, up to `size`], falling, and 0 where there is no token.
 
         A `share` takes that part of all tokens, at any cost.
         """
-        survivals = survivals[:, : self.size]  # a large batch leaves no room for the rest
-        exists = survivals > 0
-        if share is None and len(self._sizes):
-            gains = np.concatenate(((0,), survivals.sum(0).cumsum()))
-            profits = gains[np.minimum(self._sizes, survivals.shape[1])] - self._size_costs
-            best = profits.argmax()
-            return Choice(np.minimum(exists.sum(1), self._sizes[best]), float(profits[best]))
-        worth = (survivals - self._pair_costs if share is None else survivals)[exists]
-        order = (-worth).argsort(kind="stable")
-        profits = np.concatenate(((0,), worth[order].cumsum())) - self._row_costs[: len(order) + 1]
-        count = profits.argmax() if share is None else round(share * len(order))
-        counts = np.bincount(exists.nonzero()[0][order[:count]], minlength=len(survivals))
-        return Choice(counts, float(profits[count]))
+        return Choice(*_cut(np.ascontiguousarray(survivals), *self._terms, share or 0.0))
+
+    def forecast(self, drafts: Array, awaited: Array, hit_rate: float, steps: int) -> Array:
+        """The profits after 0 to `steps` more steps of the drafters of the `awaited` places."""
+        return _forecast(drafts, awaited, hit_rate, steps, *self._terms)
+
+
+@compiled
+def _cut(
+    survivals: FloatTable, sizes: Ints, costs: Floats, pair_costs: Floats, share: float
+) -> tuple[Array, float]:
+    """With `sizes`, the step pads every request to one of those numbers of drafts."""
+    requests, most = survivals.shape
+    counts, worths = np.zeros(requests, np.int64), np.empty(survivals.size)
+    owners, gains, total = np.empty(survivals.size, np.int64), np.zeros(most + 1), 0
+    for place in range(requests):
+        while counts[place] < most and survivals[place, counts[place]] > 0:
+            survival, counts[place] = survivals[place, counts[place]], counts[place] + 1
+            gains[counts[place]] += survival
+            worths[total], owners[total] = survival - (0 if share else pair_costs[place]), place
+            total += 1
+    best, profit, gain = 0, 0.0, 0.0
+    if len(sizes) and not share:
+        for size in sizes:
+            gain = gains[: size + 1].sum() - costs[size * requests] - size * pair_costs.sum()
+            best, profit = (size, gain) if gain > profit else (best, profit)
+        return np.minimum(counts, best), profit
+    order, counts[:] = np.argsort(-worths[:total], kind="mergesort"), 0
+    for count in range(1, total + 1):
+        gain += worths[order[count - 1]]
+        if count == round(share * total) if share else gain - costs[count] > profit:
+            best, profit = count, gain - costs[count]
+    for token in order[:best]:
+        counts[owners[token]] += 1
+    return counts, profit
+
+
+@compiled
+def _forecast(
+    drafts: Drafts,
+    awaited: Ints,
+    hit_rate: float,
+    steps: int,
+    sizes: Ints,
+    costs: Floats,
+    pair_costs: Floats,
+) -> Array:
+    """Each step is hoped to add one token below each tip, right at that rate."""
+    requests, width = drafts.shape
+    survivals, profits = np.empty((requests, width - 1)), np.empty(steps + 1)
+    for place in range(requests):
+        for row in range(1, width):
+            survivals[place, row - 1] = drafts[place, row].survival
+    profits[0] = _cut(survivals, sizes, costs, pair_costs, 0.0)[1]
+    for step in range(1, steps + 1):
+        for place in awaited:
+            for tip in drafts[place]:
+                hoped, rank = (
+                    tip.unguessed * hit_rate**step * (tip.depth + step <= steps),
+                    width - 1,
+                )
+                while rank > 0 and survivals[place, rank - 1] < hoped:
+                    if rank < width - 1:
+                        survivals[place, rank] = survivals[place, rank - 1]
+                    rank -= 1
+                    survivals[place, rank] = hoped
+        profits[step] = _cut(survivals, sizes, costs, pair_costs, 0.0)[1]
+    return profits

@@ -6,11 +6,9 @@ model, compared with the steps before it, is the interference.
 
 import math
 
-# Interference is borne up to what overlapping saves. Less than this is noise, and more than this
-# means a shared core, where it cannot pay.
-LEAST_BORNE, MOST_BORNE = 0.15, 0.3
-OVERLAP_AGAIN = 0.55  # of what is borne; the gap keeps noise from flipping it
-HIDDEN_SHARE = 0.5  # of the drafting, since about every other outcome is foreseen
+# Drafting ahead saves about this share of a step, and a shared core or GPU loses more. It is taken
+# up again only well below that, so that noise does not flip the choice.
+MOST_SLOWDOWN, HARMLESS_SLOWDOWN = 0.2, 0.1
 # In rounds. Trials come sooner after a change or a doubt, so that a mistake is soon undone.
 FIRST_GAP, LONGEST_GAP = 4, 64
 STALE_AFTER = 1000  # rounds with no trial, as when load leaves no room for drafts
@@ -22,7 +20,6 @@ class Interference:
     def __init__(self) -> None:
         self.pays = True
         self.slowdown = 0.0
-        self._borne = LEAST_BORNE
         self._usual_error = 0.0
         self._gap = self._until_trial = FIRST_GAP
         self._untried = 0
@@ -30,10 +27,6 @@ class Interference:
     @property
     def in_next_round(self) -> bool:
         return self.pays != (self._until_trial <= 0)
-
-    def note_drafting(self, seconds: float, verify_s: float) -> None:
-        """How long a round's draft takes to make."""
-        self._borne = max(LEAST_BORNE, min(MOST_BORNE, HIDDEN_SHARE * seconds / verify_s))
 
     def note_step(self, overlapped: bool | None, measured_s: float, predicted_s: float) -> None:
         """`overlapped` is None for a step that tells nothing, such as one with no draft work."""
@@ -52,7 +45,7 @@ class Interference:
 
     def _note_trial(self, interference: float) -> None:
         self.slowdown += _WEIGHT * (max(-_MOST, min(_MOST, interference)) - self.slowdown)
-        limit = self._borne * (1 if self.pays else OVERLAP_AGAIN)
+        limit = MOST_SLOWDOWN if self.pays else HARMLESS_SLOWDOWN
         pays = self.slowdown < limit
         if pays != self.pays:
             self._usual_error += interference if pays else -interference

@@ -5,15 +5,15 @@ import zlib
 
 import numpy as np
 
-from sglang_spec.config.metrics import FALLBACKS
-from sglang_spec.policy.target.corpus import NO_SCOPE
+from sglang_spec.policy.target.trees import Drafts
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, compiled
 from sglang_spec.protocol.messages import Sampling
-from sglang_spec.protocol.remote_reqs import RemoteReqs
+from sglang_spec.protocol.remote_reqs import NO_LINK, Facts, RemoteReqs
 
 WINDOW = 32768  # the lookup sees so many of a text's last tokens
 PREFIX = 64  # requests that begin with this many equal tokens go to the same drafter
-NOT_EXCLUDED = -1
+NO_SCOPE = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,38 +38,67 @@ class RequestTable(RemoteReqs):
     def __init__(self, capacity: int, vocab_size: int) -> None:
         super().__init__(capacity, WINDOW, vocab_size)
         self.arrived_as: dict[int, TargetReq] = {}
-        self.max_length = self.column(0)
-        self.exclusion = self.column(NOT_EXCLUDED)  # a place in `FALLBACKS`
-        self.kind = self.column(0)  # for the calibration: 2 if it is sampled, and 4 with an adapter
-        self.prefix = self.column(-1)  # a checksum
-        self.losses, self.retry_at = self.column(0), self.column(0.0)  # of a drafter
-        self.indexed = self.column(0)  # tokens that the lookup has seen
-        self.scope, self.is_salted = self.column(NO_SCOPE), self.column(False)
 
     def admit(self, request: TargetReq) -> int:
-        row = self.add(request.text)
-        self.arrived_as[row] = request
-        self.kind[row] = 2 * (request.sampling is not None) + 4 * request.has_adapter
-        if request.exclusion:
-            self.exclusion[row] = FALLBACKS.index(request.exclusion)
-        else:
-            self.max_length[row] = request.max_length
-            self.scope[row], self.is_salted[row] = request.scope, request.is_salted
+        req = self.facts[entry := self.add(request.text)]
+        self.arrived_as[entry] = request
+        req["kind"] = (request.sampling is not None) + 2 * request.has_adapter
+        if not request.exclusion:
+            req["max_length"] = request.max_length
+            req["scope"], req["is_salted"] = request.scope, request.is_salted
         if len(request.text) > PREFIX:
-            self.prefix[row] = zlib.crc32(request.text[:PREFIX].tobytes())
-        return row
+            req["prefix"] = 1 + zlib.crc32(request.text[:PREFIX].tobytes())
+        return entry
 
-    def remove(self, row: int) -> None:
-        del self.arrived_as[row]
-        super().remove(row)
+    def remove(self, entry: int) -> None:
+        del self.arrived_as[entry]
+        super().remove(entry)
 
-    def room(self, rows: Array) -> Array:
+    def room(self, entries: Array) -> Array:
         """The most draft tokens that could still be used; the bonus token takes one place."""
-        room: Array = np.maximum(0, self.max_length[rows] - self.length[rows] - 1)
+        room: Array = np.maximum(0, self["max_length"][entries] - self["length"][entries] - 1)
         return room
 
-    def text(self, row: int) -> list[int]:
+    def text(self, entry: int) -> list[int]:
         """An answer that has outgrown the window lacks its start."""
-        first, length = self.arrived_as[row].text, self.length[row]
-        later = np.arange(max(len(first), length - self.window), length)
-        return [*first.tolist(), *self.at(row, later).tolist()]
+        first, length = self.arrived_as[entry].text, self["length"][entry]
+        later = np.arange(max(len(first), length - WINDOW), length)
+        return [*first.tolist(), *self.texts[entry, later % WINDOW].tolist()]
+
+    def ask(
+        self,
+        entries: Array,
+        depth: int,
+        floor: float = 0.0,
+        branch: bool = False,
+        outcomes: int = 0,
+    ) -> None:
+        """See `messages.ASK`. The next update to each one's drafter says so."""
+        _ask(self.facts, entries, depth, floor, branch, outcomes)
+
+    def note_pending(self, entries: Array, drafts: Array, counts: Array) -> None:
+        """After `ask`: the first `counts` of each one's `drafts` are under verification."""
+        _note_pending(self.facts, entries, drafts, counts)
+
+
+@compiled
+def _ask(
+    facts: Facts, entries: Ints, depth: int, floor: float, branch: bool, outcomes: int
+) -> None:
+    for entry in entries:
+        req = facts[entry]
+        own = max(0, min(depth, req.max_length - req.length - 1))
+        if req.link != NO_LINK and own + req.depth > 0:  # one that rests is not told so again
+            req.depth, req.floor, req.branch, req.outcomes = own, floor, branch, outcomes
+            req.is_done, req.is_unsent = own == 0, True
+            req.asked_length, req.pending_count = req.length, 0
+
+
+@compiled
+def _note_pending(facts: Facts, entries: Ints, drafts: Drafts, counts: Ints) -> None:
+    for place, entry in enumerate(entries):
+        req = facts[entry]
+        req.pending_count = counts[place] * (req.depth > 0)
+        for node in range(req.pending_count):
+            draft = drafts[place, node + 1]
+            req.pending[node], req.pending_parents[node] = draft.token, draft.parent

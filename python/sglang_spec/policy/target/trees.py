@@ -1,209 +1,196 @@
 """Each request's draft: the likeliest continuations from all its sources, as one tree."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated
 
 import numpy as np
 
-from sglang_spec.config.metrics import SOURCES
+from sglang_spec.config import metrics
 from sglang_spec.policy.target import calibration
-from sglang_spec.policy.target.calibration import Calibrator
-from sglang_spec.policy.target.chains import NO_TOKEN, Chains
-from sglang_spec.policy.target.grammar import GRAMMAR, Constraints, constrain
-from sglang_spec.protocol.arrays import Array, ancestry, best_of_each
-from sglang_spec.protocol.forest import Forest
+from sglang_spec.policy.target.calibration import ALONE, OPPOSED, SECONDED, Tallies
+from sglang_spec.protocol.arena import Texts
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, IntTable, Record, array_of, compiled, inner, record
+from sglang_spec.protocol.remote_reqs import (
+    GRAMMAR,
+    HEAD,
+    LOOKUP,
+    MOST_CHILDREN,
+    NO_NODE,
+    REMOTE,
+    SOURCES,
+    Facts,
+    Nodes,
+    push,
+)
 
-REMOTE, HEAD, LOOKUP, BOTH = map(SOURCES.index, ("remote", "head", "lookup", "both"))
-# By source: whose counts apply to a token that no model has proposed.
-_CALIBRATED_AS = np.array([getattr(calibration, name.upper(), -1) for name in SOURCES])
-_CONTESTED_ODDS = 0.3  # of a chain's token, where another source names another
-
-
-class ModelDrafts(NamedTuple):
-    """From remote drafters or from the DSpark head. The columns have a value for each request."""
-
-    forest: Forest
-    source: int
-    calibrated_as: Array
-    kind: Array  # from 0 to 7: whatever else about the request bears on acceptance
-
-
-class Shape(NamedTuple):
-    """The limits of each request's tree."""
-
-    lengths: Array  # of the texts that they follow
-    sizes: Array
-    depths: Array  # of a model's drafts
-    floor: float  # the least survival
-    branch: bool
-    constraints: Constraints | None = None
-
-    @property
-    def has_room(self) -> Array:
-        """For a model's draft."""
-        return (self.depths > 0) & (self.sizes > 0)
-
-
-class Candidates(NamedTuple):
-    """All the tokens that were on offer, whether or not they are in a tree."""
-
-    forest: Forest
-    depth: Array
-    source: Array
-    first: Array  # its source's first choice
-    cell: Array
-    by_model: int  # so many of the first ones are a model's
-
-    def score(self, tokens: Array, counts: Array, counted_in: Calibrator) -> None:
-        """Every one whose parent was right has met the target's own token, verified or not."""
-        forest, known = self.forest, self.depth < counts[self.forest.owner]
-        right = known & (forest.token == tokens[forest.owner, self.depth * known])
-        reached = np.append(forest.along_paths(np.logical_and, right), True)[forest.parent]
-        met = (reached & known & (forest.confidence > 0)).nonzero()[0]
-        if len(met):
-            counted_in.observe(forest.confidence[met], self.cell[met], self.first[met], right[met])
+# A request's rows of a verify. Row 0 is the end of its text. The others stand by falling survival,
+# so every start of the list is a tree.
+DRAFT = record(
+    token="i8",
+    parent="i8",
+    depth="i8",
+    label="i8",  # a place in `metrics.SOURCES`
+    survival="f8",  # the chance that it and all before it are accepted; 0 where there is no row
+    unguessed="f8",  # the part of that chance for which the drafter has yet to say what follows
+)
+Drafts = Annotated[Array, array_of(DRAFT, 2)]
+_LABELS = tuple(
+    map(metrics.SOURCES.index, ("remote", "head", "lookup", "memory", "prediction", "grammar"))
+)
+_BOTH = metrics.SOURCES.index("both")
+_MOST_OFFERS = SOURCES * MOST_CHILDREN
+_LEAST_SURVIVAL = 1e-9
 
 
-@dataclasses.dataclass(frozen=True)
-class DraftTrees:
-    """[requests, size]. Nodes stand by falling survival, so every prefix of a row is a tree."""
-
-    survivals: Array  # the chance that it and all before it are accepted; 0 where there is none
-    tokens: Array
-    parents: Array  # a row of the verify: 0 for the committed text, i + 1 for node i
-    depths: Array
-    sources: Array
-    unfinished: Array  # its model has yet to say what follows it
-    has_model: Array  # [requests]: whether a model has said what follows the text
-    candidates: tuple[Candidates, ...] = ()
-
-    @classmethod
-    def empty(cls, requests: int) -> "DraftTrees":
-        none = np.zeros((requests, 0), np.int64)
-        return cls(none * 0.0, none, none, none, none, none > 0, np.zeros(requests, bool))
-
-    def profits(self, price: float) -> Array:
-        """Tokens that each should bring, beyond the `price` of verifying them."""
-        profits: Array = np.maximum(0, self.survivals - price).sum(1)
-        return profits
-
-    def run_past(self, depth: int) -> Array:
-        """The requests that a known text is likely to take further than that."""
-        likely = (self.depths >= depth) & (self.survivals >= 0.5) & (self.sources != GRAMMAR)
-        past: Array = likely.any(1)
-        return past
-
-    def or_else(self, others: "DraftTrees", taken: Array) -> "DraftTrees":
-        """With `others`' trees for the requests that are `taken`."""
-        size, columns = max(self.tokens.shape[1], others.tokens.shape[1]), {}
-        for name in ("survivals", "tokens", "parents", "depths", "sources", "unfinished"):
-            both = (getattr(trees, name) for trees in (others, self))
-            theirs, ours = (np.pad(part, ((0, 0), (0, size - part.shape[1]))) for part in both)
-            columns[name] = np.where(taken[:, None], theirs, ours)
-        return dataclasses.replace(self, **columns, candidates=self.candidates + others.candidates)
-
-    def passed_by(self, tokens: Array, counts: Array) -> Array:
-        """The nodes that lie on the way of each request's first `counts` of `tokens`."""
-        known = (self.survivals > 0) & (self.depths < counts[:, None])
-        right = known & (self.tokens == np.take_along_axis(tokens, self.depths * known, 1))
-        above = np.where(self.parents > 0, self.parents - 1, np.arange(self.parents.shape[1]))
-        passed: Array = ~(ancestry(above) & ~right[:, None]).any(2)
-        return passed
+@inner
+def _offers(nodes: Array, cursors: Array, tokens: Array, children: Array) -> int:
+    """Lists the `tokens` that may follow the `cursors`, each with its node in every source."""
+    count = 0
+    for source in range(SOURCES):
+        node = nodes[cursors[source]].child
+        while node != NO_NODE:
+            offer = 0
+            while offer < count and tokens[offer] != nodes[node].token:
+                offer += 1
+            if offer == count:
+                tokens[offer], count = nodes[node].token, count + 1
+                for other in range(SOURCES):
+                    children[offer, other] = NO_NODE
+            children[offer, source], node = node, nodes[node].sibling
+    return count
 
 
+@inner
+def _tally(req: Record, nodes: Array, tallies: Array, at: Array, own: Array, source: int) -> Record:
+    """Where one source's offer of a token is counted. `own` has the token's node in each."""
+    standing = ALONE
+    for other in range(GRAMMAR):
+        if other != source and own[other] != NO_NODE:
+            standing = SECONDED
+        elif other != source and standing == ALONE and nodes[at[other]].child != NO_NODE:
+            standing = OPPOSED
+    cell = calibration.cell_of(req, standing, nodes[own[source]].confidence)
+    return tallies[calibration.source_of(req, source), cell]
+
+
+@inner
+def _label(own: Array) -> int:
+    """A token counts for the last source that names it. The grammar only repeats most of them."""
+    for source in range(GRAMMAR - 1, -1, -1):
+        if own[source] != NO_NODE:
+            has_model = own[REMOTE] != NO_NODE or own[HEAD] != NO_NODE
+            return _BOTH if source == LOOKUP and has_model else _LABELS[source]
+    return _LABELS[GRAMMAR]
+
+
+@compiled
+def commit(
+    facts: Facts,
+    texts: Texts,
+    arena: Nodes,
+    tallies: Tallies,
+    entries: Ints,
+    tokens: IntTable,
+    counts: Ints,
+) -> None:
+    """Adds the first `counts` of `tokens` to each text. Every offer is scored, verified or not."""
+    offered, children = (
+        np.empty(_MOST_OFFERS, np.int64),
+        np.empty((_MOST_OFFERS, SOURCES), np.int64),
+    )
+    for place, entry in enumerate(entries):
+        req, nodes = facts[entry], arena[entry]
+        for token in tokens[place, : counts[place]]:
+            for offer in range(_offers(nodes, req.cursors, offered, children)):
+                for source in range(SOURCES):
+                    node = children[offer, source]
+                    if node != NO_NODE:
+                        tally = _tally(req, nodes, tallies, req.cursors, children[offer], source)
+                        calibration.observe(tally, nodes[node].confidence, offered[offer] == token)
+            first = nodes[req.cursors[REMOTE]].child
+            if first != NO_NODE:
+                own = tallies[calibration.source_of(req, REMOTE)]
+                calibration.observe_first_choice(own, nodes[first].token == token)
+            push(req, texts[entry], nodes, token)
+
+
+@compiled
 def grow(
-    model: ModelDrafts, chains: Sequence[Chains], shape: Shape, counted_in: Calibrator
-) -> DraftTrees:
-    """Takes the likeliest candidates of each request, as many as its shape allows."""
-    requests = len(shape.lengths)
-    if not (chains or len(model.forest) or shape.constraints):
-        return DraftTrees.empty(requests)
-    offered = _candidates(model, chains, shape)
-    if not len(forest := offered.forest):
-        return DraftTrees.empty(requests)
-    chances = counted_in.chances(forest.confidence, offered.cell)
-    if not shape.branch:
-        order, rank = best_of_each(
-            np.where(forest.parent < 0, ~forest.owner, forest.parent), chances
-        )
-        chances[order[rank > 0]] = 0
-    survivals = forest.along_paths(np.multiply, chances)
-    nodes = (survivals >= max(shape.floor, 1e-9)).nonzero()[0]
-    order, rank = best_of_each(forest.owner[nodes], survivals[nodes])
-    fits = rank < shape.sizes[forest.owner[nodes[order]]]
-    nodes, rank = nodes[order[fits]], rank[fits]
+    facts: Facts,
+    arena: Nodes,
+    tallies: Tallies,
+    entries: Ints,
+    sizes: Ints,
+    model_depth: int,
+    floor: float,
+    branch: bool,
+    with_head: bool,
+) -> Array:
+    """Takes each request's likeliest tokens, up to its size, as `DRAFT`s [requests, 1 + most].
 
-    # Node -1 is a spare one, for the places that hold none and for the text as a parent.
-    placed = np.full((requests, rank.max(initial=-1) + 1), -1)
-    placed[forest.owner[nodes], rank] = nodes
-    rows, guessed = np.zeros(len(forest) + 1, np.int64), np.zeros(len(forest) + 1, bool)
-    rows[nodes] = rank + 1
-    by_model, exists = np.arange(len(forest)) < offered.by_model, placed >= 0
-    guessed[forest.parent[by_model]] = True
-    depths, has_model = offered.depth[placed], np.zeros(requests, bool)
-    has_model[forest.owner[by_model]] = True
-    return DraftTrees(
-        survivals[placed] * exists,
-        forest.token[placed],
-        rows[forest.parent[placed]] * exists,
-        depths,
-        offered.source[placed],
-        by_model[placed] & ~guessed[placed] & (depths + 1 < shape.depths[:, None]),
-        has_model,
-        (offered,),
+    A request that has a tree from its grammar takes only tokens of that.
+    """
+    width = 1 + max(0, sizes.max())
+    drafts, waiting = np.zeros((len(entries), width), DRAFT), np.zeros(width * _MOST_OFFERS, DRAFT)
+    cursors, at = np.empty((len(waiting), SOURCES), np.int64), np.empty(SOURCES, np.int64)
+    offered, children = (
+        np.empty(_MOST_OFFERS, np.int64),
+        np.empty((_MOST_OFFERS, SOURCES), np.int64),
     )
+    for place, entry in enumerate(entries):
+        req, nodes, count = facts[entry], arena[entry], 0
+        room = req.max_length - req.length - 1  # the bonus token takes one place
+        for source in range(SOURCES):
+            at[source] = req.cursors[source] * (with_head or source != HEAD)
+        drafts[place, 0].survival, first_source = 1.0, GRAMMAR * (at[GRAMMAR] != NO_NODE)
+        for row in range(sizes[place] + 1 if sizes[place] > 0 else 0):
+            draft, total, start = drafts[place, row], 0.0, count
+            if draft.depth >= model_depth:
+                at[REMOTE] = at[HEAD] = NO_NODE
+            for offer in range(_offers(nodes, at, offered, children) if draft.depth < room else 0):
+                chance = 0.0
+                for source in range(first_source, SOURCES):
+                    node = children[offer, source]
+                    if node != NO_NODE:
+                        tally = _tally(req, nodes, tallies, at, children[offer], source)
+                        chance = max(chance, calibration.chance(tally, nodes[node].confidence))
+                total, survival = total + chance, draft.survival * chance
+                if survival < max(floor, _LEAST_SURVIVAL):
+                    continue
+                if not branch and count > start:
+                    if survival <= waiting[start].survival:
+                        continue
+                    count = start
+                child = waiting[count]
+                child.token, child.parent, child.depth = offered[offer], row, draft.depth + 1
+                child.survival, child.label = survival, _label(children[offer])
+                for source in range(SOURCES):
+                    cursors[count, source] = children[offer, source]
+                count += 1
+            is_tip = (row == 0 or at[REMOTE] != NO_NODE) and nodes[at[REMOTE]].child == NO_NODE
+            if is_tip and draft.depth < room:
+                draft.unguessed = draft.survival * max(0.0, 1 - total)
+            if count == 0 or row == sizes[place]:
+                break
+            best, count = 0, count - 1
+            for other in range(1, count + 1):
+                best = other if waiting[other].survival > waiting[best].survival else best
+            drafts[place, row + 1] = waiting[best]
+            waiting[best] = waiting[count]
+            for source in range(SOURCES):
+                at[source], cursors[best, source] = cursors[best, source], cursors[count, source]
+    return drafts
 
 
-def _candidates(model: ModelDrafts, chains: Sequence[Chains], shape: Shape) -> Candidates:
-    forest = model.forest
-    depth = forest.position - shape.lengths[forest.owner]
-    if not (shallow := depth < shape.depths[forest.owner]).all():
-        forest, depth = forest.select(shallow.nonzero()[0]), depth[shallow]
-    by_model, is_first, whose = len(forest), forest.is_first(), model.calibrated_as[forest.owner]
-    source, opposed = np.full(by_model, model.source), np.zeros(by_model, bool)
-    for own in chains:
-        forest, source, opposed = _merged(forest, depth, source, opposed, own, shape.lengths)
-        depth = forest.position - shape.lengths[forest.owner]
-    if shape.constraints:
-        forest, source = constrain(forest, source, shape.lengths, shape.constraints)
-        opposed = np.append(opposed, np.zeros(len(forest) - len(opposed), bool))
-        depth = forest.position - shape.lengths[forest.owner]
-    first, calibrated_as = np.ones(len(forest), bool), _CALIBRATED_AS[source]
-    first[:by_model], calibrated_as[:by_model] = is_first, whose
-    kinds = ((source * 2 + first) * 2 + opposed) * 8 + model.kind[forest.owner]
-    cells = Calibrator.cells(calibrated_as, kinds, depth, forest.confidence)
-    return Candidates(forest, depth, source, first, cells, by_model)
-
-
-def _merged(
-    forest: Forest, depth: Array, source: Array, opposed: Array, chains: Chains, lengths: Array
-) -> tuple[Forest, Array, Array]:
-    """Adds one source's chains. Also gives the sources, and the nodes that another opposes."""
-    owner, level = forest.owner, np.minimum(depth, chains.tokens.shape[1] - 1)
-    named = np.where(level == depth, chains.tokens[owner, level], NO_TOKEN)
-    shared = forest.along_paths(np.logical_and, forest.token == named)
-    beside = np.concatenate((shared, (True,)))[forest.parent] & (named >= 0)
-    theirs = chains.confidences[owner, level] * shared
-    raised = np.maximum(theirs, forest.confidence + (1 - forest.confidence) * theirs / 2)
-    nodes, contested = np.full(chains.tokens.shape, -1), np.zeros(chains.tokens.shape, bool)
-    nodes[owner[shared], depth[shared]] = shared.nonzero()[0]
-    contested[owner[beside], depth[beside]] = True
-
-    new = owners, depths = ((chains.tokens >= 0) & (nodes < 0)).nonzero()
-    nodes[new] = np.arange(len(forest), len(forest) + len(owners))
-    confidence, contested = chains.confidences[new], contested[new]
-    lowered = confidence * np.where(contested, _CONTESTED_ODDS, 1)
-    added = Forest(
-        owners,
-        np.where(depths > 0, nodes[owners, depths - 1], -1),
-        chains.tokens[new],
-        lowered / (lowered + 1 - confidence),
-        lengths[owners] + depths,
-    )
-    source = np.where(shared, BOTH if chains.source == LOOKUP else chains.source, source)
-    return (
-        Forest(owner, forest.parent, forest.token, raised, forest.position).extended(added),
-        np.concatenate((source, np.full(len(owners), chains.source))),
-        np.concatenate((opposed | beside & ~shared, contested)),
-    )
+@compiled
+def accepted_rows(drafts: Drafts, sizes: Ints, tokens: IntTable, counts: Ints) -> Array:
+    """Which of each request's first `sizes` drafts its first `counts` of `tokens` have passed."""
+    passed = np.zeros(drafts.shape, np.bool_)
+    for place in range(len(drafts)):
+        last = 0
+        for row in range(1, sizes[place] + 1):
+            draft = drafts[place, row]
+            if draft.parent == last and draft.depth < counts[place]:
+                passed[place, row] = draft.token == tokens[place, draft.depth - 1]
+                last = row if passed[place, row] else last
+    return passed

@@ -4,20 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_server_args
-
-from sglang_spec.protocol.messages import MAX_NODES
-from sglang_spec.srt.options import options_of
-from sglang_spec.srt.releases.current import ROW_WIDTH
+from sglang_spec.policy.drafter.steps import LANES
 
 Original = Callable[..., Any]
 
 
-def add_draft_rows(original: Original, pool: Any, size: int, **kwargs: Any) -> None:
-    """The table gets a row for each draft request, after those that SGLang hands out."""
-    rows = options_of(get_server_args()).max_batch_size
-    original(pool, size + rows, **kwargs | {ROW_WIDTH: kwargs[ROW_WIDTH] + MAX_NODES})
-    vars(pool).update({"size": size, "_alloc_size": size + 1, ROW_WIDTH: kwargs[ROW_WIDTH]})
+def add_lanes(original: Original, pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
+    """The table gets rows for drafts, after those that SGLang hands out."""
+    original(pool, size + LANES, *args, **kwargs)
+    vars(pool).update({"size": size, "_alloc_size": size + 1})
     pool.clear()
 
 

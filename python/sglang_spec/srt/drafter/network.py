@@ -3,12 +3,9 @@
 import collections
 from typing import Any
 
-import numpy as np
-
 from sglang_spec.config.options import Options
-from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import Refusal, ToDrafter
-from sglang_spec.protocol.sessions import DraftSessions, drop_outdated_asks
+from sglang_spec.protocol.sessions import DraftSessions
 from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Event, Fault, Peer, Received
@@ -28,7 +25,6 @@ class TargetNetwork:
         return self._ranks.share(self._transport.receive())
 
     def deliver(self, events: list[Event[ToDrafter]], now: float) -> None:
-        drop_outdated_asks([(e.peer, e.message) for e in events if isinstance(e, Received)])
         for event in events:
             if isinstance(event, Received):
                 self._sessions.receive(event.peer, event.message, now, event.peer.identity)
@@ -37,6 +33,7 @@ class TargetNetwork:
                 self._turned_away[event.reason] += 1
                 self._telemetry.mention(f"a target's fault, {event.reason}", "turned away")
             else:
+                self.count_rows()
                 self._sessions.end(event.peer)
 
     def send(self, now: float) -> None:
@@ -47,14 +44,15 @@ class TargetNetwork:
                 self._telemetry.mention(f"refused a target ({message.reason})", message.detail)
             self._transport.send(peer, message)
 
-    def count_rows(self, rows: Array, computed: Array) -> None:
+    def count_rows(self) -> None:
         """By the credential's name where there is one, because a target cannot choose that."""
-        accounts = self._sessions.reqs.account[rows]
-        totals = np.bincount(accounts, computed)
-        for account in totals.nonzero()[0]:
-            session = self._sessions.session_of[rows[(accounts == account).argmax()]]
-            label = self._telemetry.peer_label(session.identity or session.model[-64:])
-            self._telemetry.stats.count("drafted_rows", label, by=float(totals[account]))
+        drafted = self._sessions.rows_drafted
+        for session in self._sessions.sessions.values():
+            if rows := int(drafted[session.account]):
+                label = self._telemetry.peer_label(session.identity or session.model[-64:])
+                self._telemetry.stats.count("drafted_rows", label, by=rows)
+            drafted[session.account] = 0
+        drafted[:] = 0
 
     def status(self) -> dict[str, Any]:
         targets = [
@@ -62,7 +60,7 @@ class TargetNetwork:
                 "identity": peer.identity,
                 "model": session.model,
                 "translated": session.is_translated,
-                "requests": len(session.rows),
+                "requests": len(session.entries),
             }
             for peer, session in self._sessions.sessions.items()
         ]

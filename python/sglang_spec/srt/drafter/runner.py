@@ -1,170 +1,182 @@
 """Runs draft work on the server's own model runner, alone or inside its users' decode steps."""
 
+import collections
 import contextlib
-import dataclasses
-import importlib.util
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_schedule
 from torch import Tensor
-from torch.nn.functional import pad
 
 from sglang_spec.cpu.native import library
-from sglang_spec.policy.drafter.passes import DraftPass
-from sglang_spec.policy.drafter.scheduler import MAX_WIDTH, Device, Prefill
-from sglang_spec.policy.drafter.worth import MAX_STEPS
-from sglang_spec.protocol.arrays import Array, ragged
-from sglang_spec.protocol.draft_reqs import NO_SLOT, DraftReqs
+from sglang_spec.policy.drafter.steps import Prefill, Step
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.sessions import DraftSessions
 from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
+from sglang_spec.srt.drafter.slots import BorrowedSlots
 from sglang_spec.srt.models import require_plain_kv
+from sglang_spec.srt.releases.current import async_d2h
 from sglang_spec.srt.step.batches import bare_batch, to_forward
-from sglang_spec.srt.step.buffers import step_graphs
-from sglang_spec.srt.step.inputs import VerifyInput
-from sglang_spec.translation.pairs import Alignment
+from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.verify import candidates
-from sglang_spec.verify.beam import Beam, BeamStep
-from sglang_spec.verify.device import is_asynchronous, upload
+from sglang_spec.verify.device import is_asynchronous, send, upload
 from sglang_spec.verify.layout import Layout
 
-# Whatever the users' backend, trees run on FlashInfer, the one that masks cached tokens too.
-_TREE_BACKEND, _TREE_WIDTHS = "flashinfer", (1, 2, 4, 8, MAX_WIDTH)
-MOST_ROWS = 512  # of a step. Each has a vocabulary of logits.
 Forward = Callable[[Any], Any]
 
 
 class DraftRunner:
-    def __init__(self, runner: Any, *, coarse: bool) -> None:
+    """The `Device` of the drafter's scheduler."""
+
+    width = 1  # for the cost profile
+    widths: tuple[int, ...] = ()
+
+    def __init__(
+        self, scheduler: Any, sessions: DraftSessions[Any], slots: BorrowedSlots, *, coarse: bool
+    ) -> None:
+        runner = self.model_runner = scheduler.tp_worker.model_runner
         require_plain_kv(runner)
-        self.model_runner, self._table = runner, runner.req_to_token_pool.req_to_token
-        self._first_row = runner.req_to_token_pool.size + 1  # see `hooks.add_draft_rows`
-        backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
-        self._graphs = step_graphs(runner)
-        self.width, self.widths = MAX_WIDTH, _TREE_WIDTHS * _has_tree_backend(runner)
-        self._graphs.add_masked(self.widths, _TREE_BACKEND, MOST_ROWS)
-        trees = bool(self.widths) or backends == {platform.ATTENTION_BACKEND}
-        steps = MAX_STEPS if is_asynchronous(runner.device) else 1
-        self.device = Device(steps, runner.max_running_requests, MOST_ROWS, trees)
-        self.precision: Callable[[], contextlib.AbstractContextManager[None]] = (
-            contextlib.nullcontext
-        )
+        self._scheduler, self._sessions, self._ranks = scheduler, sessions, Ranks()
+        self.free_slots, self.borrow = slots.available, slots.borrow
+        self._table = runner.req_to_token_pool.req_to_token
+        self._first_lane = runner.req_to_token_pool.size + 1  # see `hooks.add_lanes`
+        self._has_streams = not get_schedule().disable_overlap_schedule
+        self.lag = int(self._has_streams and is_asynchronous(runner.device))
+        # Without a graph, launching a small model's step takes several times as long as running it.
+        graphs, config = runner.decode_cuda_graph_runner, runner.model_config
+        self.most_rows: int = graphs.max_bs if graphs else runner.req_to_token_pool.size
+        self.vocab_size: int = config.vocab_size
+        # These models find a token's position by the length of what it reads.
+        self._has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
+        self.takes_windows = not (self._has_extras or runner.sliding_window_size)
+        self._precision: Callable[[], Any] = contextlib.nullcontext
         if coarse and platform.is_active():
             keep_coarse_copies(runner.model)
-            self.precision = library().coarse
-        extras = runner.lora_manager or runner.model_config.model_is_mrope
-        # Whether a decode step is nothing more than tokens, lengths and slots.
-        self.can_join = not (extras or runner.ngram_embedding_manager.enabled)
-        self._rows = torch.empty(0)  # of the table, for the pass under way
+            self._precision = library().coarse
+        self._last_tokens = torch.empty(0)
+        self._unread: collections.deque[tuple[Tensor, Tensor, Any]] = collections.deque()
+        self._aliases: tuple[Array | None, Tensor] = None, torch.empty(0)
         candidates.warm_up(runner.device)
 
-    def prefill(self, reqs: DraftReqs, task: Prefill) -> None:
-        """Returns once it has run."""
-        self._write_table(reqs, task.rows, reqs.cached[task.rows])
-        # A target may have added tokens that this model lacks.
-        tokens = task.tokens * (task.tokens < self.model_runner.model_config.vocab_size)
-        inputs = upload((tokens, task.slots), self.model_runner.device)
-        self._extend(self._rows, task.contexts, task.counts, *inputs)[0, 0].item()
+    def now(self) -> float:
+        return self._ranks.share(time.monotonic())
 
-    def start(self, reqs: DraftReqs, task: DraftPass, alignment: Alignment | None = None) -> Beam:
-        window = task.slots
-        if not self.device.trees:  # with no mask, the places that hold no node must go last
-            window = np.take_along_axis(window, (window == NO_SLOT).argsort(1, kind="stable"), 1)
-        reqs.slots[task.rows[:, None], task.contexts[:, None] + np.arange(window.shape[1])] = window
-        self._write_table(reqs, task.rows, task.contexts + window.shape[1])
-        runner = self.model_runner
-        return Beam(task, runner.device, runner.model_config.vocab_size, alignment)
+    def can_join(self, users: Any) -> bool:
+        """Whether rows can be added to this batch's decode step."""
+        loras = self.model_runner.lora_manager
+        # Drafts use no adapter, which SGLang counts as one.
+        has_room = not loras or loras.validate_lora_batch({None, *(r.lora_id for r in users.reqs)})
+        return has_room and not self._has_extras and users.beam_tail is None
 
-    def _write_table(self, reqs: DraftReqs, rows: Array, ends: Array) -> None:
-        """A request keeps its row, so only the slots after those of its known text are sent."""
-        owners, places = ragged(ends - reqs.uploaded[rows])
-        columns = reqs.uploaded[rows][owners] + places
-        parts = rows + self._first_row, owners, columns, reqs.slots[rows[owners], columns]
-        self._rows, whose, where, slots = upload(parts, self.model_runner.device)
-        self._table[self._rows[whose], where] = slots.int()
-        reqs.uploaded[rows] = reqs.cached[rows]
+    def launch(self, step: Step) -> None:
+        with self._alone():
+            rows, lengths, tokens, slots, positions = self._load(step)
+            batch = self._decode(rows, step.lengths, lengths, tokens, slots, positions)
+            self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
 
-    def step(self, beam: Beam, users: Any = None, forward: Forward | None = None) -> Any:
-        """Launches the beam's next step, inside the `users`' if there is one. Returns theirs."""
-        step, plan = beam.next_step(), beam.plan
-        contexts = plan.contexts + step.earlier
-        if not self.device.trees:
-            contexts = contexts - (plan.slots[:, : step.earlier] == NO_SLOT).sum(1)
-        if users is None:
-            output = self._masked(self.model_runner.forward, self._rows, contexts, step)
-            beam.advance(output.logits_output.next_token_logits)
-            return output
-        own, stride = users.batch_size, step.seen.shape[1] if self.widths else 1
-        rows = torch.cat((users.req_pool_indices, self._rows))
-        contexts = np.concatenate((users.seq_lens_cpu.numpy() - 1, contexts))
-        step = _with_users(step, users, stride, masked=bool(self.widths))
-        output = self._masked(forward or self.model_runner.forward, rows, contexts, step)
-        logits = output.logits_output.next_token_logits
-        output.logits_output.next_token_logits = logits[: own * stride : stride].contiguous()
-        beam.advance(logits[own * stride :])
+    def join(self, step: Step, users: Any, forward: Forward) -> Any:
+        """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
+        theirs = users.req_pool_indices, users.seq_lens, users.input_ids, users.out_cache_loc
+        pairs = zip((*theirs, users.positions), self._load(step), strict=True)
+        rows, *inputs = (torch.cat((own, ours.to(own.dtype))) for own, ours in pairs)
+        lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
+        batch = self._decode(rows, lengths, *inputs, adapters=users.lora_ids)
+        batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
+        logits = (output := forward(batch)).logits_output
+        self._rank(step, logits.next_token_logits[own:])
+        logits.next_token_logits = logits.next_token_logits[:own]
+        if logits.hidden_states is not None:
+            logits.hidden_states = logits.hidden_states[:own]
         return output
 
-    def _masked(self, forward: Forward, rows: Tensor, contexts: Array, step: BeamStep) -> Any:
-        runner, inputs = self.model_runner, {"input_ids": step.tokens, "out_cache_loc": step.slots}
-        if not self.device.trees:
-            batch = bare_batch(runner, ForwardMode.DECODE, rows, contexts + 1, **inputs)
-            return forward(to_forward(batch, runner))
-        info = VerifyInput(
-            step.tokens, step.positions, contexts, step.counts, step.seen, masked=bool(self.widths)
-        )
-        with self._graphs.use(info.draft_token_num):
-            mode = ForwardMode.TARGET_VERIFY
-            batch = bare_batch(runner, mode, rows, contexts, spec_info=info, **inputs)
-            return forward(to_forward(batch, runner))
+    def prefill(self, task: Prefill) -> None:
+        runner = self.model_runner
+        with self._alone():
+            rows, tokens, slots = self._write(task.cells, task.lanes, task.tokens, task.slots)
+            sizes = {"extend_lens": task.counts.tolist(), "prefix_lens": task.contexts.tolist()}
+            inputs = {"input_ids": tokens, "out_cache_loc": slots, "extend_num_tokens": len(tokens)}
+            lengths = task.contexts + task.counts
+            batch = bare_batch(runner, ForwardMode.EXTEND, rows, lengths, (), **sizes, **inputs)
+            runner.forward(to_forward(batch, runner)).logits_output.next_token_logits[0, 0].item()
 
-    def _extend(
-        self, rows: Tensor, contexts: Array, counts: Array, tokens: Tensor, slots: Tensor
-    ) -> Tensor:
-        runner, lengths = self.model_runner, contexts + counts
-        sizes = {"extend_lens": counts.tolist(), "prefix_lens": contexts.tolist()}
-        inputs = {"input_ids": tokens, "out_cache_loc": slots, "extend_num_tokens": len(tokens)}
-        batch = bare_batch(runner, ForwardMode.EXTEND, rows, lengths, **sizes, **inputs)
-        logits: Tensor = runner.forward(to_forward(batch, runner)).logits_output.next_token_logits
-        return logits
+    def read(self) -> tuple[Array, Array]:
+        scores, tokens, copied = self._unread.popleft()
+        copied.synchronize()
+        return scores.numpy(), tokens.numpy()
+
+    def forget(self) -> None:
+        self._unread.clear()
 
     def trial(self, layout: Layout, rows: Tensor) -> Tensor:
-        """The logits of a step of chains, for the cost profile."""
-        runner = self.model_runner
-        if self.widths:
-            width = next(width for width in self.widths if width >= layout.width)
-            layout = dataclasses.replace(layout.padded(width), counts=np.full(len(rows), width))
-        owners, places = ragged(layout.counts)
-        parts = layout.tokens[layout.real], layout.contexts[owners] + places, owners
-        tokens, positions, whose = upload(parts, runner.device)
-        slots = self._table[rows[whose], positions].long()
-        with self.precision():
-            if layout.width > 1 and not self.device.trees:
-                return self._extend(rows, layout.contexts, layout.counts, tokens, slots)
-            seen = torch.from_numpy(layout.seen).to(runner.device)
-            step = BeamStep(tokens, positions, slots, layout.counts, 0, seen)
-            output = self._masked(runner.forward, rows, layout.contexts, step)
-        logits: Tensor = output.logits_output.next_token_logits
+        """The logits of a step, for the cost profile."""
+        parts = layout.contexts + 1, layout.tokens[:, 0], layout.contexts
+        lengths, tokens, positions = upload(parts, rows.device)
+        slots = self._table[rows, positions].long()
+        with self._precision():
+            batch = self._decode(rows, parts[0], lengths, tokens, slots, positions)
+            logits: Tensor = self.model_runner.forward(batch).logits_output.next_token_logits
         return logits
 
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """On the stream of the users' steps, with which ours share buffers."""
+        scheduler = self._scheduler
+        with scheduler.forward_stream_ctx if self._has_streams else contextlib.nullcontext():
+            if self._has_streams:
+                scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+            with self._precision():
+                yield
+        # SGLang would take this for the end of its users' next step, and write too early.
+        self.model_runner.shared_read_done_event = None
 
-def _has_tree_backend(runner: Any) -> bool:
-    """Latent attention ignores a mask, and a sliding window would count a tree's nodes as text."""
-    usual = runner.device == "cuda" and not (runner.use_mla_backend or runner.sliding_window_size)
-    return usual and not torch.version.hip and importlib.util.find_spec(_TREE_BACKEND) is not None
+    def _write(self, cells: Array, lanes: Array, *more: Array) -> list[Tensor]:
+        """Fills in the table's cells. Returns the lanes' rows and the rest, on the device."""
+        parts = cells[0] + self._first_lane, cells[1], cells[2], lanes + self._first_lane, *more
+        rows, columns, slots, *uploaded = upload(parts, self.model_runner.device)
+        self._table.index_put_((rows, columns), slots.int())
+        return uploaded
 
+    def _load(self, step: Step) -> list[Tensor]:
+        """Each row's row of the table, length, token, slot and position."""
+        parts = step.lanes, step.lengths, step.tokens, step.slots, step.positions
+        unknown = (step.sources >= 0).nonzero()[0]
+        *loaded, places, sources = self._write(step.cells, *parts, unknown, step.sources[unknown])
+        if len(unknown):
+            loaded[2].index_put_((places,), self._last_tokens.take(sources))
+        return loaded
 
-def _with_users(step: BeamStep, users: Any, stride: int, *, masked: bool) -> BeamStep:
-    """The users' rows go first. Their spare rows write KV to slot 0, and see no other new row."""
-    theirs = [users.input_ids, users.positions, users.out_cache_loc]
-    if stride > 1:
-        theirs = [pad(part[:, None], (0, stride - 1)).flatten() for part in theirs]
-    tokens, positions, slots = map(torch.cat, zip(theirs, step[:3], strict=True))
-    count, seen = users.batch_size, step.seen
-    if masked:
-        seen = pad(seen, (0, 0, 0, 0, count, 0))
-        seen[:count, :, : step.earlier] = True
-        seen.diagonal(step.earlier, 1, 2).fill_(True)
-    counts = np.concatenate((np.full(count, stride), step.counts))
-    return BeamStep(tokens, positions, slots, counts, step.earlier, seen)
+    def _decode(
+        self,
+        rows: Tensor,
+        lengths: Array,
+        *inputs: Tensor,
+        adapters: list[str | None] | None = None,
+    ) -> Any:
+        runner, (*tensors, positions) = self.model_runner, inputs
+        fields = dict(zip(("seq_lens", "input_ids", "out_cache_loc"), tensors, strict=True))
+        batch = bare_batch(runner, ForwardMode.DECODE, rows, lengths, adapters or (), **fields)
+        forward = to_forward(batch, runner)
+        forward.positions = positions  # a window is shorter than its text
+        return forward
+
+    def _rank(self, step: Step, logits: Tensor) -> None:
+        reqs, entries, device = self._sessions.reqs, step.entries, logits.device
+        settings, vocabularies = reqs["sampling"][entries], reqs["vocabulary"][entries]
+        draws = aliases = None
+        if vocabularies.any():
+            if self._aliases[0] is not self._sessions.aliases:
+                self._aliases = self._sessions.aliases, send(self._sessions.aliases, device)
+            aliases = candidates.Aliases(self._aliases[1], send(vocabularies[:, None], device))
+        if aliases or settings[:, 0].any():
+            draws = candidates.Draws.of(
+                reqs["seed"][entries], step.their_positions + 1, settings, device
+            )
+        scores, self._last_tokens = candidates.rank(logits, draws, aliases=aliases)
+        copied = self._scheduler.device_module.Event()
+        self._unread.append((async_d2h(scores), async_d2h(self._last_tokens), copied))
+        copied.record()

@@ -7,22 +7,20 @@ import torch
 from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.utils.common import ceil_align
 
-from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.slots import Slots
 
-# Borrowing reads the device, so it is done in bulk, and this many slots are kept for the next pass.
+# Borrowing reads the device, so it is done in bulk, and this many slots are kept for later steps.
 BORROWED_AT_ONCE, MOST_SPARE = 1024, 8192
 
 
-class Slots:
-    """Borrows whole pages, counts references by slot, and returns pages that have fallen idle."""
+class BorrowedSlots:
+    """Borrows whole pages, and returns those that have fallen idle."""
 
-    def __init__(self, tree_cache: Any, size: int, share: float) -> None:
+    def __init__(self, tree_cache: Any, slots: Slots, limit: int) -> None:
         self._cache, self._allocator = tree_cache, tree_cache.token_to_kv_pool_allocator
         self._page: int = self._allocator.page_size
-        self.limit = int(size * share) // self._page * self._page
+        self._slots, self.limit = slots, limit
         self._allocator.held_by_drafts = 0  # there for the scheduler's accounts to read
-        self._references = np.zeros((size // self._page + 2) * self._page, np.int32)
-        self._spare = np.zeros(0, np.int64)  # unused slots of borrowed pages
         self.reserved = 0  # slots that the server's own requests may yet ask for
 
     @property
@@ -31,7 +29,7 @@ class Slots:
 
     @property
     def used(self) -> int:
-        return self.held - len(self._spare)
+        return self.held - self._slots.spare
 
     def unreserved(self) -> int:
         """Below 0, drafts hold what the server's own requests may need."""
@@ -39,35 +37,22 @@ class Slots:
 
     def available(self) -> int:
         more = min(self.limit - self.held, self.unreserved())
-        return max(0, more) // self._page * self._page + len(self._spare)
+        return max(0, more) // self._page * self._page + self._slots.spare
 
-    def take(self, count: int) -> Array:
-        """`count` must be available."""
-        if count > len(self._spare):
-            wanted = min(self.available(), count + BORROWED_AT_ONCE) - len(self._spare)
+    def borrow(self, count: int) -> None:
+        """Sees to it that so many are spare. They must be available."""
+        if count > self._slots.spare:
+            wanted = min(self.available(), count + BORROWED_AT_ONCE) - self._slots.spare
             evict_from_tree_cache(self._cache, missing := ceil_align(wanted, self._page))
-            self._spare = np.append(self._spare, self._allocator.alloc(missing).cpu().numpy())
+            self._slots.add_spare(self._allocator.alloc(missing).cpu().long().numpy())
             self._allocator.held_by_drafts += missing
-        taken, self._spare = self._spare[:count], self._spare[count:]
-        self._references[taken] = 1
-        return taken
 
-    def share(self, slots: Array) -> None:
-        np.add.at(self._references, slots, 1)
-
-    def release(self, parts: list[Array]) -> None:
-        """Empties `parts`."""
-        if parts:
-            slots, counts = np.unique(np.concatenate(parts), return_counts=True)
-            parts.clear()
-            self._references[slots] -= counts
-            self._spare = np.append(self._spare, slots[self._references[slots] == 0])
-            if len(self._spare) > MOST_SPARE:
-                self.give_back()
-
-    def give_back(self) -> None:
-        busy = self._references.reshape(-1, self._page)[self._spare // self._page].any(1)
-        if len(idle := self._spare[~busy]):
-            self._spare = self._spare[busy]
+    def give_back(self, *, only_excess: bool = False) -> None:
+        if self._slots.spare <= MOST_SPARE * only_excess:
+            return
+        spare = self._slots.remove_spare()
+        busy = self._slots.holders.reshape(-1, self._page)[spare // self._page].any(1)
+        self._slots.add_spare(spare[busy])
+        if len(idle := spare[~busy]):
             self._allocator.held_by_drafts -= len(idle)
             self._allocator.free(torch.from_numpy(np.sort(idle)).to(self._allocator.device))

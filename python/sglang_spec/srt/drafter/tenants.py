@@ -3,9 +3,6 @@
 import itertools
 from typing import Any
 
-import numpy as np
-
-from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.releases.current import is_paused
 
 # Like SGLang's own admission, count on no more of an answer than this.
@@ -20,14 +17,11 @@ def active_requests(scheduler: Any) -> set[Any]:
     return {req for req in itertools.chain(running, chunked, waiting) if not req.finished()}
 
 
-def decoding_contexts(scheduler: Any) -> Array | None:
-    """Of the requests in the next step, if that is likely to be a decode step."""
+def next_decode(scheduler: Any) -> Any:
+    """The running batch, if its decode step is likely to be the next step. Otherwise None."""
     batch = scheduler.running_batch
     admits = scheduler.waiting_queue and not batch.batch_is_full
-    if batch.is_empty() or admits or scheduler.chunked_req is not None:
-        return None
-    contexts: Array = np.asarray(batch.seq_lens_cpu)
-    return contexts
+    return None if batch.is_empty() or admits or scheduler.chunked_req is not None else batch
 
 
 def kv_demand(requests: set[Any], page_size: int) -> int:
@@ -36,6 +30,7 @@ def kv_demand(requests: set[Any], page_size: int) -> int:
         req.seqlen
         - req.kv.kv_allocated_len
         + min(req.sampling_params.max_new_tokens - len(req.output_ids), _LONGEST_ANSWER)
+        * (req.beam_group.beam_width if req.beam_group else 1)
         + 2 * page_size
         for req in requests
     )
@@ -43,4 +38,5 @@ def kv_demand(requests: set[Any], page_size: int) -> int:
 
 def is_suspended(scheduler: Any) -> bool:
     """The owner has paused the engine, or given its memory away, as for a weight update."""
-    return is_paused(scheduler) or bool(scheduler.weight_updater.offload_tags)
+    updater = scheduler.weight_updater
+    return is_paused(scheduler) or bool(updater.offload_tags) or updater._session is not None

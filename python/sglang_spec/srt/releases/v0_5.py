@@ -22,7 +22,6 @@ from sglang_spec.srt.seeds import seed_of
 Original = Callable[..., Any]
 
 SEEDS = "sampling_seed"
-ROW_WIDTH = "max_context_len"
 FUSED_ACCEPT = "accept_lens_pool"
 SUMS_FREQUENCY_PENALTY = True
 

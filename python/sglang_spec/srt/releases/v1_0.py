@@ -26,7 +26,6 @@ from sglang_spec.verify.device import upload
 Original = Callable[..., Any]
 
 SEEDS = "sampling_seeds"  # their field in a batch's sampling info
-ROW_WIDTH = "row_width"  # the request table's argument for its number of columns
 FUSED_ACCEPT = "accept_count"  # set on a linear-attention backend whose verify keeps the state
 SUMS_FREQUENCY_PENALTY = False  # once for each occurrence, which rounds unlike a product
 

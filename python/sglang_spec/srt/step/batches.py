@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class _Nobody:
     """All that `ForwardBatch.init_new` asks of a request."""
 
     rid: str = "sglang-spec"
-    lora_id: None = None
+    lora_id: str | None = None
     token_type_ids: None = None
     extend_end: int = 0
     extend_is_final: bool = True
@@ -27,16 +28,29 @@ class _Nobody:
     kv = types.SimpleNamespace(kv_committed_len=0)
 
 
+_NOBODY = _Nobody()
+
+
 def bare_batch(
-    runner: Any, mode: ForwardMode, rows: torch.Tensor, lengths: Array, **fields: Any
+    runner: Any,
+    mode: ForwardMode,
+    rows: torch.Tensor,
+    lengths: Array,
+    adapters: Sequence[str | None] = (),
+    **fields: Any,
 ) -> ScheduleBatch:
-    """`rows` are rows of the runner's request table, and `lengths` their sequence lengths."""
+    """`rows` are rows of the runner's request table, and `lengths` their sequence lengths.
+
+    The first requests have these LoRA `adapters`.
+    """
     host = torch.from_numpy(lengths)
-    device = host.to(runner.device, non_blocking=True)
+    if (device := fields.pop("seq_lens", None)) is None:
+        device = host.to(runner.device, non_blocking=True)
+    reqs = [_Nobody(lora_id=adapter) if adapter else _NOBODY for adapter in adapters]
     if require_mlp_sync():
         fields |= _counts_of_all_ranks(mode, len(rows), fields.get("extend_num_tokens", len(rows)))
     return ScheduleBatch(
-        reqs=[_Nobody()] * len(lengths),
+        reqs=reqs + [_NOBODY] * (len(lengths) - len(reqs)),
         req_to_token_pool=runner.req_to_token_pool,
         device=runner.device,
         spec_algorithm=runner.spec_algorithm,

@@ -23,10 +23,10 @@ class BufferedStepGraphs(StepGraphs):
         super().__init__(runner)
         self._buffers: dict[int, Attributes] = {}
 
-    def add(self, width: int, algorithm: str | None, backend: str | None = None) -> None:
+    def add(self, width: int, algorithm: str | None) -> None:
         own = self._buffers[width] = _adapters(self._runner) + _row_states(self._runner, width)
         with _all_swapped(own):
-            super().add(width, algorithm, backend)
+            super().add(width, algorithm)
             for owner, values in own:  # a capture replaces some
                 values |= {name: getattr(owner, name) for name in values}
 
@@ -49,8 +49,6 @@ def _adapters(runner: Any) -> Attributes:
     if (manager := runner.lora_manager) is None:
         return []
     backend = manager.lora_backend
-    if runner.spec_algorithm.is_none():  # a drafter, whose trees need no adapter
-        return [(runner, {"lora_manager": None}), (backend, {"batch_info": None})]
     captured = [
         (owner, {name: value for name, value in vars(owner).items() if "cuda_graph" in name})
         for owner in (manager, backend)

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
 from sglang.srt.model_executor.model_runner_components.attention_backend_setup import (
     build_attention_backends,
 )
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 Original = Callable[..., Any]
 # Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
 VERIFY_ROWS = 1024
-_BACKEND_NAMES = ("prefill_attention_backend_str", "decode_attention_backend_str")
 
 
 def most_verify_rows(runner: Any) -> int:
@@ -59,12 +57,18 @@ def limit_warm_up(original: Original, eager: Any) -> Any:
         return original(eager)
 
 
+def recapture(original: Original, runner: Any, *args: Any, **kwargs: Any) -> None:
+    original(runner, *args, **kwargs)
+    runner.spectre_graphs.recapture()
+
+
 class StepGraphs:
     def __init__(self, runner: Any) -> None:
-        self._runner = runner
+        self._runner, runner.spectre_graphs = runner, self
+        self._algorithms: dict[int, str | None] = {}  # by width
         self._by_width: dict[int, dict[str, Any]] = {}  # the runner's attributes for each
 
-    def add(self, width: int, algorithm: str | None, backend: str | None = None) -> None:
+    def add(self, width: int, algorithm: str | None) -> None:
         """Steps as on a server with that algorithm: with None, they are stock's decode steps."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
         settings = {
@@ -74,8 +78,6 @@ class StepGraphs:
             "speculative_eagle_topk": algorithm and 1,
         }
         own = {"spec_algorithm": SpeculativeAlgorithm.from_string(algorithm)}
-        if backend:
-            own |= dict.fromkeys(_BACKEND_NAMES, backend)
         with get_spec().override(**settings), swapped(runner, **own):
             attention = build_attention_backends(model_runner=runner).attn_backend
             bind_backend(runner, attention)
@@ -83,16 +85,13 @@ class StepGraphs:
             with swapped(runner, attn_backend=attention):
                 logger.info("sglang-spec: preparing steps of %d rows a request", width)
                 own["decode_cuda_graph_runner"] = stock and type(stock)(runner)
-        self._by_width[width] = own
+        self._by_width[width], self._algorithms[width] = own, algorithm
 
-    def add_masked(self, widths: tuple[int, ...], backend: str, most_rows: int) -> None:
-        """For a server that does not speculate. It has graphs for a few batch sizes only."""
-        runner, decode = self._runner, get_exec().graph.cuda_graph_config.decode
-        logits = GraphSharedOutput(device=runner.device, max_rows=most_rows)
-        for width in widths:
-            sizes = [2**n for n in range(most_rows.bit_length()) if 2**n * width <= most_rows]
-            with swapped(runner, graph_shared_output=logits), swapped(decode, bs=sizes):
-                self.add(width, SpeculativeAlgorithm.NGRAM.name, backend)
+    def recapture(self) -> None:
+        """Graphs hold the weights' addresses, which an update can change."""
+        algorithms, self._by_width = self._algorithms, {}
+        for width, algorithm in algorithms.items():
+            self.add(width, algorithm)
 
     def use(self, width: int) -> contextlib.AbstractContextManager[None]:
         """A width that was not added runs as SGLang has set it up."""

@@ -26,7 +26,7 @@ from sglang_spec.verify.layout import Layout
 logger = logging.getLogger(__name__)
 
 SMALL_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24)
-REPEATS = 3
+REPEATS, TRIES = 3, 3  # of a step, and of the whole profile
 QUICK_S = 0.005
 LONG_CONTEXT = 1024
 Shape = tuple[tuple[int, ...], int]  # rows of each request, and the context of each
@@ -46,12 +46,17 @@ def load_or_measure(
     key = _key(steps)
     path = Path(file) if file else _default_path(key)
     profile = ranks.share(_load(path, key) if ranks.is_leader else None)
-    if profile is None:
+    for _ in range(TRIES):
+        if profile and not profile.is_disturbed:
+            break
         logger.info("sglang-spec: measuring the cost of a step")
         with torch.no_grad():
             profile = _Profiler(steps, ranks, most_rows).measure(key)
-        if ranks.is_leader:
+        if ranks.is_leader and not profile.is_disturbed:
             _store(path, profile)
+    assert profile
+    if profile.is_disturbed:
+        logger.warning("sglang-spec: the machine is too busy to measure on, which may cost speed.")
     return profile
 
 
@@ -74,7 +79,7 @@ def _key(steps: StepRunner) -> dict[str, str]:
     elif not steps.widths and runner.prefill_attention_backend_str != ATTENTION_BACKEND:
         key["padding"] = "the whole step to a graph's rows"
     if runner.spec_algorithm.is_none():
-        key["role"] = f"draft, from {options_of(runner.server_args).draft_weights} weights"
+        key["role"] = f"draft rows, from {options_of(runner.server_args).draft_weights} weights"
     return {name: str(value) for name, value in key.items()}
 
 
@@ -120,6 +125,16 @@ def _store(path: Path, profile: Profile) -> None:
         logger.warning("sglang-spec: cannot keep the cost profile: %s", error)
 
 
+def _key_slopes(
+    widths: list[int], key_s: list[float], may_leap: bool
+) -> tuple[float, float, float]:
+    """From what a cached token costs at each width to a profile's last three fields."""
+    first = int(may_leap and len(widths) > 2)
+    per_pair = max(0.0, key_s[-1] - key_s[first]) / max(1, widths[-1] - widths[first])
+    leap = max(0.0, key_s[first] - key_s[0] - per_pair * (widths[first] - 1))
+    return max(0.0, key_s[0] - per_pair), per_pair, leap
+
+
 class _Profiler:
     """Runs before any request, so it may use any row of the table and any slot of the pool."""
 
@@ -131,6 +146,7 @@ class _Profiler:
         self._slots = self._runner.max_total_num_tokens
         limit = min(table.shape[1], self._runner.model_config.context_len, self._slots)
         self._long = max(1, min(LONG_CONTEXT, limit - self._step.width - 1))
+        self._is_asynchronous = is_asynchronous(self._runner.device)
         self._random = torch.Generator().manual_seed(0)
 
     def measure(self, key: dict[str, str]) -> Profile:
@@ -144,13 +160,11 @@ class _Profiler:
         # A backend that pads has no use for other sizes than it pads to.
         sizes = sorted({1, *widths, *range(width, 9 * width, width)}) if widths else SMALL_ROWS
         rows = [n for n in sizes if n <= self._most_rows]
-        probes = [((1,) * many, 1), ((1,), self._long), ((min(8, width),), self._long)]
-        shapes = [
-            *map(self._spread, rows),
-            self._spread(many),
-            self._spread(min(8, width)),
-            *probes,
-        ]
+        # Attention shows in a batch of long texts. A CPU's is the same for a single one.
+        loaded = min(many, self._most_rows // min(8, width)) if self._is_asynchronous else 1
+        loads = sorted({1, min(widths[1:2] or (2,)), min(8, width)} if width > 1 else {1})
+        probes = [((own,) * loaded, context) for own in loads for context in (1, self._long)]
+        shapes = [*map(self._spread, rows), self._spread(many), ((1,) * many, 1), *probes]
         samples = [
             {shape: self._time(shape) for shape in dict.fromkeys(shapes)} for _ in range(REPEATS)
         ]
@@ -165,13 +179,13 @@ class _Profiler:
         while 2 * rows[-1] <= self._most_rows and seconds[-1] < 4 * seconds[0]:
             rows.append(2 * rows[-1])
             seconds.append(min(self._time(self._spread(rows[-1])) for _ in range(2)))
-        spread, one_row, few_rows = (times[probe] for probe in probes)
-        per_request = max(0.0, spread - times[self._spread(many)]) / max(1, many - 1)
+        per_request = max(0.0, times[(1,) * many, 1] - times[self._spread(many)]) / max(1, many - 1)
         per_request *= min(widths, default=1) == 1  # else those requests had a whole width each
-        narrow, wide = one_row - seconds[0], few_rows - times[self._spread(min(8, width))]
-        per_pair = max(0.0, wide - narrow) / (min(8, width) - 1) / self._long
-        per_key = max(0.0, narrow / self._long - per_pair)
-        return Profile(FORMAT_VERSION, key, rows, seconds, per_request, per_key, per_pair)
+        keys = [(times[(n,) * loaded, self._long] - times[(n,) * loaded, 1]) for n in loads]
+        slopes = _key_slopes(
+            loads, [time / loaded / self._long for time in keys], self._is_asynchronous
+        )
+        return Profile(FORMAT_VERSION, key, rows, seconds, per_request, *slopes)
 
     def _spread(self, rows: int) -> Shape:
         """So many rows, in as few requests as will hold them."""

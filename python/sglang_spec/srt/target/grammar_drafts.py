@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.policy.target.round import Round
 from sglang_spec.policy.target.spelling import Speller, Spellings
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.target.results import Progress
@@ -40,8 +42,8 @@ class RequestGrammar:
 
 
 class GrammarDrafts:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, requests: RequestTable) -> None:
+        self._tokenizer, self._requests = tokenizer, requests
 
     @functools.cached_property
     def _spellings(self) -> Spellings:
@@ -50,11 +52,11 @@ class GrammarDrafts:
             lambda token: self._tokenizer.decode([token], skip_special_tokens=True),
         )
 
-    def of(self, progress: Progress, rooms: Array) -> dict[int, RequestGrammar]:
+    def of(self, progress: Progress, round_: Round) -> dict[int, RequestGrammar]:
         """By place, for the requests that have room for drafts. Each is at its text's end."""
         progress.advance_grammars()
         (tokens, counts), grammars = progress.read(), {}
-        for place in rooms.nonzero()[0].tolist():
+        for place in self._requests.room(round_.entries).nonzero()[0].tolist():
             req = progress.reqs[place]
             if req.grammar is None or req.grammar.finished or req.grammar.is_terminated():
                 continue

@@ -1,10 +1,8 @@
 """Serves a DSpark head beside the target's model."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec
@@ -13,10 +11,10 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
 from sglang_spec.dspark.drafting import Drafting, bytes_per_slot
 from sglang_spec.dspark.trees import PendingTrees
+from sglang_spec.policy.target.planner import HeadTrees
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.policy.target.round import Plan
-from sglang_spec.protocol.arrays import Array, look_up
-from sglang_spec.protocol.forest import Forest
+from sglang_spec.protocol.arrays import look_up
 from sglang_spec.srt.options import options_of
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import Stopwatch, upload
@@ -42,14 +40,10 @@ class HeadRun(NamedTuple):
     trees: PendingTrees
     stopwatch: Stopwatch
 
-    def drafts_for(self, reqs: list[Any], lengths: Array) -> Forest:
-        """Owned by places in `reqs`. A text that has grown since then gets none."""
-        self.stopwatch.wait()
-        places = look_up(dict(zip(reqs, range(len(reqs)), strict=True)), self.reqs)
-        is_fresh = (places >= 0) & (lengths[places] == self.trees.lengths)
-        forest = self.trees.forest()
-        forest = forest.select(np.flatnonzero(is_fresh[forest.owner]))
-        return dataclasses.replace(forest, owner=places[forest.owner])
+    def trees_for(self, entries: dict[Any, int]) -> HeadTrees:
+        """`entries` are by SGLang's request."""
+        seconds = self.stopwatch.wait()
+        return HeadTrees(look_up(entries, self.reqs), *self.trees.forest(), seconds)
 
 
 class HeadServer:
@@ -100,24 +94,20 @@ class HeadServer:
 
     def launch(self, batch: Any, plan: Plan, requests: RequestTable, accepted: Accepted) -> HeadRun:
         """Queues drafts behind the plan's step, from the tokens that it will have accepted."""
-        places, round_ = plan.head_for, plan.round
-        contexts = plan.lengths[places] - 1
-        samplings = [requests.arrived_as[row].sampling for row in round_.rows[places].tolist()]
+        round_ = plan.round
+        contexts = requests["length"][round_.entries] - 1
+        samplings = [requests.arrived_as[entry].sampling for entry in round_.entries.tolist()]
         with Stopwatch(batch.device) as stopwatch:
             self._catch_up()
-            index, before = upload((places, contexts), batch.device)
-            counts = accepted.counts[index]
-            parts = (
-                batch.req_pool_indices[index],
-                before + counts,
-                accepted.tokens[index, counts - 1],
-            )
+            (before,), counts = upload((contexts,), batch.device), accepted.counts
+            anchors = accepted.tokens.gather(1, counts[:, None] - 1)[:, 0]
+            parts = batch.req_pool_indices, before + counts, anchors
             trees = self._drafting.launch(
                 self._runner.req_to_token_pool.req_to_token,
                 torch.stack(parts, 1),
                 int(contexts.max()) + accepted.tokens.shape[1],
                 samplings,
                 round_.options.num_steps,
-                round_.asking_price,
+                round_.floor,
             )
-        return HeadRun([batch.reqs[place] for place in places], trees, stopwatch)
+        return HeadRun(list(batch.reqs), trees, stopwatch)

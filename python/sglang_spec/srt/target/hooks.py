@@ -42,6 +42,12 @@ def skip_empty_chunks(original: Original, accumulator: Any, *, req: Any) -> None
         original(accumulator, req=req)
 
 
+def keep_those_that_sit_out(original: Original, scheduler: Any, batch: Any) -> list[Any]:
+    step = scheduler.spectre.in_flight()
+    idle = [step.reqs[place] for place, kept in step.judged.items() if not kept] if step else []
+    return [req for req in original(scheduler, batch) if req not in idle]
+
+
 def correct_meta_info(original: Original, manager: Any, meta: Any, output: Any, index: int) -> None:
     original(manager, meta, output, index)
     if "spec_verify_ct" in meta:

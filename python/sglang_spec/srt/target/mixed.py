@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sglang_spec.srt.target.results import Block, Progress, StepInFlight
+from sglang_spec.policy.target.round import Block
+from sglang_spec.srt.target.results import Progress, StepInFlight
 from sglang_spec.srt.target.runner import Loaded
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout

@@ -1,4 +1,4 @@
-"""Carries the pool's messages over the transport, and reports on its drafters."""
+"""Carries the drafters' messages over the transport, and reports on them."""
 
 import logging
 import time
@@ -6,9 +6,8 @@ from typing import Any
 
 from sglang_spec.config import limits
 from sglang_spec.config.options import Options
-from sglang_spec.policy.target.calibration import DRAFTERS
-from sglang_spec.policy.target.controller import Controller
-from sglang_spec.policy.target.pool import Drafter, Pool
+from sglang_spec.policy.target.drafters import Drafter, Drafters
+from sglang_spec.policy.target.planner import Planner
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.advice import advice
 from sglang_spec.transport.base import Disconnected, Fault, Found, Gone, Peer, Received
@@ -21,8 +20,10 @@ FAR_SHARE = 0.25  # of a step: a longer round trip is what limits drafting
 class DrafterNetwork:
     """Only the leading rank's has any drafters."""
 
-    def __init__(self, options: Options, pool: Pool, telemetry: Telemetry, *, leader: bool) -> None:
-        self._pool, self._stats, self._telemetry = pool, telemetry.stats, telemetry
+    def __init__(
+        self, options: Options, drafters: Drafters, telemetry: Telemetry, *, leader: bool
+    ) -> None:
+        self._drafters, self._stats, self._telemetry = drafters, telemetry.stats, telemetry
         self._transport = connect(options.drafters if leader else (), options.access)
         self.wakers, self.now = self._transport.wakers, time.monotonic
         self._parse_model = options.parse_draft_model
@@ -34,24 +35,23 @@ class DrafterNetwork:
             address = event.peer.address
             match event:
                 case Received():
-                    self._pool.receive(address, event.message, now, promptly=promptly)
+                    self._drafters.receive(address, event.message, now, promptly=promptly)
                 case Found():
-                    self._pool.add(address)
+                    self._drafters.add(address)
                 case Disconnected():
-                    self._pool.reset(address, "disconnected")
+                    self._drafters.reset(address, "disconnected")
                 case Fault():
                     self._stats.count("peer_faults", by=event.reason not in UNREACHED)
-                    self._pool.reset(address, event.reason)
+                    self._drafters.reset(address, event.reason)
                 case Gone():
-                    self._pool.remove(address)
+                    self._drafters.remove(address)
                     self._telemetry.forget_peer(address)
-        self._pool.requests.merge()
 
     def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
-        for address, message in self._pool.outgoing(time.monotonic(), next_step_s, due_s):
+        for address, message in self._drafters.outgoing(time.monotonic(), next_step_s, due_s):
             self._transport.send(Peer(address), message)
 
-    def status(self, controller: Controller) -> dict[str, Any]:
+    def status(self, planner: Planner) -> dict[str, Any]:
         drafters: list[dict[str, Any]] = [
             {
                 "address": address,
@@ -61,13 +61,13 @@ class DrafterNetwork:
                 "translated": drafter.link.is_translated,
                 "reason": drafter.link.reason,
                 "advice": advice(drafter.link.reason) if drafter.link.reason else None,
-                "limit": limits.describe(_limit(drafter, controller)),
-                "requests": len(drafter.link.rows),
+                "limit": limits.describe(_limit(drafter, planner)),
+                "requests": len(drafter.link.entries),
                 "room": drafter.link.room,
             }
-            for address, drafter in self._pool.drafters.items()
+            for address, drafter in self._drafters.by_address.items()
         ]
-        options, latest = controller.options, controller.latest
+        options, latest = planner.options, planner.latest
         own = {
             "state": options.state != "on",
             "no_drafter": options.drafters and not any(d["up"] for d in drafters),
@@ -80,17 +80,17 @@ class DrafterNetwork:
 
     def summarize(self) -> str:
         """Refreshes the drafters' gauges, and returns a line for the log."""
-        gauges, counters, pool = self._stats.gauges, self._stats.counters, self._pool
+        gauges, counters, drafters = self._stats.gauges, self._stats.counters, self._drafters
         gauges.update({key: 0.0 for key in gauges if key[0] in ("drafter_up", "breaker_open")})
-        for address, drafter in pool.drafters.items():
+        for address, drafter in drafters.by_address.items():
             link, label = drafter.link, self._telemetry.peer_label(address)
             gauges["drafter_up", label] = max(gauges.get(("drafter_up", label), 0), float(link.up))
             gauges["drafter_paused", label] = float(_state(drafter) == "paused")
             gauges["breaker_open", label] = float(drafter.breaker.is_open)
             gauges["round_trip_seconds", label] = link.round_trip_s
             gauges["draft_step_seconds", label] = link.step_s
-            tried = pool.calibration.seen[DRAFTERS + link.number] > 0
-            gauges["hit_rate", label] = pool.hit_rate(drafter) if tried else 0.0
+            tried = drafters.calibration.is_tried(link.number)
+            gauges["hit_rate", label] = drafters.hit_rate(drafter) if tried else 0.0
             news = f"not drafting ({link.reason}). {advice(link.reason)}"
             if link.up:
                 news = f"{'paused' if _state(drafter) == 'paused' else 'up'}, with {link.model}"
@@ -101,10 +101,10 @@ class DrafterNetwork:
             self._telemetry.mention(
                 f"drafter {address}", news, logging.INFO if link.up else logging.WARNING
             )
-        up = sum(drafter.link.up for drafter in pool.drafters.values())
+        up = sum(drafter.link.up for drafter in drafters.by_address.values())
         accepted, rejected = (counters["draft_tokens", o] for o in ("accepted", "rejected"))
         return (
-            f"drafters up: {up}/{len(pool.drafters)}, "
+            f"drafters up: {up}/{len(drafters.by_address)}, "
             f"drafts accepted: {accepted:.0f}/{accepted + rejected:.0f}, "
             f"estimated speedup: {gauges.get(('speedup',), 1):.2f}x"
         )
@@ -118,9 +118,9 @@ def _state(drafter: Drafter) -> str:
     return "up" if link.room else "paused" if link.limit == "paused" else "refusing"
 
 
-def _limit(drafter: Drafter, controller: Controller) -> str:
-    link, latest = drafter.link, controller.latest
+def _limit(drafter: Drafter, planner: Planner) -> str:
+    link, latest = drafter.link, planner.latest
     if link.limit or not (link.up and latest):
         return link.limit
     is_far = link.round_trip_s > FAR_SHARE * latest.plain_s
-    return controller.dispatcher.shortcoming(drafter, latest) or ("network" if is_far else "")
+    return planner.drafters.shortcoming(drafter, latest.plain_s) or ("network" if is_far else "")

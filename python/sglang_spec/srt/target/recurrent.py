@@ -13,8 +13,9 @@ from sglang.srt.speculative.spec_utils import (
 )
 
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.policy.target.round import Block
 from sglang_spec.srt.releases.current import FUSED_ACCEPT, tracks_decode_state
-from sglang_spec.srt.target.results import Block, StepInFlight
+from sglang_spec.srt.target.results import StepInFlight
 from sglang_spec.srt.target.runner import Loaded, VerifyRunner
 from sglang_spec.verify.accept import Accepted
 

@@ -6,7 +6,7 @@ SGLang knows of each request, plus the tokens of the one step that is still in f
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
 
-from sglang_spec.policy.target.round import Plan
+from sglang_spec.policy.target.round import Block, Plan
 from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.srt.releases.current import hand_over
 from sglang_spec.srt.target.stops import until_stop
@@ -35,11 +35,6 @@ class _NoState(SpecInput):
 
 
 NO_STATE = _NoState(SpecInputType.NGRAM_VERIFY)
-
-
-class Block(NamedTuple):
-    tokens: Array  # [requests, most]
-    counts: Array
 
 
 class StepInFlight:

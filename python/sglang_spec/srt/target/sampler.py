@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
+from sglang_spec.policy.target.round import Block
 from sglang_spec.srt.releases import current as release
 from sglang_spec.srt.target import grammars
-from sglang_spec.srt.target.results import Block
 from sglang_spec.srt.target.runner import Loaded
 from sglang_spec.srt.target.stops import stop_tokens
 from sglang_spec.verify import accept, penalties

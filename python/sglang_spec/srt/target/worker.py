@@ -14,7 +14,6 @@ from sglang_spec.srt.options import options_of
 from sglang_spec.srt.releases import current as release
 from sglang_spec.srt.step.batches import part_of
 from sglang_spec.srt.step.ranks import Ranks
-from sglang_spec.srt.target.coordinator import DraftCoordinator
 from sglang_spec.srt.target.head import HeadServer
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture
 from sglang_spec.srt.target.mixed import MixedStep
@@ -23,13 +22,14 @@ from sglang_spec.srt.target.recurrent import RecurrentState
 from sglang_spec.srt.target.results import NO_STATE, Progress, StepInFlight
 from sglang_spec.srt.target.runner import VerifyRunner
 from sglang_spec.srt.target.sampler import VerifySampler
+from sglang_spec.srt.target.service import TargetService
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout
 
 
 class SpectreWorker(BaseSpecWorker):
-    coordinator: DraftCoordinator  # attached once the scheduler is complete
+    service: TargetService  # attached once the scheduler is complete
     runner: VerifyRunner
 
     def __init__(self, target_worker: Any, server_args: Any, **_launch: Any) -> None:
@@ -68,7 +68,7 @@ class SpectreWorker(BaseSpecWorker):
             result = self.target_worker.forward_batch_generation(None, idle, is_verify=True)
             result.next_token_ids, result.next_draft_input = torch.zeros(0), NO_STATE
             return result
-        prefill_s = self.coordinator.before_prefill(batch)
+        prefill_s = self.service.before_prefill(batch)
         if batch.forward_mode.is_mixed():
             result = self._mixed_step(batch, release.grammar_barrier(self.target_worker, extras))
         else:
@@ -79,7 +79,7 @@ class SpectreWorker(BaseSpecWorker):
 
     def _mixed_step(self, batch: Any, grammar_barrier: Callable[[], None] | None) -> Any:
         """SGLang's sampler lacks the running requests' penalties, so ours picks every token."""
-        step = MixedStep(batch, last := self.coordinator.in_flight(), grammar_barrier)
+        step = MixedStep(batch, last := self.service.in_flight(), grammar_barrier)
         result = self.target_worker.forward_batch_generation(batch, is_verify=True)
         self.settle(last)
         step.progress.advance_grammars()
@@ -89,8 +89,8 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _round(self, whole: Any, grammar_barrier: Callable[[], None] | None) -> StepInFlight:
-        coordinator, last = self.coordinator, self.coordinator.in_flight()
-        judged = coordinator.judge(whole)
+        service, last = self.service, self.service.in_flight()
+        judged = service.judge(whole)
         active = [place for place in range(len(whole.reqs)) if place not in judged]
         if not active:
             return StepInFlight.without_rows(whole.reqs, judged)
@@ -98,11 +98,11 @@ class SpectreWorker(BaseSpecWorker):
 
         # While the device works on the last step: price this one, and take in the drafters' trees.
         progress = Progress(batch, last, grammar_barrier)
-        speculates = coordinator.begin(batch.reqs, progress)
+        has_gap = service.begin(progress)
 
         # The gap: read the last step's tokens, choose the drafts that follow them, and launch.
         # A round that expects no drafts has no gap, for it can launch without those tokens.
-        drafts = coordinator.choose(batch.reqs, progress) if speculates else None
+        drafts = service.choose(progress, has_gap=True) if has_gap else None
         contexts, roots = progress.ends(batch.device)
         if progress.is_over and self.runner.may_differ:
             return StepInFlight.without_rows(whole.reqs, judged)
@@ -110,10 +110,12 @@ class SpectreWorker(BaseSpecWorker):
         loaded = self.runner.load(batch, layout, progress.allocated, roots=on_device)
         if self._recurrent:
             self._recurrent.track(batch)
-        with coordinator.launching(progress), self.runner.graphs(loaded):
+        with service.launching(), self.runner.graphs(loaded):
             result = self.target_worker.forward_batch_generation(batch, is_verify=True)
 
         # While the device works on this step: settle the last one, and queue this one's accepting.
+        if not has_gap:  # the drafters work on, and show when a gap would pay again
+            service.choose(progress, has_gap=False)
         self.settle(last)
         progress.advance_grammars()
         logits = result.logits_output.next_token_logits[: len(loaded.owners)]
@@ -123,12 +125,12 @@ class SpectreWorker(BaseSpecWorker):
             self._recurrent.commit(batch, loaded, accepted)
         self.hidden_states.after_verify(batch, loaded, accepted, result.logits_output)
         _report(result, whole, active, layout, accepted)
-        return coordinator.launched(StepInFlight(whole.reqs, result, judged), batch, accepted)
+        return service.launched(StepInFlight(whole.reqs, result, judged), batch, accepted)
 
     def settle(self, step: StepInFlight | None) -> None:
         """Call before the next step's tokens are picked, and before SGLang takes this one's."""
         if step and not step.is_settled:
-            self.coordinator.account(step, kept := step.settle())
+            self.service.account(step, kept := step.settle())
             if self._recurrent:
                 self._recurrent.settle(step, kept)
 
@@ -139,7 +141,7 @@ class SpectreWorker(BaseSpecWorker):
             self._recurrent.release(req)
 
     def clear_cache_pool(self) -> None:
-        self.coordinator.forget_answers()
+        self.service.forget_answers()
 
     def _refuse_corpus(self, *_args: Any) -> None:
         raise ValueError("External corpora are for --speculative-algorithm NGRAM.")
@@ -148,16 +150,16 @@ class SpectreWorker(BaseSpecWorker):
 
 
 def _layout(
-    contexts: Array, roots: Array | torch.Tensor, drafts: tuple[Array, Array, Array] | None
+    contexts: Array, roots: Array | torch.Tensor, drafts: tuple[Array, Array] | None
 ) -> tuple[Layout, torch.Tensor | None]:
-    """`drafts` are tokens, parents and counts. Also returns the roots, if the host lacks them."""
-    width = 1 if drafts is None else 1 + drafts[0].shape[1]
-    (tokens, parents), counts = (
-        np.zeros((2, len(contexts), width), np.int64),
-        np.ones_like(contexts),
-    )
-    if drafts is not None:
-        tokens[:, 1:], parents[:, 1:], counts = drafts[0], drafts[1], 1 + drafts[2]
+    """Also returns the roots, if the host lacks them."""
+    if drafts is None:
+        (tokens, parents), counts = (
+            np.zeros((2, len(contexts), 1), np.int64),
+            np.ones_like(contexts),
+        )
+    else:
+        tokens, parents, counts = drafts[0]["token"].copy(), drafts[0]["parent"], 1 + drafts[1]
     if isinstance(roots, torch.Tensor):
         return Layout(tokens, parents, counts, contexts), roots
     tokens[:, 0] = roots

@@ -10,7 +10,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from msgspec.inspect import ListType, StructType, Type, UnionType, type_info
 
-from sglang_spec.protocol.messages import MAX_MESSAGE_GUESSES, MAX_REQUESTS, ToDrafter, ToTarget
+from sglang_spec.protocol.messages import MAX_REQUESTS, ToDrafter, ToTarget
 from sglang_spec.transport import codec
 from sglang_spec.transport.codec import Codec, MalformedError
 from sglang_spec.transport.over_grpc.contract import message_class
@@ -68,23 +68,15 @@ class _Envelope:
             envelope = self._class.FromString(data)
             if (field := envelope.WhichOneof("message")) is None:
                 raise MalformedError("no known message")
-            body = getattr(envelope, field)
-            _check_counts(field, body, len(data))
+            # Two bytes make an empty item, so a message could ask for millions of Python objects.
+            if len(getattr(getattr(envelope, field), "opens", ())) > MAX_REQUESTS:
+                raise MalformedError("too many requests")
             array = _to_array(self._kinds[field], envelope, field)
             message = msgspec.convert(array, self._structs[field])
         except (DecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
             raise MalformedError(str(error)) from None
         codec.check_contents(message)
         return message
-
-
-def _check_counts(field: str, body: Any, size: int) -> None:
-    """Two bytes make an empty item, so a message could ask for millions of Python objects."""
-    lists = {"update": ("opens", "asks"), "treeupdate": ("opens",), "drafts": ("drafts",)}
-    if any(len(getattr(body, name)) > MAX_REQUESTS for name in lists.get(field, ())):
-        raise MalformedError("too many requests")
-    if field == "drafts" and size > 2 * MAX_MESSAGE_GUESSES:
-        codec.check_total_guesses(sum(len(draft.guesses) for draft in body.drafts))
 
 
 _TO_DRAFTER = _Envelope("ToDrafter", ToDrafter)

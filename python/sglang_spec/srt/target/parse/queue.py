@@ -14,7 +14,7 @@ from sglang_spec.policy.parse.answer_drafter import AnswerDrafter
 from sglang_spec.policy.parse.prefixes import Piece
 from sglang_spec.policy.parse.record import AnswerRecord
 from sglang_spec.policy.parse.route import RouteChooser
-from sglang_spec.policy.target.controller import Controller
+from sglang_spec.policy.target.planner import Planner
 from sglang_spec.srt.target.parse.attempt import Attempt
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.reading import Reader
@@ -34,8 +34,8 @@ class Passed(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Entry:
-    row: int  # in the table
+class _Case:
+    entry: int  # in the table
     record: AnswerRecord
     draft_model: str | None
     is_chosen: bool  # by the server
@@ -43,13 +43,13 @@ class _Entry:
 
 
 class ParseQueue:
-    """Only the leading rank has entries."""
+    """Only the leading rank has any."""
 
-    def __init__(self, controller: Controller, reader: Reader, judge: Judge) -> None:
-        self._controller, self._stats = controller, controller.stats
+    def __init__(self, planner: Planner, reader: Reader, judge: Judge) -> None:
+        self._planner, self._stats = planner, planner.stats
         self._reader, self._judge = reader, judge
-        self._route = RouteChooser(controller.options.parse_yield)
-        self._entries: dict[Any, _Entry] = {}
+        self._route = RouteChooser(planner.options.parse_yield)
+        self._cases: dict[Any, _Case] = {}
         self._held: dict[Any, Attempt] = {}
         self._ended: dict[Any, Passed] = {}
         self._spent: dict[AnswerDrafter, tuple[Any, int]] = {}  # its request, and its last round
@@ -58,10 +58,13 @@ class ParseQueue:
     def __contains__(self, req: Any) -> bool:
         return req in self._held
 
-    def admit(self, req: Any, row: int, options: Options) -> None:
-        """Call for each request that is new to the target, once all that came with it have rows."""
-        table = self._controller.requests
-        custom, exclusion = req.sampling_params.custom_params or {}, table.arrived_as[row].exclusion
+    def admit(self, req: Any, entry: int, options: Options) -> None:
+        """Call for each request that is new to the target, once all that came with it are in."""
+        table = self._planner.requests
+        custom, exclusion = (
+            req.sampling_params.custom_params or {},
+            table.arrived_as[entry].exclusion,
+        )
         default, terms = options.parse == "all" and exclusion != "opt_out", None
         with contextlib.suppress(ValueError):  # over HTTP it has been refused already
             terms = terms_of(custom, options.judging, default=default)
@@ -69,17 +72,17 @@ class ParseQueue:
         if terms is None or not is_fresh or req.sampling_params.max_new_tokens < MIN_TOKENS:
             return
         wants_odds = req.return_logprob or req.return_sampling_mask
-        is_steered = has_penalties(req) or req.sampling_params.logit_bias or req.grammar
+        has_own_rules = has_penalties(req) or req.sampling_params.logit_bias or req.grammar
         is_chosen = not any(name.startswith(FIELD) for name in custom)
-        if wants_odds or is_steered or exclusion not in (None, "opt_out"):
+        if wants_odds or has_own_rules or exclusion not in (None, "opt_out"):
             self._decline(req, "unsupported")
         elif options.state != "on":
             self._decline(req, "paused")
-        elif is_chosen and not self._route.judges(self._controller.exact_rate()):
+        elif is_chosen and not self._route.judges(self._planner.exact_rate()):
             self._decline(req, "exact_is_faster")
         else:
             model = _draft_model(terms, options)
-            self._entries[req] = _Entry(row, AnswerRecord(terms), model, is_chosen)
+            self._cases[req] = _Case(entry, AnswerRecord(terms), model, is_chosen)
             self._hold(req, list(req.output_ids))
 
     def drop(self, req: Any) -> None:
@@ -87,21 +90,21 @@ class ParseQueue:
         cause = "kv_full" if req.is_retracted else "none" if stopped else "aborted"
         if req in self._held:
             self._end(req, cause)
-        elif req in self._entries:
-            self._finish(req, self._entries[req].record.outcome(None))
+        elif req in self._cases:
+            self._finish(req, self._cases[req].record.outcome(None))
         self._ended.pop(req, None)
         self._close([drafter for drafter, (owner, _) in self._spent.items() if owner is req])
 
     def begin_round(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
         """Holds again the requests whose repair is done."""
         self._rounds, self._company = self._rounds + 1, len(reqs)
-        if len(self._held) < len(reqs) and (latest := self._controller.latest):
+        if len(self._held) < len(reqs) and (latest := self._planner.latest):
             self._route.note_step(latest.plain_s)
         self._close([drafter for drafter, (_, last) in self._spent.items() if last <= self._rounds])
-        for req, entry in list(self._entries.items()):
-            if entry.repair_end is not None and not (req.finished() or req.is_retracted):
+        for req, case in list(self._cases.items()):
+            if case.repair_end is not None and not (req.finished() or req.is_retracted):
                 coming = in_flight.tokens_of(req) if in_flight else []
-                if len(req.output_ids) + len(coming) >= entry.repair_end:
+                if len(req.output_ids) + len(coming) >= case.repair_end:
                     self._hold(req, [*req.output_ids, *coming])
 
     def poll(self, reqs: list[Any], options: Options, step_s: float) -> bool:
@@ -133,7 +136,7 @@ class ParseQueue:
         return None
 
     def note(self, req: Any, scores: tuple[list[float], list[float]], seconds: float) -> None:
-        attempt, record = self._held[req], self._entries[req].record
+        attempt, record = self._held[req], self._cases[req].record
         attempt.trial.note(*scores)
         attempt.judge_s += seconds
         record.passes += 1
@@ -147,7 +150,7 @@ class ParseQueue:
             if req in self._ended:
                 results[place] = self._ended.pop(req)
             elif attempt := self._held.get(req):
-                record, at = self._entries[req].record, attempt.before + attempt.released
+                record, at = self._cases[req].record, attempt.before + attempt.released
                 results[place] = Passed(tokens := attempt.release())
                 if tokens:  # the request may end before the draft does
                     record.kept += len(tokens)
@@ -155,28 +158,28 @@ class ParseQueue:
         return results
 
     def _hold(self, req: Any, outputs: list[int]) -> None:
-        controller, entry = self._controller, self._entries[req]
-        self._limit(entry, None)
+        planner, case = self._planner, self._cases[req]
+        self._limit(case, None)
         text = np.array([*req.origin_input_ids, *outputs], np.int32)
-        request = dataclasses.replace(controller.requests.arrived_as[entry.row], text=text)
-        longest = controller.options.parse_max_draft
-        drafter = AnswerDrafter(request, controller.dispatcher, longest, entry.draft_model)
+        request = dataclasses.replace(planner.requests.arrived_as[case.entry], text=text)
+        longest = planner.options.parse_max_draft
+        drafter = AnswerDrafter(request, planner.drafters, longest, case.draft_model)
         drafter.prepare(time.monotonic())
         before = max(1, len(outputs))
-        self._held[req] = Attempt(req, before, entry.record.terms, drafter, self._reader)
+        self._held[req] = Attempt(req, before, case.record.terms, drafter, self._reader)
 
-    def _limit(self, entry: _Entry, repair_end: int | None) -> None:
+    def _limit(self, case: _Case, repair_end: int | None) -> None:
         """No verify may run past the end of a repair."""
-        table, entry.repair_end = self._controller.requests, repair_end
-        request = table.arrived_as[entry.row]
+        table, case.repair_end = self._planner.requests, repair_end
+        request = table.arrived_as[case.entry]
         if not request.exclusion:
             end = request.prompt_length + repair_end if repair_end else request.max_length
-            table.max_length[entry.row] = end
+            table["max_length"][case.entry] = end
 
     def _end(self, req: Any, cause: str | None) -> None:
         """`cause` is why the draft cannot be judged any further, unless the judging is over."""
-        attempt, entry = self._held.pop(req), self._entries[req]
-        trial, record, at = attempt.trial, entry.record, attempt.before + attempt.released
+        attempt, case = self._held.pop(req), self._cases[req]
+        trial, record, at = attempt.trial, case.record, attempt.before + attempt.released
         attempt.drafter.rest()
         self._spent[attempt.drafter] = req, self._rounds + _SPENT_ROUNDS
         tokens = [] if cause else attempt.release()
@@ -193,7 +196,7 @@ class ParseQueue:
         repair = record.repair_length(attempt.released) if trial.has_failed else None
         end = attempt.before + attempt.released + (repair or 0)
         if repair and end + MIN_TOKENS <= req.sampling_params.max_new_tokens:
-            self._limit(entry, end)
+            self._limit(case, end)
         else:
             self._finish(req, outcome)
 
@@ -210,12 +213,12 @@ class ParseQueue:
         self._stats.count("parse_seconds", "judge", by=judge_s)
 
     def _finish(self, req: Any, outcome: str) -> None:
-        entry = self._entries.pop(req)
+        case = self._cases.pop(req)
         self._stats.count("parse_requests", outcome)
-        if entry.is_chosen and outcome == "no_drafter":
+        if case.is_chosen and outcome == "no_drafter":
             self._route.note_no_drafter()
-        elif entry.is_chosen:
-            self._route.note(Yield(entry.record.kept, entry.record.charged_s))
+        elif case.is_chosen:
+            self._route.note(Yield(case.record.kept, case.record.charged_s))
 
     def _decline(self, req: Any, outcome: str) -> None:
         _report(req, 1, {"outcome": outcome, "judged_tokens": 0})

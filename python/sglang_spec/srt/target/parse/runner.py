@@ -7,7 +7,7 @@ import numpy as np
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options
-from sglang_spec.policy.target.controller import Controller, Network
+from sglang_spec.policy.target.planner import Network, Planner
 from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.queue import ParseQueue
@@ -19,17 +19,15 @@ CHEAP_STEPS = 4  # a first piece may cost as much as this many plain steps
 
 
 class ParseRunner:
-    def __init__(
-        self, worker: Any, tokenizer: Any, controller: Controller, network: Network
-    ) -> None:
-        options = controller.options
+    def __init__(self, worker: Any, tokenizer: Any, planner: Planner, network: Network) -> None:
+        options = planner.options
         suffix = Suffix.of(tokenizer, options.judging)
         if (least := options.judging.gap + 2 + len(suffix.tokens)) > options.parse_rows:
             raise ConfigError(f"With this gap and question, --spectre-parse-rows must be {least}+.")
         self._judge = Judge(worker.model_runner, worker.runner, worker.hidden_states, suffix)
         reader = Reader(tokenizer, suffix, options.judging.gap)
-        self.queue = ParseQueue(controller, reader, self._judge)
-        self._cost, self._network, self._ranks = controller.cost, network, Ranks()
+        self.queue = ParseQueue(planner, reader, self._judge)
+        self._cost, self._network, self._ranks = planner.cost, network, Ranks()
 
     def run(
         self, batch: Any, in_flight: StepInFlight | None, options: Options

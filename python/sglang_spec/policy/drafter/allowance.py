@@ -1,0 +1,132 @@
+"""How much time drafting may take from the server's own users, and what that makes it worth.
+
+What they lose is measured: it is how much longer the scheduler's loop takes for their steps than
+it does when nothing is drafted, so the host's work counts as well as the device's. Each second of
+their steps earns drafting `tenant_slowdown` seconds of credit, and what they lose spends it. The
+price of their time rises while the credit is below half of what may be saved up, and falls above.
+"""
+
+import math
+
+from sglang_spec.config.options import Options
+from sglang_spec.policy.stats import blend
+
+AIM = 0.9  # of the allowance, which leaves room for the error of measuring
+BANK_S, BANK_STEPS = 0.15, 16  # credit is saved up over so much of the users' time
+# The price's logarithm: between a full bank and an empty one, and its drift over a bank's time.
+PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
+_PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
+BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
+EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
+RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
+_BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
+
+
+def _size_class(batch: int) -> int:
+    """Steps of one class take about as long."""
+    return round(8 * math.log(batch))
+
+
+class Allowance:
+    def __init__(self, options: Options, lag: int, step_s: float) -> None:
+        """With the overlap scheduler, work delays the loop up to `lag` turns later."""
+        self.options, self._lag = options, lag
+        self.has_users = False
+        self.busy_share = self._long_share = 0.0
+        self.users_s = self.taken_s = 0.0  # running totals
+        self.step_s = step_s  # of the users, without drafting
+        self.credit_s = 0.0
+        self._usual_price = 1.0
+        self._first_token_s, self._idle_s = 0.0, math.inf
+        self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
+        self._size: int | None = None
+        self._turn_at: float | None = None
+        self._worked_s = self._recent_work_s = 0.0
+        self._disturbed_turns = self._since_baseline = 0
+
+    @property
+    def share(self) -> float:
+        return AIM * self.options.tenant_slowdown
+
+    @property
+    def bank_s(self) -> float:
+        return self.share * max(BANK_S, BANK_STEPS * self.step_s)
+
+    @property
+    def fullness(self) -> float:
+        return max(0.0, self.credit_s / self.bank_s) if self.bank_s else 0.0
+
+    @property
+    def has_credit(self) -> bool:
+        if not self.has_users:
+            return self.credit_s >= 0 and self._idle_s >= RETURN_S
+        period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
+        return self.credit_s > 0 and self._since_baseline < period
+
+    @property
+    def price(self) -> float:
+        """Tokens that a second of the users' time must bring."""
+        factor = math.exp(PRICE_RANGE * (0.5 - self.fullness))
+        return self.has_users * factor * self._usual_price / self.step_s
+
+    @property
+    def longest_s(self) -> float:
+        """For one piece of work. A user who arrives waits for it, on average for half of it."""
+        if self.has_users:
+            return self.bank_s / 2
+        if self._long_share < EXPECTED_SHARE:
+            return math.inf
+        return self.options.tenant_slowdown * self._first_token_s
+
+    def note_work(self, seconds: float) -> None:
+        """Something was done for a target. `seconds` is what it would cost if none was hidden."""
+        self._worked_s += seconds
+        self._recent_work_s += seconds
+        self._disturbed_turns = self._lag + 1
+
+    def note_turn(
+        self, now: float, has_users: bool, decoded: int | None, *, is_asked: bool
+    ) -> None:
+        """`decoded` is the size of the last turn's step: 0 for a prefill, and None for no step."""
+        turn_s, self._turn_at = now - (self._turn_at or now), now
+        self.busy_share += min(1.0, turn_s / BUSY_MEMORY_S) * (self.has_users - self.busy_share)
+        self._long_share += min(1.0, turn_s / LONG_MEMORY_S) * (self.has_users - self._long_share)
+        if self.has_users:
+            lost_s = self._measure(turn_s, decoded)
+            self.users_s += turn_s - lost_s
+            self._spend(lost_s, earned_s=self.share * (turn_s - lost_s))
+            if is_asked and self.bank_s:
+                drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)
+                price = self._usual_price * math.exp(drift * (0.5 - self.fullness))
+                self._usual_price = min(max(price, _PRICES[0]), _PRICES[1])
+        elif has_users:  # they arrived at some time during the last turn's work
+            self._spend(self._worked_s / 2, earned_s=0.0)
+        else:
+            self.credit_s = min(self.credit_s + turn_s, max(0.0, self.credit_s))
+        self._disturbed_turns = max(0, self._disturbed_turns - 1)
+        if not self._disturbed_turns:
+            self._recent_work_s = 0.0
+        self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
+        self.has_users, self._worked_s = has_users, 0.0
+
+    def _spend(self, lost_s: float, earned_s: float) -> None:
+        self.taken_s += lost_s
+        self.credit_s = min(self.credit_s + earned_s - lost_s, self.bank_s)
+
+    def _measure(self, turn_s: float, decoded: int | None) -> float:
+        """What the users lost in the last turn."""
+        size = _size_class(decoded) if decoded else None
+        steady, self._size = size is not None and size == self._size, size
+        usual_s = self._undisturbed_s.get(size or 0, 0.0) if steady else 0.0
+        self._since_baseline = self._since_baseline + 1 if self._disturbed_turns else 0
+        if decoded == 0:  # with the overlap scheduler, its token is there a turn later
+            self._first_token_s = blend(self._first_token_s, turn_s + self.step_s, 0.1)
+        if self._disturbed_turns:
+            # A stall that is far longer than our work has some other cause.
+            lost_s = min(turn_s - usual_s, 2 * self._recent_work_s)
+            return lost_s if usual_s else min(self._worked_s, turn_s)
+        if steady:
+            sample_s = min(turn_s, 1.5 * usual_s or turn_s)
+            weight = 0.5 if sample_s < usual_s / 1.5 else 0.1
+            self.step_s = self._undisturbed_s[size or 0] = blend(usual_s, sample_s, weight)
+        return 0.0

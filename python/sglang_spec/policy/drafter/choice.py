@@ -1,0 +1,148 @@
+"""Which nodes the next draft step goes on from, and how much of the text each of them reads.
+
+One rule decides both. A row is worth the chance that the target's text reaches its node, and costs
+the time that it adds to the step, at a *price* in tokens a second. Most of that time is for reading
+the text's KV. So a row may read only a *window*, the text's first few tokens and its last ones, and
+is then a little less often right.
+"""
+
+from typing import Annotated
+
+import numpy as np
+
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Floats, Record, array_of, compiled, inner, record
+from sglang_spec.protocol.draft_reqs import MOST_LANES, UNKNOWN, Facts, Nodes, weigh
+from sglang_spec.protocol.messages import CANDIDATES
+from sglang_spec.protocol.slots import NO_SLOT
+
+MIN_WORTH = 0.005
+MIN_WINDOW = 128
+# The share of its worth that a row loses, times the root of its window. docs/benchmarks.md has the
+# measurement. A miss also costs the drafts below it, which this allows for.
+FORGETTING = 4.0
+# A row makes the step longer, and so delays all later ones. It must bring this share of what the
+# step brings for its time.
+LEAST_SHARE = 0.4
+READING_WORTH = 0.3  # of a token of the text that has no KV yet. No draft can come before it has.
+
+# A node of 0 stands for the text's next unread tokens, one in each of so many rows.
+PICK = record(entry="i8", node="i8", rows="i8", window="i8", worth="f8", seconds="f8", profit="f8")
+Picks = Annotated[Array, array_of(PICK)]
+TERMS = record(
+    price="f8",  # the least
+    step_s="f8",  # with no row of ours
+    fixed_s="f8",  # of that, what is ours to pay
+    row_s="f8",
+    key_s="f8",
+    least_window="i8",
+    most_rows="i8",
+    most_s="f8",  # that the rows may add
+    most_unread="i8",  # tokens of a request that rows may catch up with
+    ends_at="f8",  # the step
+)
+Terms = Annotated[Array, array_of(TERMS)]
+
+
+@compiled
+def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> Array:
+    """`weights` are by account. An ask is met once nothing more is worth its time."""
+    terms = all_terms[0]
+    picks = _open_nodes(facts, arena, weights, terms)
+    price = terms.price
+    for _ in range(3):  # the price and the rows that pay depend on each other
+        worth = seconds = 0.0
+        for pick in picks:
+            if _appraise(pick, facts[pick.entry], terms, price) > 0:
+                worth, seconds = worth + pick.profit + price * pick.seconds, seconds + pick.seconds
+        price = max(terms.price, LEAST_SHARE * worth / (terms.step_s + seconds))
+    is_paying = np.zeros(len(facts), np.bool_)
+    for pick in picks:
+        is_paying[pick.entry] |= _appraise(pick, facts[pick.entry], terms, terms.price) > 0
+        _appraise(pick, facts[pick.entry], terms, price)
+    picks = _best(picks, facts, terms)
+    is_worth_a_step = picks["profit"].sum() >= terms.price * terms.fixed_s
+    for entry, req in enumerate(facts):
+        is_open = is_paying[entry] and (is_worth_a_step or req.floor == 0)
+        if req.is_asked and not (is_open or _is_busy(req, arena[entry], terms)):
+            req.is_asked, req.is_unacknowledged = False, True
+    return picks[: len(picks) * is_worth_a_step]
+
+
+@inner
+def _is_busy(req: Record, nodes: Array, terms: Record) -> bool:
+    """It waits for a prefill, or for a step that is on the device."""
+    for node in nodes[1 : req.size]:
+        if node.token == UNKNOWN:
+            return True
+    is_reading: bool = req.length - req.cached > terms.most_unread
+    return is_reading
+
+
+@inner
+def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Array:
+    """All from which an ask would have us go on."""
+    picks, count = np.zeros((facts["size"] * facts["is_asked"]).sum(), PICK), 0
+    for entry, req in enumerate(facts):
+        # The target will soon have more to say, and should not find a step under way.
+        is_over = req.outcomes > 0 and req.has_stepped and terms.ends_at > req.due_at
+        unread = req.length - req.cached
+        if not req.is_asked or is_over or unread > terms.most_unread:
+            continue
+        if unread:
+            pick, count = picks[count], count + 1
+            pick.entry, pick.rows = entry, min(unread, MOST_LANES, terms.most_rows)
+            pick.worth = weights[req.account] * (1 + READING_WORTH * (pick.rows - 1))
+            continue
+        weigh(req, arena[entry])
+        for index in range(1, req.size if req.size + CANDIDATES <= m.MAX_NODES else 0):
+            node = arena[entry, index]
+            is_wanted = node.level < req.depth and node.survival >= req.floor
+            is_wanted = is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
+            is_outcome = node.level == 0 and not node.is_pending
+            if (
+                is_wanted
+                and node.slot == NO_SLOT
+                and (req.outcomes_begun < req.outcomes or not is_outcome)
+            ):
+                pick, count = picks[count], count + 1
+                pick.entry, pick.node, pick.rows = entry, index, 1
+                pick.worth = weights[req.account] * node.reach
+    return picks[:count]
+
+
+@inner
+def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
+    """Gives it the window that pays best, and returns its profit."""
+    pick.profit, window, length = -np.inf, req.length, req.length
+    while True:
+        seconds = pick.rows * (terms.row_s + window * terms.key_s)
+        worth = pick.worth * (1 - FORGETTING * (1 / np.sqrt(window) - 1 / np.sqrt(length)))
+        if worth - price * seconds > pick.profit:
+            pick.window, pick.seconds, pick.profit = window, seconds, worth - price * seconds
+        # A target that takes drafts at any price gets them at their best.
+        if window <= terms.least_window or req.floor == 0:
+            break
+        window = 1 << int(np.log2(window - 1))
+    if req.floor == 0:
+        pick.profit = max(pick.profit, MIN_WORTH + terms.price * terms.fixed_s)
+    profit: float = pick.profit
+    return profit
+
+
+@inner
+def _best(picks: Array, facts: Array, terms: Record) -> Array:
+    """Those that bring most for their time, as many as the step holds."""
+    chosen, count = np.empty(len(picks), PICK), 0
+    rows_of, rows, seconds = np.zeros(len(facts), np.int64), 0, 0.0
+    for place in np.argsort(-picks["profit"] / picks["seconds"], kind="mergesort"):
+        pick, req = picks[place], facts[picks[place].entry]
+        if pick.profit <= 0 or (count and seconds + pick.seconds > terms.most_s):
+            break
+        own = rows_of[pick.entry] + pick.rows
+        has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
+        if has_room and rows + pick.rows <= terms.most_rows:
+            chosen[count], rows_of[pick.entry] = pick, own
+            count, rows, seconds = count + 1, rows + pick.rows, seconds + pick.seconds
+    return chosen[:count]

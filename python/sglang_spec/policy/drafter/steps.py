@@ -1,0 +1,240 @@
+"""A draft step: plain decode rows, which can stand alone or beside the server's own users'.
+
+A decode row reads the KV slots that one row of SGLang's request table lists. We have some of those,
+the *lanes*. A draft row's lane lists its window of the text, and then its node's path. A request
+keeps its lanes from step to step, so that only a few cells have to be written.
+
+A step is laid out while the one before is still on the device. So a node's children are there from
+its launch, with the usual confidences, and the device itself passes their tokens on.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from sglang_spec.policy.drafter.choice import Picks
+from sglang_spec.protocol.arena import Texts
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Ints, IntTable, Record, array_of, compiled, inner, record
+from sglang_spec.protocol.draft_reqs import UNKNOWN, DraftReqs, Facts, Nodes
+from sglang_spec.protocol.messages import CANDIDATES, POOL, SHARPNESS
+from sglang_spec.protocol.slots import SlotTable, take
+
+MOST_ROWS = 256  # of a step. Each has a vocabulary of logits.
+LANES = 2 * MOST_ROWS
+WINDOW_HEAD = 16  # of a text's first tokens, on which attention leans whatever they say
+# That a target picks a drafter's first candidate, its second, and so on.
+_USUAL_CHANCES = (0.72, 0.12, 0.045, 0.02)
+_PER_STEP = MOST_ROWS * POOL
+
+# `written` positions of one `version` of a text stand in it, from `start` on after its head.
+_LANE = record(version="i8", start="i8", written="i8", used_in="i8")
+_Lanes = Annotated[Array, array_of(_LANE)]
+_Scores = Annotated[Array, array_of(np.float32, 2)]
+
+
+class Step(NamedTuple):
+    """One value for each row, but for the cells."""
+
+    entries: Array
+    tokens: Array
+    sources: Array  # of a token that is unknown: its place among the last step's candidates, or -1
+    positions: Array
+    their_positions: Array  # in the target's text
+    slots: Array
+    lanes: Array
+    lengths: Array  # of what its lane lists, with its own slot
+    cells: Array  # [3, to be written]: lane, column and slot
+    number: int
+
+
+class Prefill(NamedTuple):
+    entries: Array  # one value for each request, like the next three
+    lanes: Array
+    contexts: Array
+    counts: Array
+    tokens: Array  # one request after the other, like `slots`
+    slots: Array
+    cells: Array
+
+
+class Steps:
+    """Gives work its KV slots and its lanes. There must be enough spare slots."""
+
+    def __init__(self, reqs: DraftReqs) -> None:
+        self._reqs, self._lanes, self._count = reqs, np.zeros(LANES, _LANE), 0
+        self._arrays = reqs.facts, reqs.texts, reqs.nodes, reqs.slots, reqs.kv.table, self._lanes
+
+    def lay_out(self, picks: Array, token_counts: Array, vocab_size: int) -> Step:
+        """token_counts: [vocabularies, our tokens]: how many of a target's tokens spell each."""
+        self._count += 1
+        rows, cells = _lay_out(*self._arrays, picks, token_counts, vocab_size, self._count)
+        return Step(*rows, cells=cells, number=self._count)  # type: ignore[misc]
+
+    def lay_out_prefill(self, entries: Array, counts: Array, vocab_size: int) -> Prefill:
+        self._count += 1
+        contexts = self._reqs["cached"][entries]
+        lanes, tokens, slots, cells = _lay_out_prefill(*self._arrays, entries, counts, self._count)
+        return Prefill(
+            entries, lanes, contexts, counts, tokens * (tokens < vocab_size), slots, cells
+        )
+
+    def finish(self, step: Step, scores: Array, tokens: Array) -> None:
+        """scores, tokens: [rows, POOL], the likeliest first."""
+        _finish(self._reqs.facts, self._reqs.nodes, step.entries, scores, tokens, step.number)
+
+    def forget_lanes(self) -> None:
+        """The device's table may no longer hold what was written."""
+        self._lanes[:] = 0
+
+
+@inner
+def _lane_for(req: Record, lanes: Array, start: int, step: int, oldest: Array) -> Any:
+    """One that lists this window already, or else the one that has been unused for longest."""
+    place = 0
+    for own, number in enumerate(req.lanes):
+        lane = lanes[number]
+        is_ours = lane.version == req.version
+        if is_ours and lane.start == start and lane.used_in < step:
+            lane.used_in = step
+            return np.int64(number)
+        chosen = lanes[req.lanes[place]]
+        if not is_ours or (chosen.version == req.version and lane.used_in < chosen.used_in):
+            place = own
+    for unused in oldest:
+        lane = lanes[unused]
+        if lane.used_in < step:
+            break
+    lane.version, lane.start, lane.written, lane.used_in = req.version, start, 0, step
+    req.lanes[place] = unused
+    return unused
+
+
+@inner
+def _write_text(lanes: Array, number: int, slots: Array, end: int, cells: list[Any]) -> int:
+    """Has the lane list its window up to that position. Returns the tokens that it leaves out."""
+    lane = lanes[number]
+    left_out: int = max(0, lane.start - WINDOW_HEAD)
+    position = lane.written
+    while position < end:
+        if position == WINDOW_HEAD:
+            position += left_out
+        cells.extend(
+            (number, position - left_out * (position >= WINDOW_HEAD), np.int64(slots[position]))
+        )
+        position += 1
+    lane.written = end
+    return left_out
+
+
+@compiled
+def _lay_out(
+    facts: Facts,
+    texts: Texts,
+    arena: Nodes,
+    slots: Texts,
+    kv: SlotTable,
+    lanes: _Lanes,
+    picks: Picks,
+    token_counts: IntTable,
+    vocab_size: int,
+    step: int,
+) -> tuple[Array, Array]:
+    rows, row = np.empty((8, picks["rows"].sum()), np.int64), 0
+    cells: list[Any] = [0][:0]  # so Numba knows its type
+    oldest = np.argsort(lanes["used_in"], kind="mergesort")
+    for pick in picks:
+        req, nodes, entry = facts[pick.entry], arena[pick.entry], pick.entry
+        # A window moves on in jumps, so that its lane stays good for a while.
+        jump = max(1, pick.window // 8)
+        start = max(0, req.cached - pick.window + WINDOW_HEAD) // jump * jump
+        lane = _lane_for(req, lanes, start * (pick.window < req.length), step, oldest)
+        first, source, shift = req.cached, -1, req.skipped - req.tail
+        if pick.node == 0:
+            for position in range(first, first + pick.rows):
+                slots[entry, position] = take(kv)
+            req.cached += pick.rows
+        left_out = _write_text(lanes, lane, slots[entry], req.cached, cells)
+        if pick.node:
+            own, node = nodes[pick.node], pick.node
+            own.slot, first = take(kv), first + own.depth - 1
+            source = own.candidate % _PER_STEP if own.token == UNKNOWN else -1
+            req.outcomes_begun += own.level == 0 and not own.is_pending
+            while node:
+                column = req.cached - left_out + nodes[node].depth - 1
+                cells.extend((lane, column, np.int64(nodes[node].slot)))
+                if req.vocabulary and 0 <= nodes[node].token < token_counts.shape[1]:
+                    shift += token_counts[req.vocabulary, nodes[node].token] - 1
+                node = nodes[node].parent
+        for position in range(first, first + pick.rows):
+            token = nodes[pick.node].token if pick.node else texts[entry, position]
+            slot = nodes[pick.node].slot if pick.node else slots[entry, position]
+            # A target may have added tokens that this model lacks.
+            rows[0, row], rows[1, row], rows[2, row] = (
+                entry,
+                token * (0 <= token < vocab_size),
+                source,
+            )
+            rows[3, row], rows[4, row], rows[5, row] = position, position + shift, slot
+            rows[6, row], rows[7, row] = lane, position - left_out + 1
+            row += 1
+        if req.cached == req.length:
+            _add_children(req, nodes, pick.node, step % 2 * _PER_STEP + (row - 1) * POOL)
+    return rows, np.array(cells).reshape(-1, 3).T
+
+
+@inner
+def _add_children(req: Record, nodes: Array, parent: int, first_candidate: int) -> None:
+    nodes[parent].child, req.has_stepped = req.size, True
+    for rank in range(CANDIDATES):
+        child = nodes[req.size + rank]
+        child.token, child.confidence, child.parent = UNKNOWN, _USUAL_CHANCES[rank], parent
+        child.child, child.slot, child.is_pending = 0, 0, False
+        child.candidate = first_candidate + rank
+    req.size += CANDIDATES
+
+
+@compiled
+def _lay_out_prefill(
+    facts: Facts,
+    texts: Texts,
+    _arena: Nodes,
+    slots: Texts,
+    kv: SlotTable,
+    lanes: _Lanes,
+    entries: Ints,
+    counts: Ints,
+    step: int,
+) -> tuple[Array, Array, Array, Array]:
+    numbers, cells, row = np.empty(len(entries), np.int64), [0][:0], 0
+    tokens, new = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64)
+    oldest = np.argsort(lanes["used_in"], kind="mergesort")
+    for place, entry in enumerate(entries):
+        req = facts[entry]
+        for position in range(req.cached, req.cached + counts[place]):
+            slots[entry, position] = take(kv)
+            tokens[row], new[row] = texts[entry, position], slots[entry, position]
+            row += 1
+        req.cached += counts[place]
+        numbers[place] = _lane_for(req, lanes, 0, step, oldest)
+        _write_text(lanes, numbers[place], slots[entry], req.cached, cells)
+    return numbers, tokens, new, np.array(cells).reshape(-1, 3).T
+
+
+@compiled
+def _finish(
+    facts: Facts, arena: Nodes, entries: Ints, scores: _Scores, tokens: IntTable, step: int
+) -> None:
+    totals, is_seen = np.zeros(len(scores)), np.zeros(len(facts), np.bool_)
+    for row in range(len(scores)):
+        for score in scores[row]:
+            totals[row] += np.exp(SHARPNESS * (score - scores[row, 0]))
+    for entry in entries:
+        for node in arena[entry, 1 : facts[entry].size * (not is_seen[entry])]:
+            if node.token == UNKNOWN and node.candidate // _PER_STEP == step % 2:
+                row, rank = divmod(node.candidate % _PER_STEP, POOL)
+                confidence = np.exp(SHARPNESS * (scores[row, rank] - scores[row, 0])) / totals[row]
+                # A model that yields NaN must cost no more than its drafts.
+                node.token, node.confidence = tokens[row, rank], confidence if confidence > 0 else 0
+                facts[entry].has_grown = True
+        is_seen[entry] = True

@@ -1,0 +1,290 @@
+"""The target's decisions in a round: what to ask for, whether to wait, and what to verify.
+
+A round is `begin`, `choose` and `account`. Only `choose` keeps the device waiting.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from sglang_spec.config.options import Options
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.target import grammar, trees, wait
+from sglang_spec.policy.target.budget import Budget, Choice
+from sglang_spec.policy.target.drafters import Drafter, Drafters
+from sglang_spec.policy.target.head import HeadPolicy
+from sglang_spec.policy.target.interference import Interference
+from sglang_spec.policy.target.known_text import KnownText
+from sglang_spec.policy.target.round import Block, Plan, Round, Times
+from sglang_spec.policy.target.round_stats import RoundStats
+from sglang_spec.protocol.arena import Forest
+from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.remote_reqs import GRAMMAR, HEAD, NO_LINK, NO_NODE, REMOTE
+
+# A drafter that has been no use drafts for one request, for a few rounds in every so many.
+PROBE_PERIOD, PROBE_ROUNDS = 100, 8
+# A drafter that reads a prompt for more rounds than this misses much of a typical answer.
+READING_ROUNDS = 8
+DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
+_BENEFIT_WEIGHT = 0.2
+Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
+
+
+class Network(Protocol):
+    """The drafters' messages, and the clock."""
+
+    def now(self) -> float: ...
+
+    def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
+        """See `Drafters.outgoing`."""
+
+    def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
+        """Returns once something has come. `promptly` is false if messages have lain unread."""
+
+
+class HeadTrees(NamedTuple):
+    """What the head has drafted behind the last step."""
+
+    entries: Array  # -1 for a request that has gone since
+    lengths: Array  # of the texts that they follow
+    forest: Forest
+    seconds: float
+
+
+class Planner:
+    def __init__(
+        self, options: Options, cost: CostModel, drafters: Drafters, network: Network
+    ) -> None:
+        self.options, self.cost, self.drafters, self._network = options, cost, drafters, network
+        self.requests, self.stats = drafters.requests, drafters.stats
+        self.known = KnownText(self.requests, options.memory_tokens)
+        self._round_stats = RoundStats(cost, drafters)
+        self._interference, self.head = Interference(), HeadPolicy()
+        self.latest: Round | None = None
+        self._rounds = 0
+        self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
+        self._benefit: float | None = None  # tokens that drafts have lately brought a round
+
+    def prepare(self, entries: Array, company: Array, prefill_s: float) -> None:
+        """Lets drafters read new prompts during the prefill. They will be decoded in `company`."""
+        round_ = self._new_round(entries, self.requests["length"][company], entries)
+        self._ask(round_, entries[self._assign(round_, prefill_s)], ahead=round_.overlaps)
+
+    def begin(self, entries: Array, kv_limits: Array) -> Round:
+        round_ = self.latest = self._new_round(entries, self.requests["length"][entries], kv_limits)
+        self._rounds += 1
+        for drafter in self.drafters:
+            drafter.breaker.note_round()
+            drafter.whole_breaker.note_round()
+        self._wanted = self._assign(round_, 0.0)
+        if round_.wants_drafts:
+            self.known.take_in(entries, round_.options)
+        return round_
+
+    def is_worth_a_gap(self, round_: Round) -> bool:
+        """Drafts need the last step's tokens. A plain step can be launched before they exist."""
+        if round_.options.state != "on" or not round_.wants_drafts:
+            return False
+        insists = round_.share is not None or round_.options.mode == "ordinary"
+        return insists or self._benefit is None or self._benefit > self._gap_cost(round_)
+
+    def listen(self, round_: Round, until: float) -> None:
+        """Takes in trees while the device works, for as long as any are to come."""
+        requests, entries = self.requests, round_.entries
+        while (left_s := until - self._network.now()) > 0:
+            if not ((requests["depth"][entries] > 0) & ~requests["is_done"][entries]).any():
+                break
+            self._network.receive(left_s)
+
+    def commit(self, entries: Array, block: Block) -> None:
+        requests, tallies = self.requests, self.drafters.calibration.tallies
+        trees.commit(requests.facts, requests.texts, requests.nodes, tallies, entries, *block)
+
+    def choose(
+        self,
+        round_: Round,
+        block: Block,
+        *,
+        has_gap: bool,
+        head: HeadTrees | None = None,
+        grammars: Grammars | None = None,
+    ) -> Plan:
+        """From the last step's tokens to this one's drafts. The drafters go on to the round after.
+
+        Without a gap the step is a plain one. Its drafts only show when a gap would pay again.
+        """
+        entries, requests = round_.entries, self.requests
+        self.commit(entries, block)
+        self._network.receive(promptly=False)
+        none = np.zeros(len(entries), np.int64)
+        if round_.wants_drafts:
+            if head:
+                requests.plant(HEAD, head.entries, head.lengths, head.forest)
+                self.head.seconds = head.seconds
+            self.known.propose(entries, round_.options)
+            ahead = requests.nodes["child"][entries, requests["cursors"][entries, REMOTE]]
+            verifies = has_gap and round_.options.state == "on"
+            plan = self._wait(self._plan(round_, grammars), grammars, may_wait=verifies)
+            verified = plan.choice.counts if verifies else none
+            plan = plan._replace(verified=verified, ahead=int(np.count_nonzero(ahead)))
+        else:
+            plan = Plan(round_, np.zeros((len(entries), 1), trees.DRAFT), Choice(none, 0.0), none)
+        return self._ask_during(plan)
+
+    def wants_head(self, plan: Plan, *, has_run: bool) -> bool:
+        """Call once the plan's step is launched: whether the head is to run behind it."""
+        round_ = plan.round
+        if round_.options.state != "on" or not round_.wants_drafts:
+            return False
+        if has_run:  # drafts that bring less than a gap costs are not verified
+            without = round_.budget.choose(self._grow(round_, with_head=False)["survival"][:, 1:])
+            least = self._gap_cost(round_)
+            self.head.note(round_, max(least, plan.choice.profit) - max(least, without.profit))
+        return self.head.is_wanted(round_)
+
+    def account(self, plan: Plan, block: Block, times: Times) -> None:
+        """`block` has no tokens for a request that had ended already."""
+        if not block.counts.any():
+            return
+        self._round_stats.note(plan, block, times)
+        self.cost.observe(self.cost.rows(plan.verified), plan.step_s, times.step_s)
+        if (plan.round.options.mode, plan.round.options.state) == ("auto", "on"):
+            overlapped = plan.round.overlaps if plan.shows_interference else None
+            self._interference.note_step(overlapped, times.step_s, plan.step_s)
+            self.stats.gauges[("interference",)] = self._interference.slowdown
+
+    def exact_rate(self) -> float:
+        """The tokens a second that rounds would now yield, with every request in them."""
+        arrived = self.requests.arrived_as
+        entries = [entry for entry, request in arrived.items() if not request.is_whole_answer]
+        return self._pace(self.requests["length"][entries])[1]
+
+    def _pace(self, contexts: Array) -> tuple[float, float]:
+        """A plain step's time, and the tokens a second."""
+        plain_s = self.cost.time(contexts, np.zeros_like(contexts))
+        return plain_s, max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
+
+    def _gap_cost(self, round_: Round) -> float:
+        return round_.rate * self._round_stats.gap_s
+
+    def _new_round(self, entries: Array, contexts: Array, kv_limits: Array) -> Round:
+        options, (plain_s, rate) = self.options, self._pace(contexts)
+        budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
+        overlaps = options.mode != "ordinary" or options.state == "shadow"
+        if (options.mode, options.state) == ("auto", "on"):
+            overlaps = self._interference.in_next_round
+        return Round(options, entries, contexts, kv_limits, plain_s, rate, budget, overlaps)
+
+    def _assign(self, round_: Round, prefill_s: float) -> Array:
+        """Places the round's requests with drafters, and says for which of them to ask."""
+        entries, drafters, requests = round_.entries, self.drafters, self.requests
+        if round_.options.state == "paused":
+            drafters.withdraw(entries)
+        if not (round_.wants_drafts and drafters.by_address):
+            return np.zeros(len(entries), bool)
+        useful = [drafter for drafter in drafters if self._is_useful(drafter, round_)]
+        is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
+        placed = entries if useful else entries[requests.room(entries) > 0][: int(is_probe)]
+        time_to_read_s = prefill_s + READING_ROUNDS * round_.plain_s
+        drafters.place(placed, round_.options.prompt_keep, time_to_read_s, self._network.now())
+        wanted = drafters.held_by(useful, entries)
+        if is_probe:
+            wanted[(~wanted & (requests["link"][entries] != NO_LINK)).nonzero()[0][:1]] = True
+        return wanted
+
+    def _is_useful(self, drafter: Drafter, round_: Round) -> bool:
+        if round_.share is not None:
+            return True
+        if round_.options.mode == "auto" and not self._interference.pays:
+            # It works on our own processor, so even its reading of a prompt is our loss, unless
+            # one step for the whole batch brings more than it costs.
+            link, batch = drafter.link, len(round_.contexts)
+            gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
+            if gain < round_.rate * (link.step_s + 2 * batch * link.prefill_s):
+                return False
+        return not self.drafters.shortcoming(drafter, round_.plain_s)
+
+    def _grow(self, round_: Round, *, with_head: bool = True) -> Array:
+        requests, entries = self.requests, round_.entries
+        sizes = np.minimum(round_.budget.size, round_.kv_limits - requests["length"][entries])
+        return trees.grow(
+            *(requests.facts, requests.nodes, self.drafters.calibration.tallies, entries, sizes),
+            *(round_.options.num_steps, round_.floor / 2, round_.branches, with_head),
+        )
+
+    def _plan(self, round_: Round, grammars: Grammars | None) -> Plan:
+        self.requests["cursors"][round_.entries, GRAMMAR] = NO_NODE
+        if grammars:
+            grammar.plant(round_, grammars, self.known, self.drafters)
+        drafts = self._grow(round_)
+        choice = round_.budget.choose(drafts["survival"][:, 1:], round_.share)
+        return Plan(round_, drafts, choice, choice.counts)
+
+    def _wait(self, plan: Plan, grammars: Grammars | None, *, may_wait: bool) -> Plan:
+        """For the drafts that are worth it. Also notes what the round's drafts are worth."""
+        round_, network, requests = plan.round, self._network, self.requests
+        may_look = round_.options.mode != "parallel" and self._wanted.any()
+        seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
+        if seen:
+            self._round_stats.note_outlook(round_, seen)
+        if not (seen and may_wait and self._is_worth_waiting(round_, seen)):
+            forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
+            self._note_benefit(plan.choice.profit + forgone)
+            return plan
+        started_at = improved_at = network.now()
+        latest, in_time = started_at + wait.MAX_WAIT_STEPS * round_.plain_s, set(seen.drafters)
+        asked = np.zeros(len(round_.entries), bool)
+        asked[seen.awaited] = True
+        self._ask(round_, round_.entries[asked], ahead=False)
+        network.send(due_s=wait.FIRST_NEWS * seen.wait_s)
+        while seen and self._is_worth_waiting(round_, seen):
+            deadline = min(latest, improved_at + wait.patience_s(seen, round_.options.num_steps))
+            if (left_s := deadline - network.now()) <= 0:
+                self.stats.count("missed_deadlines")
+                in_time -= set(seen.drafters)
+                for drafter in seen.drafters:
+                    drafter.breaker.note_wait(in_time=False)
+                break
+            arrivals, hoped = requests.arrivals, plan.drafts["survival"].sum()
+            network.receive(left_s)
+            if requests.arrivals != arrivals:
+                plan = self._plan(round_, grammars)
+                improved_at = (
+                    network.now() if plan.drafts["survival"].sum() > hoped else improved_at
+                )
+            seen = wait.outlook(plan, asked, self.drafters, network.now() - started_at)
+        for drafter in in_time:
+            drafter.breaker.note_wait(in_time=True)
+        waited_s = network.now() - started_at
+        self._note_benefit(plan.choice.profit - round_.rate * waited_s)
+        return plan._replace(waited_s=waited_s)
+
+    def _is_worth_waiting(self, round_: Round, seen: wait.Outlook) -> bool:
+        if round_.options.mode == "ordinary" and (seen.any_empty or round_.share is not None):
+            return True
+        return seen.gain > round_.rate * seen.wait_s
+
+    def _note_benefit(self, tokens: float) -> None:
+        known = tokens if self._benefit is None else self._benefit
+        self._benefit = known + _BENEFIT_WEIGHT * (tokens - known)
+
+    def _ask(self, round_: Round, entries: Array, *, ahead: bool) -> None:
+        """For drafts from the committed text, or `ahead` from what the next step may add to it."""
+        options = round_.options
+        terms = options.num_steps, round_.floor, round_.branches, options.guesses * ahead
+        self.requests.ask(entries, *terms)
+
+    def _ask_during(self, plan: Plan) -> Plan:
+        round_, requests, entries = plan.round, self.requests, plan.round.entries
+        is_ready = requests.is_ready(entries)
+        # One that is still reading a prompt works on in any case.
+        wanted = self._wanted if round_.overlaps else self._wanted & ~is_ready
+        requests.ask(entries[~wanted], 0)
+        self._ask(round_, entries[wanted], ahead=round_.overlaps)
+        if round_.overlaps:
+            requests.note_pending(entries, plan.drafts, plan.verified)
+        step_s = self.cost.time(round_.contexts, plan.verified)
+        self._network.send(step_s, DUE_SHARE * step_s)
+        shows = bool(self._wanted.any() and is_ready[self._wanted].all())
+        return plan._replace(step_s=step_s, shows_interference=shows)
