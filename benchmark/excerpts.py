@@ -6,6 +6,7 @@ and each later token attends only to the text's first few tokens and to its last
 
 import argparse
 import collections
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -19,9 +20,9 @@ from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import show_table
 from sglang_spec.policy.target.compression import excerpt
 
-SIZES = (64, 128, 256, 512, 1024)
+SIZES = (64, 128, 256, 512)
 HEAD = 16  # of a window
-LONG, COUNT, TOKENS = range(750, 1700), 22, 160
+LONG, COUNT, TOKENS = range(750, 1300), 10, 200
 
 
 def answered(file: Path) -> list[tuple[list[int], list[int]]]:
@@ -39,14 +40,19 @@ def answered(file: Path) -> list[tuple[list[int], list[int]]]:
     return [(text, answer["output_ids"]) for text, answer in zip(long, answers, strict=True)]
 
 
-def hits(model, prompt: list[int], answer: list[int], window: int | None = None) -> int:
-    tokens = torch.tensor([prompt + answer[:-1]])
-    query, key = torch.arange(tokens.shape[1])[:, None], torch.arange(tokens.shape[1])
-    seen = key <= query
-    if window:
-        seen &= (query < len(prompt) - 1) | (key < HEAD) | (key > query - window + HEAD)
-    logits = model(tokens, attention_mask=seen[None, None], logits_to_keep=len(answer)).logits[0]
-    return int((logits.argmax(1) == torch.tensor(answer)).sum())
+def read(model, prompt: list[int]):
+    """The KV of all but its last token."""
+    return model(torch.tensor([prompt[:-1]]), logits_to_keep=1).past_key_values
+
+
+def hits(model, cache, last: int, answer: list[int], window: int | None = None) -> int:
+    length = cache.get_seq_length()
+    key = torch.arange(length + len(answer))
+    query = key[length:, None]
+    seen = (key <= query) & ((key < HEAD) | (key > query - (window or len(key) + HEAD) + HEAD))
+    tokens = torch.tensor([[last, *answer[:-1]]])
+    output = model(tokens, attention_mask=seen[None, None], past_key_values=copy.deepcopy(cache))
+    return int((output.logits[0].argmax(1) == torch.tensor(answer)).sum())
 
 
 def main() -> None:
@@ -63,11 +69,12 @@ def main() -> None:
     markers = transformers.AutoTokenizer.from_pretrained(name).all_special_ids
     with torch.no_grad():
         for prompt, answer in cases:
-            right["all"] += hits(model, prompt, answer)
+            whole, last = read(model, prompt), prompt[-1]
+            right["all"] += hits(model, whole, last, answer)
             for size in SIZES:
-                right["window", size] += hits(model, prompt, answer, size)
+                right["window", size] += hits(model, whole, last, answer, size)
                 cut = excerpt(prompt, len(prompt), size, markers)
-                right["excerpt", size] += hits(model, cut, answer)
+                right["excerpt", size] += hits(model, read(model, cut), last, answer)
     total = sum(len(answer) for _, answer in cases)
     rows = [
         (

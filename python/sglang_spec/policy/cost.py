@@ -57,6 +57,11 @@ def read_profile(data: bytes) -> Profile:
         raise ValueError(str(error)) from None
 
 
+def padded_widths(most: int) -> tuple[int, ...]:
+    """That a GPU has graphs for. The narrow ones lie close, for a large batch pays for each row."""
+    return (*(width for width in (1, 2, 3, 4, 6, 8, 16, 32) if width < most), most)
+
+
 class CostModel:
     """A profile, corrected from live steps."""
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from sglang_spec.config.options import Options
-from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
+from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile, padded_widths
 from sglang_spec.policy.simulation.language import Language
 
 MAX_USERS, MAX_LENGTH, MAX_ROUND_TRIP_S = 1024, 2**18, 1.0
@@ -47,8 +47,7 @@ class Scenario:
         return self.options.tree == "on" and self.backend != "ragged"
 
     def verify_cost(self) -> CostModel:
-        width = self.options.num_draft_tokens
-        widths = [*(2**n for n in range((width - 1).bit_length())), width]
+        widths = padded_widths(self.options.num_draft_tokens)
         return CostModel(self.target, widths if self.backend == "padded" else ())
 
 

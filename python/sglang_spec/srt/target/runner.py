@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_grid
 
 from sglang_spec.config.options import ALGORITHM
+from sglang_spec.policy.cost import padded_widths
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.releases.current import require_mlp_sync
 from sglang_spec.srt.step.batches import bare_batch, to_forward
@@ -44,7 +45,7 @@ class VerifyRunner:
         self.takes_trees = self._abilities.trees
         # Ranks that exchange tokens in each layer must all take the same kind of step.
         self.may_differ = not require_mlp_sync()
-        narrower = [2**n for n in range((self.width - 1).bit_length()) if self.may_differ]
+        narrower = padded_widths(self.width)[:-1] if self.may_differ else ()
         # That requests are padded to. There are none if each may have any number of rows.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
         self.most_rows = most_verify_rows(runner)  # of a step that has drafts
