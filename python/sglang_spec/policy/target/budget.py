@@ -31,9 +31,12 @@ class Budget:
         self._pair_costs = rate * cost.pair_s * contexts  # for each token of each request
         self._sizes = np.array([w - 1 for w in cost.widths if w <= size + 1], np.int64)  # padded
         drafts = self._sizes * len(contexts) if cost.widths else np.arange(len(times))
+        if cost.widths:  # the narrowest step is paid for in any case, and it may have drafts
+            self._costs -= self._costs[drafts[0]] + self._sizes[0] * self._pair_costs.sum()
+        drafts = drafts[drafts > 0]
         pair_cost = self._pair_costs.mean() if cost.widths else self._pair_costs.min()
         # The survival below which no draft token could pay, however many were verified together.
-        each = (self._costs[drafts[1:]] / drafts[1:]).min() + pair_cost if size else 1.0
+        each = (self._costs[drafts] / drafts).min() + pair_cost if size else 1.0
         self.price = float(each)
         self._terms = self._sizes, self._costs, self._pair_costs
 
