@@ -61,7 +61,7 @@ def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> Arr
     for pick in picks:
         is_paying[pick.entry] |= _appraise(pick, facts[pick.entry], terms, terms.price) > 0
         _appraise(pick, facts[pick.entry], terms, price)
-    picks = _best(picks, facts, terms)
+    picks = _best(picks, facts, arena, terms)
     is_worth_a_step = picks["profit"].sum() >= terms.price * terms.fixed_s
     for entry, req in enumerate(facts):
         is_open = is_paying[entry] and (is_worth_a_step or req.floor == 0)
@@ -132,17 +132,22 @@ def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
 
 
 @inner
-def _best(picks: Array, facts: Array, terms: Record) -> Array:
+def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
     """Those that bring most for their time, as many as the step holds."""
     chosen, count = np.empty(len(picks), PICK), 0
     rows_of, rows, seconds = np.zeros(len(facts), np.int64), 0, 0.0
+    outcomes_left = facts["outcomes"] - facts["outcomes_begun"]
     for place in np.argsort(-picks["profit"] / picks["seconds"], kind="mergesort"):
         pick, req = picks[place], facts[picks[place].entry]
         if pick.profit <= 0 or (count and seconds + pick.seconds > terms.most_s):
             break
         own = rows_of[pick.entry] + pick.rows
         has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
+        node = arena[pick.entry, pick.node]
+        is_outcome = pick.node > 0 and node.level == 0 and not node.is_pending
+        has_room = has_room and (outcomes_left[pick.entry] > 0 or not is_outcome)
         if has_room and rows + pick.rows <= terms.most_rows:
+            outcomes_left[pick.entry] -= is_outcome
             chosen[count], rows_of[pick.entry] = pick, own
             count, rows, seconds = count + 1, rows + pick.rows, seconds + pick.seconds
     return chosen[:count]
