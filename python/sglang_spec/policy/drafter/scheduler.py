@@ -68,7 +68,7 @@ class DraftScheduler:
         self._sessions, self._reqs, self._cost = sessions, sessions.reqs, cost
         self.allowance, self._device, self._stats = allowance, device, stats
         self.steps = Steps(sessions.reqs)
-        self._least_step_s = self._step_s = cost.time([0], [0])
+        self._least_step_s = self._quickest_s = self._step_s = cost.time([0], [0])
         self._chunk_times = cost.times([0], MAX_CHUNK - 1)
         self._terms = np.zeros(1, choice.TERMS)
         terms, some = self._terms[0], min(32, device.most_rows)
@@ -119,6 +119,8 @@ class DraftScheduler:
                 self._stats.count("drafter_seconds", "alone", by=seconds)
                 # One stall must not make us seem too slow to be asked.
                 self._step_s = blend(self._step_s, min(seconds, 4 * self._step_s), 0.1)
+                # The profile may be from a launch during which the machine was busy.
+                self._quickest_s = min(self._quickest_s, self._step_s)
         self._has_launched, self._picks, self._prefill = False, self._none, None
         return count > 0
 
@@ -132,6 +134,8 @@ class DraftScheduler:
         free, has_users = self._device.free_slots(), allowance.has_users
         if not free:
             return self.note_limit("kv", now)
+        if users is not None and users >= self._device.most_rows:
+            users = None
         has_priority = options.draft_priority and self._streak < options.max_draft_priority_steps
         may_read = options.draft_priority or not has_users
         if (has_priority or not has_users) and self._is_readers_turn and self._choose_prefill(free):
@@ -184,7 +188,8 @@ class DraftScheduler:
     def _weigh_accounts(self, now: float) -> None:
         """An account's rows count for more, the less it has lately had."""
         served, sessions = self._sessions.served, self._sessions.sessions
-        if now - self._weighed_at > MEMORY_S / 16:
+        # Among several, old weights would give the same account every step.
+        if len(sessions) > 1 or now - self._weighed_at > MEMORY_S / 16:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
             own = served[accounts] + 1e-9
@@ -245,7 +250,7 @@ class DraftScheduler:
         capacity, allowance, reqs = self._sessions.capacity, self.allowance, self._reqs
         capacity.tokens = self._device.free_slots() - TREE_SLOTS * len(reqs)
         if now - self._read_at > MEMORY_S:  # a stale measure must not keep a target from asking
-            self._step_s = self._least_step_s
+            self._step_s = self._quickest_s
         chunk = self._chunk(CHUNK_STEPS * self._least_step_s)
         step_s, prefill_s = self._step_s, float(self._chunk_times[chunk - 1]) / chunk
         if allowance.has_users and not allowance.share:
