@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 SMALL_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24)
 REPEATS, TRIES = 3, 3  # of a step, and of the whole profile
 QUICK_S = 0.005
-LONG_CONTEXT = 1024
+LONG_CONTEXT, LOADED = 1024, 32  # tokens, and requests
 Shape = tuple[tuple[int, ...], int]  # rows of each request, and the context of each
 
 
@@ -46,12 +46,13 @@ def load_or_measure(
     key = _key(steps)
     path = Path(file) if file else _default_path(key)
     profile = ranks.share(_load(path, key) if ranks.is_leader else None)
+    profiler = _Profiler(steps, ranks, most_rows)
     for _ in range(TRIES):
         if profile and not profile.is_disturbed:
             break
         logger.info("sglang-spec: measuring the cost of a step")
         with torch.no_grad():
-            profile = _Profiler(steps, ranks, most_rows).measure(key)
+            profile = profiler.measure(key)
         if ranks.is_leader and not profile.is_disturbed:
             _store(path, profile)
     assert profile
@@ -148,6 +149,7 @@ class _Profiler:
         self._long = max(1, min(LONG_CONTEXT, limit - self._step.width - 1))
         self._is_asynchronous = is_asynchronous(self._runner.device)
         self._random = torch.Generator().manual_seed(0)
+        self._least: dict[Shape, float] = {}  # over all tries
 
     def measure(self, key: dict[str, str]) -> Profile:
         width, widths = self._step.width, self._step.widths
@@ -158,23 +160,23 @@ class _Profiler:
         # Where steps are quick, what a request adds shows above the noise only for many.
         many = min(64 if self._time(self._spread(1)) < QUICK_S else 8, self._most_requests)
         # A backend that pads has no use for other sizes than it pads to.
-        sizes = sorted({1, *widths, *range(width, 9 * width, width)}) if widths else SMALL_ROWS
-        rows = [n for n in sizes if n <= self._most_rows]
+        sizes = (1, *widths, *range(width, 9 * width, width)) if widths else SMALL_ROWS
+        # The time leaps where a step outgrows a graph.
+        graphs = getattr(self._runner.decode_cuda_graph_runner, "capture_bs", ()) if widths else ()
+        edges = {(size + more) * width for size in graphs for more in (0, 1)}
+        rows = sorted(n for n in {*sizes, *edges} if n <= self._most_rows)
         # Attention shows in a batch of long texts. A CPU's is the same for a single one.
-        loaded = min(many, self._most_rows // min(8, width)) if self._is_asynchronous else 1
+        most = min(LOADED, self._most_requests, self._most_rows // min(8, width))
+        loaded = most if self._is_asynchronous else 1
         loads = sorted({1, min(widths[1:2] or (2,)), min(8, width)} if width > 1 else {1})
         probes = [((own,) * loaded, context) for own in loads for context in (1, self._long)]
         shapes = [*map(self._spread, rows), self._spread(many), ((1,) * many, 1), *probes]
-        samples = [
-            {shape: self._time(shape) for shape in dict.fromkeys(shapes)} for _ in range(REPEATS)
-        ]
-        # Noise only ever adds time. Live steps correct the level, so it is the shape that counts.
-        times = {shape: min(s[shape] for s in samples) for shape in shapes}
+        times = {shape: self._time(shape) for shape in [*dict.fromkeys(shapes)] * REPEATS}
         seconds = [times[self._spread(n)] for n in rows]
         # A mean cost per row that rises is a kernel's tile, or else noise that hit every sample.
         for _, i in itertools.product(range(REPEATS), range(1, len(rows))):
             if seconds[i] / rows[i] > 1.1 * seconds[i - 1] / rows[i - 1]:
-                seconds[i] = min(seconds[i], self._time(self._spread(rows[i])))
+                seconds[i] = self._time(self._spread(rows[i]))
         # Once the step is bound by compute, the curve goes on as a straight line.
         while 2 * rows[-1] <= self._most_rows and seconds[-1] < 4 * seconds[0]:
             rows.append(2 * rows[-1])
@@ -201,6 +203,12 @@ class _Profiler:
         return logits.argmax(1)
 
     def _time(self, shape: Shape) -> float:
+        """The least yet, for noise only ever adds time. Live steps correct the level."""
+        seconds = self._run(shape)
+        self._least[shape] = min(seconds, self._least.get(shape, seconds))
+        return self._least[shape]
+
+    def _run(self, shape: Shape) -> float:
         (counts, context), runner = shape, self._runner
         # Unlike equal tokens, random ones wake as many experts as real ones do.
         tokens = torch.randint(
@@ -216,4 +224,5 @@ class _Profiler:
         start = time.perf_counter()
         rows = torch.arange(1, len(counts) + 1, device=runner.device)
         self._pick(self._step.trial(layout, rows)).tolist()
+        runner.shared_read_done_event = None  # or SGLang takes it for that of its first step
         return self._ranks.share(time.perf_counter() - start)
