@@ -95,7 +95,8 @@ class Allowance:
             lost_s = self._measure(turn_s, decoded)
             self.users_s += turn_s - lost_s
             self._spend(lost_s, earned_s=self.share * (turn_s - lost_s))
-            if is_asked and self.bank_s:
+            # A high price ends every ask at once, so it must be able to fall without any.
+            if (is_asked or self._usual_price > 1) and self.bank_s:
                 drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)
                 price = self._usual_price * math.exp(drift * (0.5 - self.fullness))
                 self._usual_price = min(max(price, _PRICES[0]), _PRICES[1])
