@@ -30,7 +30,7 @@ FALLBACKS = (
 )
 SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")
 _PARSE_OUTCOMES = (
-    *("whole", "part", "none", "audit", "unsupported", "paused", "aborted"),
+    *("whole", "part", "none", "audit", "unsupported", "paused", "aborted", "error"),
     *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full", "exact_is_faster"),
 )
 _REFUSALS = (
@@ -96,6 +96,7 @@ METRICS = (
            "How often a drafter's first choice has been right; 0 until it is tried.",
            {"drafter": None}),
     Metric("drafted_rows", "counter", "draft", "Tokens computed, by target.", {"target": None}),
+    Metric("drafter_prefill_tokens", "counter", "draft", "Tokens computed in prefill steps."),
     Metric("drafter_steps", "counter", "draft", "Draft steps. `shared` ones joined a user batch.",
            {"kind": ("alone", "shared", "prefill")}),
     Metric("drafter_seconds", "counter", "draft", "Time in draft steps of their own.",

@@ -16,7 +16,7 @@ from sglang_spec.config.parse import FIELD, JUDGED_TOKENS, Score
 from sglang_spec.policy.parse.prefixes import longest
 
 _TRIES = 3
-_PASSING = ("no_drafter", "drafter_lost", "drafter_slow", "kv_full", "paused")
+_PASSING = ("no_drafter", "drafter_lost", "drafter_slow", "kv_full", "paused", "error")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,7 +83,7 @@ class DraftScheduler:
         self._in_flight: collections.deque[tuple[Step, float]] = collections.deque()
         self._has_launched = False  # in the last turn
         self._read_at = self._weighed_at = -math.inf
-        self.riding_s = 0.0  # of the host, that rows add to the users' step however few they are
+        self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
         self._limited_at: dict[str, float] = {}
 
     @property
@@ -148,7 +148,7 @@ class DraftScheduler:
             return
         terms, step_s = self._terms[0], self._step_s if self._is_alone else allowance.step_s
         terms["price"], terms["step_s"] = allowance.price, step_s
-        terms["fixed_s"] = step_s if self._is_alone else self.riding_s
+        terms["fixed_s"] = step_s if self._is_alone else self._riding_s
         room = self._device.most_rows - (0 if self._is_alone else users or 0)
         terms["most_rows"], terms["most_s"] = min(MOST_ROWS, room, free), allowance.longest_s
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
@@ -204,6 +204,7 @@ class DraftScheduler:
             device.prefill(self.steps.lay_out_prefill(entries, counts, device.vocab_size))
             seconds = device.now() - started_at
             self._stats.count("drafter_seconds", "prefill", by=seconds)
+            self._stats.count("drafter_prefill_tokens", by=int(counts.sum()))
             self._count("prefill", entries, counts, seconds * counts / counts.sum())
         elif self._is_alone and self.has_riders:
             device.launch(self._lay_out("alone", device.now()))
@@ -211,6 +212,10 @@ class DraftScheduler:
             return False
         self._streak += 1
         return True
+
+    def note_ride(self, host_s: float) -> None:
+        """Launching rows took so long. Choosing and collecting them take about as long again."""
+        self._riding_s = blend(self._riding_s, min(2 * host_s, 4 * self._riding_s or math.inf), 0.1)
 
     def note_users_step(self) -> None:
         self._streak = 0

@@ -15,8 +15,6 @@ from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import Array
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
-# After a step with no draft the outcome is easier to foresee, which makes up for some of the loss.
-LASTING_GAIN = 0.7
 FIRST_NEWS = 0.5  # of a wait, before which the drafter need not send its trees
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
 
@@ -51,7 +49,7 @@ def outlook(
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
     hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
     profits = round_.budget.forecast(plan.drafts, awaited, hit_rate, round_.options.num_steps)
-    gains = (profits[1:] - profits[0]) * (LASTING_GAIN if round_.overlaps else 1)
+    gains = profits[1:] - profits[0]
     waits = max(0.0, start_s - (waited_s or 0.0)) + step_s * np.arange(1, len(profits))
     best = (gains - round_.rate * waits).argmax()
     any_empty = bool((plan.drafts["survival"][awaited, 1] == 0).any())

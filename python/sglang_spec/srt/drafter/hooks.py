@@ -23,6 +23,11 @@ def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: A
     return service.forward(batch, lambda joined: original(runner, joined, *args, **kwargs))
 
 
+def on_idle(original: Original, scheduler: Any) -> None:
+    if not scheduler.spectre.is_between_steps:
+        original(scheduler)
+
+
 def flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     scheduler.spectre.flush()
     return original(scheduler, *args, **kwargs)

@@ -58,6 +58,9 @@ class DraftRunner:
         if coarse and platform.is_active():
             keep_coarse_copies(runner.model)
             self._precision = library().coarse
+        self._has_one_plan = runner.decode_attention_backend_str == "flashinfer"
+        self._lone_step: Any = None  # the event at its end
+        self.launch_s = 0.0  # of the last joined step: the time that SGLang itself took
         self._last_tokens = torch.empty(0)
         self._unread: collections.deque[tuple[Tensor, Tensor, Any]] = collections.deque()
         self._aliases: tuple[Array | None, Tensor] = None, torch.empty(0)
@@ -78,6 +81,17 @@ class DraftRunner:
             rows, lengths, tokens, slots, positions = self._load(step)
             batch = self._decode(rows, step.lengths, lengths, tokens, slots, positions)
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
+        self._lone_step = self._unread[-1][2] if self._has_one_plan else None
+
+    def make_way(self) -> None:
+        """Call before each step of the users'.
+
+        FlashInfer has one plan for each graph, which the device fetches only as it begins a step.
+        Queued behind ours, theirs could find the plan of a later one.
+        """
+        if self._lone_step:
+            self._lone_step.synchronize()
+            self._lone_step = None
 
     def join(self, step: Step, users: Any, forward: Forward) -> Any:
         """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
@@ -87,7 +101,8 @@ class DraftRunner:
         lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
         batch = self._decode(rows, lengths, *inputs, adapters=users.lora_ids)
         batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
-        logits = (output := forward(batch)).logits_output
+        started_at, logits = time.monotonic(), (output := forward(batch)).logits_output
+        self.launch_s = time.monotonic() - started_at
         self._rank(step, logits.next_token_logits[own:])
         logits.next_token_logits = logits.next_token_logits[:own]
         if logits.hidden_states is not None:

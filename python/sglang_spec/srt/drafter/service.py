@@ -5,6 +5,7 @@ and so take the same steps.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from sglang_spec.protocol.messages import MAX_PATH
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
 from sglang_spec.srt.drafter import tenants
 from sglang_spec.srt.drafter.network import TargetNetwork
-from sglang_spec.srt.drafter.runner import DraftRunner, Forward
+from sglang_spec.srt.drafter.runner import DraftRunner
 from sglang_spec.srt.drafter.slots import BorrowedSlots
 from sglang_spec.srt.guard import survived
 from sglang_spec.srt.step.profile import load_or_measure
@@ -56,8 +57,9 @@ class DraftService:
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = TargetNetwork(options, sessions, self._ranks, self._telemetry)
         self._decoded: int | None = None  # the size of the users' last step
-        self._ridden_s = 0.0  # what drafts have added to it
+        self._riding_s = 0.0, 0.0  # what drafts have added to it: the host's time, and the device's
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
+        self.is_between_steps = False  # of its own, with no time for SGLang's housekeeping
         runner.model_runner.spectre = self
 
     @property
@@ -70,11 +72,12 @@ class DraftService:
 
     def turn(self) -> None:
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
-        now, ridden_s = self._ranks.share((time.monotonic(), self._ridden_s))
-        if ridden_s:
-            allowance.note_work(ridden_s)
+        now, (host_s, device_s) = self._ranks.share((time.monotonic(), self._riding_s))
+        if host_s:
+            allowance.note_work(host_s + device_s)
+            self._drafts.note_ride(host_s)
         allowance.note_turn(now, bool(users), self._decoded, is_asked=self._drafts.is_asked)
-        self._decoded, self._ridden_s = None, 0.0
+        self._decoded, self._riding_s, self.is_between_steps = None, (0.0, 0.0), False
         with survived(self._stats, lambda: self.flush("error")):
             if self._serve(users, now):
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
@@ -98,12 +101,14 @@ class DraftService:
             if has_worked or is_due or self._allowance.has_credit:
                 self._send(now)
             has_worked |= drafts.run()
+        self.is_between_steps = drafts.is_working and not is_due
         return has_worked
 
-    def forward(self, batch: Any, forward: Forward) -> Any:
+    def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
         """A step of the server's own users, which the chosen rows ride."""
         self._decoded = users = batch.batch_size if batch.forward_mode.is_decode() else 0
         self._drafts.note_users_step()
+        self._runner.make_way()
         started_at = time.monotonic()
         # Since the rows were chosen, the batch may have gained a request that bars them.
         if (
@@ -114,7 +119,8 @@ class DraftService:
             with survived(self._stats, lambda: self.flush("error")):
                 if ridden := self._drafts.ride(users):
                     output = self._runner.join(ridden[0], batch, forward)
-                    self._ridden_s = time.monotonic() - started_at + ridden[1]
+                    host_s = time.monotonic() - started_at - self._runner.launch_s
+                    self._riding_s = host_s, ridden[1]
                     return output
         return forward(batch)
 

@@ -65,7 +65,9 @@ class TargetService:
         self.options = options
         self._parse: ParseRunner | None = None
         if options.parse != "off":
-            self._parse = ParseRunner(self._worker, tokenizer, self._planner, self._network)
+            self._parse = ParseRunner(
+                self._worker, tokenizer, self._planner, self._network, self._forget
+            )
         self._grammar_drafts = GrammarDrafts(tokenizer, requests)
         self._entries: dict[Any, int] = {}  # in the table, by SGLang's request
         self._guard = functools.partial(survived, self._stats, self._forget)
@@ -128,8 +130,9 @@ class TargetService:
         """The requests that PARSE keeps out of this verify, each with the tokens that it gains."""
         if self._parse is None:
             return {}
-        if self._ranks.is_leader:
-            self._admit(batch.reqs)  # a decode server has seen no prefill
+        with self._guard():
+            if self._ranks.is_leader:
+                self._admit(batch.reqs)  # a decode server has seen no prefill
         return self._parse.run(batch, self.in_flight(), self.options)
 
     def begin(self, progress: Progress) -> bool:

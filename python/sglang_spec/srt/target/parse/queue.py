@@ -95,6 +95,11 @@ class ParseQueue:
         self._ended.pop(req, None)
         self._close([drafter for drafter, (owner, _) in self._spent.items() if owner is req])
 
+    def give_up(self, req: Any) -> None:
+        """After an error in its judging, the request takes the exact path."""
+        if req in self._held:
+            self._end(req, "error")
+
     def begin_round(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
         """Holds again the requests whose repair is done."""
         self._rounds, self._company = self._rounds + 1, len(reqs)

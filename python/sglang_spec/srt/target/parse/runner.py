@@ -1,6 +1,8 @@
 """PARSE's part of a round, which comes before the verify. Every rank takes the same steps."""
 
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.planner import Network, Planner
+from sglang_spec.srt.guard import survived
 from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.target.parse.judge import Judge
 from sglang_spec.srt.target.parse.queue import ParseQueue
@@ -19,7 +22,16 @@ CHEAP_STEPS = 4  # a first piece may cost as much as this many plain steps
 
 
 class ParseRunner:
-    def __init__(self, worker: Any, tokenizer: Any, planner: Planner, network: Network) -> None:
+    def __init__(
+        self,
+        worker: Any,
+        tokenizer: Any,
+        planner: Planner,
+        network: Network,
+        forget: Callable[[], None],
+    ) -> None:
+        """`forget` drops all that the target knows of its requests, after an error."""
+        self._stats, self._guard = planner.stats, functools.partial(survived, planner.stats, forget)
         options = planner.options
         suffix = Suffix.of(tokenizer, options.judging)
         if (least := options.judging.gap + 2 + len(suffix.tokens)) > options.parse_rows:
@@ -34,15 +46,21 @@ class ParseRunner:
     ) -> dict[int, list[int]]:
         """Judges at most one piece. Returns the requests that sit out the verify, by their place,
         each with the tokens that it gains instead."""
-        if leads := self._ranks.is_leader:
-            self.queue.begin_round(batch.reqs, in_flight)
-        if job := self._ranks.share(self._next_piece(batch, options) if leads else None):
-            started_at = time.monotonic()
-            scores = self._judge.run(batch, *job)
+        job, results, leads = None, {}, self._ranks.is_leader
+        with self._guard():
             if leads:
-                self._network.receive(promptly=False)  # or their silence would count against them
-                self.queue.note(batch.reqs[job[0]], scores, time.monotonic() - started_at)
-        results = self._ranks.share(self.queue.results(batch.reqs) if leads else {})
+                self.queue.begin_round(batch.reqs, in_flight)
+                job = self._next_piece(batch, options)
+        if job := self._ranks.share(job):
+            started_at, req = time.monotonic(), batch.reqs[job[0]]
+            with survived(self._stats, lambda: self.queue.give_up(req)):
+                scores = self._judge.run(batch, *job)
+                if leads:
+                    self._network.receive(promptly=False)  # or their silence would count
+                    self.queue.note(req, scores, time.monotonic() - started_at)
+        with self._guard():
+            results = self.queue.results(batch.reqs) if leads else {}
+        results = self._ranks.share(results)
         for index, passed in results.items():
             if passed.context is not None:
                 self._judge.keep(batch, index, passed.context)
