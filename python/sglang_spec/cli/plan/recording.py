@@ -119,7 +119,9 @@ def drafter_profile(measurements: list[Measurement]) -> Profile | None:
     """Fits a step's time to a constant, a cost for each row, and one for each request."""
     drafting, reading = [], []  # the mean step of a run: 1, rows, requests, seconds
     for m in measurements:
-        read = m.total("prompt_tokens.sent")
+        read = m.total("drafter_prefill_tokens")
+        if m.total("drafter_steps.prefill") and not read:  # an earlier release prefilled them all
+            read = m.total("prompt_tokens.sent")
         if (steps := m.total("drafter_steps.alone")) and m.total("drafter_seconds.alone"):
             rows = max(1.0, (m.total("drafted_rows") - read) / steps)
             requests = min(rows, m.workload.users / m.drafters)

@@ -104,6 +104,11 @@ class DraftScheduler:
         return self._step_s * self._device.lag * self._has_launched
 
     @property
+    def keeps_turn(self) -> bool:
+        """It has run a step before its users' next, and may want another."""
+        return self._has_launched and self.allowance.has_users
+
+    @property
     def has_riders(self) -> bool:
         return len(self._picks) > 0
 
@@ -136,13 +141,14 @@ class DraftScheduler:
             return self.note_limit("kv", now)
         if users is not None and users >= self._device.most_rows:
             users = None
-        has_priority = options.draft_priority and self._streak < options.max_draft_priority_steps
+        most_steps = min(options.max_draft_priority_steps, allowance.longest_s / self._step_s)
+        has_priority = options.draft_priority and self._streak < most_steps
         may_read = options.draft_priority or not has_users
         if (has_priority or not has_users) and self._is_readers_turn and self._choose_prefill(free):
             self._is_readers_turn = False
             return
-        # Credit that the users' own steps leave unused buys steps of our own.
-        is_spare = allowance.fullness > 0.9 and allowance.bank_s > 8 * self._least_step_s
+        # Credit that the users' own steps leave unused buys steps of our own, if theirs are slow.
+        is_spare = allowance.fullness > 0.9 and allowance.step_s > 2 * self._step_s
         self._is_alone = not has_users or (has_priority and (users is None or is_spare))
         if not self._is_alone and users is None:
             return
@@ -150,7 +156,10 @@ class DraftScheduler:
         terms["price"], terms["step_s"] = allowance.price, step_s
         terms["fixed_s"] = step_s if self._is_alone else self._riding_s
         room = self._device.most_rows - (0 if self._is_alone else users or 0)
-        terms["most_rows"], terms["most_s"] = min(MOST_ROWS, room, free), allowance.longest_s
+        terms["most_rows"], terms["most_s"] = (
+            min(MOST_ROWS, room, free),
+            max(allowance.longest_s, self._least_step_s / 2),
+        )
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         terms["ends_at"] = now + (1 + self._device.lag) * step_s
         self._weigh_accounts(now)
