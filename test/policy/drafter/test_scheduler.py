@@ -1,16 +1,14 @@
 """What the drafter computes for whom. Every time here is simulated."""
 
-import collections
 import random
 
 import numpy as np
 import pytest
-from policy.drafter import toy
-from policy.drafter.toy import ToyDrafter, ToyTarget, flat_until, random_text
+from policy.drafter.toy import ToyDrafter, ToyTarget, chunks_of, flat_until, random_text
 
 from sglang_spec.config.limits import OF_A_DRAFTER
-from sglang_spec.policy.drafter.scheduler import Prefill
-from sglang_spec.transport import codec
+from sglang_spec.policy.drafter.scheduler import MEMORY_S
+from sglang_spec.protocol.draft_reqs import MOST_UNREAD
 
 
 def connected(drafter, counts, length=4):
@@ -18,34 +16,32 @@ def connected(drafter, counts, length=4):
     rng, targets = random.Random(0), [ToyTarget(drafter, peer) for peer in range(len(counts))]
     for target, count in zip(targets, counts, strict=True):
         target.open(*(random_text(rng, length) for _ in range(count)))
-        assert len(target.rows) == count
+        assert len(target.entries) == count
     return targets
 
 
 def contend(drafter, targets, rounds):
-    """Every target wants more than there is. Gives the steps that each got for its requests."""
-    steps, rng = collections.Counter(), random.Random(0)
+    """Every target wants more than there is. Gives the rows that each got for its requests."""
+    rows, rng = np.zeros(len(drafter.targets)), random.Random(0)
     for _ in range(rounds):
         for target in targets:
             for text in target.texts.values():
-                text += random_text(rng, 1)
-            target.ask(depth=8, floor=0.0)
-        for _ in range(4):
-            drafter.run(work := drafter.plan())
-            for row in work.task.rows:
-                steps[drafter.sessions.session_of[row].id] += getattr(work.task, "steps", 1)
-    return np.array([steps[target.peer] for target in targets])
+                text.extend(random_text(rng, 1))
+            target.ask(depth=8, floor=0.0, branch=False)
+        for step in (step for _ in range(16) for step in drafter.turn()):
+            np.add.at(rows, [drafter.sessions.session_of[entry].id for entry in step.entries], 1)
+    return rows[[target.peer for target in targets]]
 
 
-def crowded():
-    return ToyDrafter(toy.GPU._replace(most_requests=24, most_rows=24), slots=20_000, requests=256)
+def crowded(step_s=0.004):
+    return ToyDrafter(flat_until(256, step_s, 4e-6), most_rows=24, slots=20_000, requests=256)
 
 
 @pytest.mark.parametrize("counts", [[16] * 16, [136] + [8] * 15], ids=["equal", "one has most"])
 def test_16_targets_with_256_requests_get_equal_shares(counts):
     drafter = crowded()
-    steps = contend(drafter, connected(drafter, counts), rounds=10)
-    assert steps.min() > 0.85 * steps.max()
+    rows = contend(drafter, connected(drafter, counts), rounds=10)
+    assert rows.min() > 0.85 * rows.max()
 
 
 def test_what_one_target_does_not_want_goes_to_the_others():
@@ -54,28 +50,22 @@ def test_what_one_target_does_not_want_goes_to_the_others():
     assert greedy > 20 * modest > 0
 
 
-def test_a_target_that_was_idle_does_not_shut_the_others_out():
-    drafter = crowded()
+def test_a_target_that_was_idle_does_not_shut_the_others_out_for_long():
+    drafter = crowded(step_s=MEMORY_S / 64)  # so that four rounds last as long as its memory
     steady, idle = connected(drafter, [30, 30])
-    contend(drafter, [steady], rounds=30)
+    contend(drafter, [steady], rounds=8)
     contend(drafter, [steady, idle], rounds=4)
-    steps = contend(drafter, [steady, idle], rounds=4)
-    assert steps.min() > 0.7 * steps.max()
+    rows = contend(drafter, [steady, idle], rounds=4)
+    assert rows.min() > 0.7 * rows.max()
 
 
 def chunks(profile, busy=False, length=3000):
     """The sizes of the prefill steps for one prompt, but for the last."""
-    drafter = ToyDrafter(profile=profile)
-    [target] = connected(drafter, [1], length)
-    target.ask()
-    sizes = []
-    while drafter.reqs.cached.max() < length - 1 and drafter.now < 1000:
-        drafter.now += profile.seconds[0] * busy
-        drafter.budget.note_turn(drafter.now, busy, decoded=1 if busy else None)
-        if work := drafter.plan():
-            drafter.budget.note_work(drafter.run(work))
-            sizes += [work.rows] if isinstance(work.task, Prefill) else []
-    assert sum(sizes) > length - 20
+    drafter = ToyDrafter(profile)
+    [target], drafter.users = connected(drafter, [1], length), int(busy)
+    target.ask(floor=0.0)
+    sizes = chunks_of(drafter.run_all())
+    assert sum(sizes) >= length - MOST_UNREAD
     return sizes[:-1]
 
 
@@ -96,29 +86,66 @@ def test_a_long_prompt_does_not_keep_the_other_requests_from_their_drafts():
     [target] = connected(drafter, [1])
     target.open(random_text(random.Random(0), 3000))
     target.ask()
-    first = [type(work.task) for work in drafter.run_all()[:2]]
-    assert first.count(Prefill) == 1
+    assert len(chunks_of(drafter.run_all()[:2])) == 1
 
 
-def test_kv_is_shared_only_within_a_session_and_a_salt():
-    drafter, start = ToyDrafter(), random_text(random.Random(0), 100)
-    ours, theirs = ToyTarget(drafter, 0), ToyTarget(drafter, 1)
-    ours.open([*start, 1, 2])
-    ours.ask()
-    drafter.run_all()
-    ours.open([*start, 3, 4])
-    ours.open([*start, 3, 4], salt=7)
-    theirs.open([*start, 3, 4])
-    rows = [ours.rows[1], ours.rows[2], theirs.rows[0]]
-    assert drafter.reqs.cached[rows].tolist() == [100, 0, 0]
+def with_users(users, length=4, **setup):
+    """A drafter and its target, which has kept asking."""
+    drafter, rng = ToyDrafter(**{"tenant_slowdown": 1.0} | setup), random.Random(0)
+    [target], drafter.users = connected(drafter, [2], length), users
+    for turn in range(200):
+        if turn % 5 == 0:
+            for text in target.texts.values():
+                text.extend(random_text(rng, 1))
+            target.ask()
+        drafter.turn()
+    return drafter, target
+
+
+def test_drafts_ride_the_users_steps_and_with_no_priority_get_none_of_their_own():
+    drafter, target = with_users(2, length=100, draft_priority=False)
+    assert drafter.steps("shared") > 50
+    assert drafter.steps("alone") == drafter.steps("prefill") == 0
+    assert target.nodes > 50
+
+
+@pytest.mark.parametrize("users", [7, 8, 9, 20])
+def test_drafts_take_only_the_rows_that_the_users_step_has_left(users):
+    drafter, _ = with_users(users, most_rows=8, draft_priority=False)
+    assert (drafter.steps("shared") > 0) == (users < 8)
+
+
+@pytest.mark.parametrize("users", [8, 20])
+def test_drafts_get_steps_of_their_own_where_the_users_step_is_full(users):
+    drafter, target = with_users(users, most_rows=8, tenant_slowdown=0.1)
+    assert (drafter.steps("shared"), target.nodes > 0) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"), [({"max_draft_priority_steps": 3}, 3), ({"draft_priority": False}, 0)]
+)
+def test_draft_steps_in_a_row_are_capped(options, most):
+    drafter = ToyDrafter(tenant_slowdown=10.0, **options)
+    [target], drafts, drafter.users = connected(drafter, [1]), drafter.scheduler, 1
+    for _ in range(100):
+        drafter.turn()
+    target.ask(depth=20, floor=0.0, branch=False)
+    drafter.deliver()
+    for streaks in (1, 2):
+        for _ in range(10):
+            drafts.collect()
+            drafts.choose(drafter.device.clock, None)
+            drafts.run()
+        assert drafter.steps("alone") == streaks * most
+        drafts.note_users_step()
 
 
 def limit(drafter, target):
     """As the target hears it."""
     target.send()
-    cause = codec.decode_to_target(drafter.outgoing()[-1][1]).limit
-    assert cause in ("", *OF_A_DRAFTER)
-    return cause
+    drafter.turn()
+    assert target.limit in ("", *OF_A_DRAFTER)
+    return target.limit
 
 
 @pytest.mark.parametrize(
@@ -133,15 +160,17 @@ def limit(drafter, target):
 def test_the_limit_that_is_named_is_the_true_one_and_only_while_it_holds(cause, setup):
     drafter = ToyDrafter(**setup)
     [target] = connected(drafter, [2])
-    drafter.budget.note_turn(drafter.now, cause == "users", None)
+    drafter.users = int(cause == "users")
     for text in target.texts.values():
-        text += [1] * 80
+        text.extend([1] * 80)
     target.ask()
-    drafter.run_all()
+    for _ in range(10):
+        drafter.turn()
     assert limit(drafter, target) == cause
     target.send(closes=[1])
-    drafter.budget.note_turn(drafter.now, False, None)
-    drafter.now += 10
+    drafter.users = 0
+    drafter.turn()
+    drafter.device.clock += 10
     assert limit(drafter, target) == ""
 
 
@@ -153,34 +182,29 @@ def test_a_pause_is_named_at_once_and_ends_at_once():
         assert limit(drafter, target) == cause
 
 
+def step_s_after(drafter, target, seconds):
+    """As targets are told, after one step that takes so long."""
+    drafter.device.stall_s = seconds - drafter.device.cost.time([0], [0])
+    target.texts[0].extend([1])
+    target.ask(depth=1)
+    assert len(drafter.run_all()) == 1
+    return drafter.sessions.capacity.step_s
+
+
 def test_one_stall_hardly_moves_the_step_time_but_a_lasting_slowdown_does():
-    drafter = ToyDrafter(toy.CPU, flat_until(64, 0.002, 1e-4))
+    drafter = ToyDrafter(flat_until(64, 0.002, 1e-4))
     [target] = connected(drafter, [1])
-
-    def step_s_after(seconds):
-        target.texts[0] += [1, 1]
-        target.ask()
-        work = drafter.plan()
-        drafter.run(work._replace(predicted_s=seconds))
-        drafter.outgoing()
-        return drafter.sessions.capacity.step_s
-
-    assert step_s_after(0.002) == pytest.approx(0.002)
-    assert step_s_after(30.0) < 0.004
-    assert [step_s_after(0.1) for _ in range(50)][-1] > 0.09
+    assert step_s_after(drafter, target, 0.002) == pytest.approx(0.002, rel=1e-3)
+    assert step_s_after(drafter, target, 30.0) < 0.004
+    assert [step_s_after(drafter, target, 0.1) for _ in range(50)][-1] > 0.09
 
 
 def test_a_profile_from_a_busy_launch_does_not_make_the_drafter_look_slow_for_good():
-    drafter, rng = ToyDrafter(), random.Random(0)
+    drafter = ToyDrafter()
     [target], capacity = connected(drafter, [1]), drafter.sessions.capacity
     at_launch = capacity.step_s
-    for _ in range(30):
-        target.texts[0] += random_text(rng, 1)
-        target.ask(depth=4, floor=0.0)
-        while work := drafter.plan():
-            seconds = at_launch / 3 * getattr(work.task, "steps", 1)
-            drafter.scheduler.finish(work, drafter.compute(work.task), seconds, drafter.now)
-    drafter.now += 10  # it forgets its latest steps
-    for _ in range(2):
-        drafter.outgoing()
+    for _ in range(120):
+        step_s_after(drafter, target, at_launch / 3)
+    drafter.device.clock += 10  # it forgets its latest steps
+    drafter.turn()
     assert capacity.step_s < at_launch / 2

@@ -1,189 +1,291 @@
-"""The real sessions, scheduler and beam around a toy model, on a simulated clock.
+"""The real sessions and scheduler around a toy model, on a simulated clock.
 
-The model's logits depend on exactly the tokens, each with its position, whose KV slots a row sees.
-So a wrong mask, slot or position gives other drafts than `logits_after` does.
+Its device keeps a table of lanes and KV by slot, as the real runner does, and checks what each row
+reads. A slot's *state* stands for all the tokens up to its own, and decides what the model says.
 """
 
+import collections
+import itertools
+
 import numpy as np
-import torch
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
-from sglang_spec.policy.drafter.passes import DraftPass
-from sglang_spec.policy.drafter.scheduler import Device, DraftScheduler
-from sglang_spec.policy.drafter.tenant_budget import TenantBudget
+from sglang_spec.policy.drafter.allowance import Allowance
+from sglang_spec.policy.drafter.choice import MIN_WINDOW
+from sglang_spec.policy.drafter.prefixes import share_prefixes
+from sglang_spec.policy.drafter.scheduler import DraftScheduler
+from sglang_spec.policy.drafter.steps import LANES, WINDOW_HEAD, Prefill
+from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.draft_reqs import NO_SLOT
+from sglang_spec.protocol.arena import Forest
+from sglang_spec.protocol.draft_reqs import UNKNOWN
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
 from sglang_spec.transport import codec
-from sglang_spec.verify.beam import Beam
 
-VOCABULARY, MAX_CONTEXT, FINGERPRINT = 16, 4096, [1]
-_RANDOM = np.random.default_rng(0)
-LOGITS = 2 * _RANDOM.standard_normal((10007, VOCABULARY), np.float32)  # by state
-_KEYS = _RANDOM.integers(1, len(LOGITS), (VOCABULARY, 2 * MAX_CONTEXT))  # by token and position
-GPU = Device(most_steps=8, most_requests=256, most_rows=512, trees=True)
-CPU, CHAINS = GPU._replace(most_steps=1), GPU._replace(trees=False)
+VOCABULARY, MAX_CONTEXT, FINGERPRINT, STATES = m.POOL, 4096, [1], 10007
+_LOGITS = 2 * np.random.default_rng(0).standard_normal((STATES, VOCABULARY), np.float32)
+# By state, the likeliest first.
+RANKED, SCORES = np.argsort(-_LOGITS), -np.sort(-_LOGITS)
+_ODDS = np.exp(m.SHARPNESS * SCORES)
+CONFIDENCES = _ODDS / _ODDS.sum(1, keepdims=True)
 
 
-def flat_until(rows, step_s, row_s):
+def flat_until(rows, step_s, row_s, key_s=0.0):
     """A step takes `step_s` for up to so many rows, and `row_s` for each further one."""
     seconds = [step_s, step_s, step_s + 4096 * row_s]
-    return Profile(FORMAT_VERSION, {}, [1, rows, rows + 4096], seconds, 0.0, 0.0, 0.0)
+    return Profile(FORMAT_VERSION, {}, [1, rows, rows + 4096], seconds, 0.0, key_s, 0.0)
 
 
 QUICK = flat_until(256, 0.001, 4e-6)
 
 
-def state_of(text):
-    return _KEYS[text, np.arange(len(text))].sum() % len(LOGITS)
+def state_after(state, token):
+    """A token that the model lacks is read as 0."""
+    return (31 * state + token * (token < VOCABULARY) + 1) % STATES
 
 
-def logits_after(text):
-    return torch.from_numpy(LOGITS[state_of(text)][None])
+def candidates_after(state):
+    found = RANKED[state, : m.CANDIDATES].tolist(), CONFIDENCES[state, : m.CANDIDATES].tolist()
+    return dict(zip(*found, strict=True))
 
 
-class ToyModel:
-    """With its pool of KV slots, which refuses to give or to free one twice."""
+class Text:
+    """A request's, as its target has it, less the tokens that the drafter's excerpt skips."""
 
-    def __init__(self, slots, trees):
-        self.kv, self.references = np.zeros((2, slots + 1), np.int64)
-        self._trees = trees
+    def __init__(self, tokens, skipped):
+        self.tokens, self.states, self.skipped, self.sent = [], [], skipped, len(tokens)
+        self.extend(tokens)
 
-    @property
-    def free(self):
-        return int((self.references[1:] == 0).sum())
+    def extend(self, tokens):
+        for token in tokens:
+            self.states.append(state_after(self.states[-1] if self.states else 0, token))
+            self.tokens.append(token)
 
-    def take(self, count):
-        slots = (self.references[1:] == 0).nonzero()[0][:count] + 1
-        assert len(slots) == count
-        self.references[slots], self.kv[slots] = 1, -1
-        return slots
 
-    def release(self, parts):
-        while parts:
-            np.subtract.at(self.references, parts.pop(), 1)
-        assert self.references.min() >= 0
+class ToyDevice:
+    vocab_size = VOCABULARY
 
-    def write(self, slots, tokens, positions):
-        assert (self.references[slots] == 1).all()
-        assert (self.kv[slots] == -1).all()
-        self.kv[slots] = _KEYS[tokens, positions]
+    def __init__(self, reqs, text_of, cost, lag, most_rows, takes_windows):
+        self.lag, self.most_rows, self.takes_windows = lag, most_rows, takes_windows
+        self._reqs, self._text_of, self.cost, self.clock = reqs, text_of, cost, 1.0
+        self.table = np.zeros((LANES, MAX_CONTEXT + m.MAX_PATH), np.int32)
+        self._positions, self._states = np.full((2, len(reqs.kv.table)), -1)
+        self.unborrowed = np.arange(1, len(reqs.kv.table))
+        self.unread, self._last_tokens = collections.deque(), None
+        self.work, self.seen = [], collections.Counter()
+        self.stall_s = 0.0  # that each step takes longer than it should
+
+    def now(self):
+        return self.clock
+
+    def free_slots(self):
+        return self._reqs.kv.spare + len(self.unborrowed)
+
+    def borrow(self, count):
+        assert count <= self.free_slots()
+        slots, self.unborrowed = np.split(self.unborrowed, [max(0, count - self._reqs.kv.spare)])
+        self._reqs.kv.add_spare(slots.copy())
+
+    def give_back(self):
+        """The server's own users then write over those slots."""
+        slots = self._reqs.kv.remove_spare()
+        self._positions[slots], self.unborrowed = -1, np.concatenate((self.unborrowed, slots))
+
+    def launch(self, step):
+        self.clock += self.cost.time(step.lengths, 0 * step.lengths) + self.stall_s
+        self.compute(step)
+
+    def compute(self, step):
+        assert 0 < len(step.tokens) <= self.most_rows
+        self._begin(step)
+        tokens, passed = step.tokens.copy(), step.sources >= 0
+        if passed.any():
+            tokens[passed] = self._last_tokens.take(step.sources[passed])
+        listed = [self.table[lane, :n] for lane, n in zip(step.lanes, step.lengths, strict=True)]
+        for row, slots in enumerate(listed):
+            assert slots[-1] == step.slots[row]
+            self._write(slots[-2:], tokens[row], step.positions[row])
+        for entry, slots, theirs in zip(step.entries, listed, step.their_positions, strict=True):
+            self._check(entry, slots)
+            assert theirs == self._positions[slots[-1]] + self._text_of(entry).skipped
+        states = self._states[step.slots]
+        self._last_tokens = RANKED[states]
+        self.unread.append((SCORES[states], self._last_tokens))
+        self.seen.update(rows=len(tokens), passed=int(passed.sum()))
 
     def prefill(self, task):
-        spans = zip(task.contexts, task.contexts + task.counts, strict=True)
-        self.write(task.slots, task.tokens, np.concatenate([np.arange(*span) for span in spans]))
+        self._begin(task)
+        self.clock += self.cost.time(task.contexts, task.counts - 1)
+        new = zip(task.tokens.tolist(), task.slots.tolist(), strict=True)
+        for entry, lane, start, count in zip(*task[:4], strict=True):
+            slots = self.table[lane, : start + count]
+            for position, (token, slot) in enumerate(itertools.islice(new, count), start):
+                assert slots[position] == slot
+                self._write(slots[: position + 1], token, position)
+            self._check(entry, slots)
+        self.seen.update(prefills=1)
 
-    def step(self, reqs, beam):
-        """The logits of the beam's next step."""
-        plan, step = beam.plan, beam.next_step()
-        seen, positions, slots = step.seen.numpy(), step.positions.numpy(), step.slots.numpy()
-        real = np.arange(seen.shape[1]) < step.counts[:, None]
-        window, used = plan.slots[:, : seen.shape[2]], slots != NO_SLOT
-        if not self._trees:  # an ordinary decode step, which sees every slot
-            assert real.shape[1] == 1
-            assert real.all()
-            seen = (window != NO_SLOT)[:, None]
-            positions = plan.contexts + seen.sum((1, 2)) - 1
-        self.write(slots[used], step.tokens.numpy()[used], positions[used])
-        longest = plan.contexts.max()
-        texts = self.kv[reqs.slots[plan.rows, :longest]]
-        states = (texts * (np.arange(longest) < plan.contexts[:, None])).sum(1, keepdims=True)
-        states = states + (seen * self.kv[window][:, None]).sum(2)
-        return torch.from_numpy(LOGITS[states[real] % len(LOGITS)])
+    def read(self):
+        return self.unread.popleft()
+
+    def _begin(self, work):
+        lanes, columns, slots = work.cells
+        # A real device writes its cells in any order.
+        assert len(set(zip(lanes.tolist(), columns.tolist(), strict=True))) == len(slots)
+        assert len(set(work.slots.tolist())) == len(work.slots)
+        assert (self._reqs.kv.holders[work.slots] == 1).all()
+        assert (work.tokens < VOCABULARY).all()
+        self.table[lanes, columns] = slots
+        self.work.append(work)
+
+    def _write(self, slots, token, position):
+        before = self._states[slots[-2]] if position else 0
+        self._positions[slots[-1]], self._states[slots[-1]] = position, state_after(before, token)
+
+    def _check(self, entry, slots):
+        """A lane lists the text, or its first tokens and its last ones, and then a node's path."""
+        positions, text = self._positions[slots], self._text_of(entry)
+        expected, left_out = np.arange(len(slots)), positions[-1] + 1 - len(slots)
+        expected[WINDOW_HEAD:] += left_out
+        assert positions.tolist() == expected.tolist()
+        assert not left_out or (self.takes_windows and len(slots) >= MIN_WINDOW)
+        assert self._reqs.kv.holders[slots].all()
+        own = positions < len(text.tokens)
+        assert self._states[slots[own]].tolist() == [text.states[n] for n in positions[own]]
+        nodes = self._reqs.nodes[entry, : self._reqs["size"][entry]]
+        node, state = 0, text.states[-1]
+        for slot in slots[~own]:
+            [child] = (nodes["slot"] == slot).nonzero()[0]
+            token = RANKED[state, child - nodes["child"][node]]
+            assert nodes["parent"][child] == node
+            assert nodes["token"][child] in (token, UNKNOWN)
+            node, state = child, state_after(state, token)
+            assert self._states[slot] == state
+        self.seen.update(windows=int(left_out > 0), paths=int(node > 0))
 
 
 class ToyDrafter:
-    def __init__(self, device=GPU, profile=QUICK, widths=(), slots=4000, requests=16, **options):
-        self.sessions = DraftSessions("toy", FINGERPRINT, Capacity(requests, MAX_CONTEXT, 0, 0))
-        self.reqs, self.budget = self.sessions.reqs, TenantBudget(Options(**options), lag=0)
-        cost, self.cost = CostModel(profile, widths), CostModel(profile, widths)
-        self.scheduler = DraftScheduler(self.sessions, cost, self.budget, device)
-        self.model, self.now = ToyModel(slots, device.trees), 1.0
+    """It takes the turns of the real service. Its own `users` only decode."""
 
-    def receive(self, peer, data):
-        self.scheduler.describe(self.model.free, self.now)
-        self.sessions.receive(peer, codec.decode_to_drafter(data), self.now)
-        if self.sessions.new_rows:
-            np.add.at(self.model.references, self.scheduler.share_prefixes(), 1)
-        self.refresh()
+    def __init__(
+        self,
+        profile=QUICK,
+        *,
+        lag=0,
+        most_rows=256,
+        takes_windows=True,
+        slots=4000,
+        requests=16,
+        **options,
+    ):
+        capacity, cost = Capacity(requests, MAX_CONTEXT, 0, 0, slots + 1), CostModel(profile)
+        self.sessions = DraftSessions("toy", FINGERPRINT, capacity)
+        self.reqs, self.targets, self.stats = self.sessions.reqs, {}, Stats()
+        self.device = ToyDevice(self.reqs, self._text_of, cost, lag, most_rows, takes_windows)
+        self.allowance = Allowance(Options(**options), 0, cost.time([0], [0]))
+        self.scheduler = DraftScheduler(
+            self.sessions, cost, self.allowance, self.device, self.stats
+        )
+        self.users, self.users_join, self._decoded = 0, True, None
+        self.inbox = collections.deque()
 
-    def refresh(self):
-        self.scheduler.refresh()
-        self.model.release(self.reqs.released)
+    def _text_of(self, entry):
+        return self.targets[self.sessions.session_of[entry].id].texts[self.reqs["id"][entry]]
 
-    def outgoing(self):
-        self.scheduler.describe(self.model.free, self.now)
-        return [(peer, codec.encode(reply)) for peer, reply in self.sessions.outgoing(self.now)]
+    def turn(self):
+        """Gives the work that it did for targets."""
+        device, drafts, done = self.device, self.scheduler, len(self.device.work)
+        device.clock += 1e-6
+        now, users = device.clock, self.users
+        self.allowance.note_turn(now, users > 0, self._decoded, is_asked=drafts.is_asked)
+        drafts.collect()
+        self.deliver()
+        drafts.choose(now, users if users and self.users_join else None)
+        self.answer()
+        if drafts.run():
+            self.allowance.note_work(device.clock - now)
+        self._decoded = users or None
+        if users:
+            drafts.note_users_step()
+            step, seconds = drafts.ride(users) or (None, 0.0)
+            device.clock += device.cost.time([0] * users, [0] * users) + seconds
+            if step:
+                assert users + len(step.tokens) <= device.most_rows
+                device.compute(step)
+                self.allowance.note_work(seconds)
+        return device.work[done:]
 
-    def plan(self, joinable=None):
-        if not self.scheduler.has_work:
-            return None
-        return self.scheduler.plan(self.model.free, self.model.take, joinable, self.now)
+    def deliver(self):
+        while self.inbox:
+            self.scheduler.describe(self.device.clock)
+            peer, data = self.inbox.popleft()
+            self.sessions.receive(peer, codec.decode_to_drafter(data), self.device.clock)
+        share_prefixes(self.sessions)
 
-    def compute(self, task, steps=None):
-        """Gives a pass's result, unless it is to stop after some of its `steps`."""
-        if not isinstance(task, DraftPass):
-            return self.model.prefill(task)
-        beam = Beam(task, "cpu", VOCABULARY)
-        while not beam.is_finished and beam.step != steps:
-            beam.advance(self.model.step(self.reqs, beam))
-        return beam.unpack(beam.packed()) if beam.is_finished else None
-
-    def run(self, work):
-        """Work that has steps of its own. Gives the time that it took."""
-        seconds = work.predicted_s * getattr(work.task, "steps", 1)
-        result, self.now = self.compute(work.task), self.now + seconds
-        self.scheduler.finish(work, result, seconds, self.now)
-        self.refresh()
-        return seconds
+    def answer(self):
+        self.scheduler.describe(self.device.clock)
+        for peer, reply in self.sessions.outgoing(self.device.clock):
+            self.targets[peer].receive(codec.decode_to_target(codec.encode(reply)))
 
     def run_all(self):
         """Gives the work that it took to meet every ask."""
         done = []
-        while work := self.plan():
-            self.run(work)
-            done.append(work)
-            assert len(done) < 1000, "an ask is never met"
-        return done
+        for _ in range(20_000):
+            done += self.turn()
+            if not (self.scheduler.is_asked or self.scheduler.is_working):
+                return done
+        raise AssertionError("an ask is never met")
+
+    def flush(self):
+        self.sessions.drop_all("flush")
+        self.scheduler.forget()
+        self.device.unread.clear()
+        self.device.table[:, :512] = 0
+        self.device.give_back()
+
+    def steps(self, kind):
+        return self.stats.counters["drafter_steps", kind]
 
 
 class ToyTarget:
-    """It writes its own asks, and knows its requests' texts."""
+    """It writes its own asks, and checks that each tree has the model's own candidates."""
 
     def __init__(self, drafter, peer=0):
-        self._drafter, self.peer, self.texts, self._sent = drafter, peer, {}, {}
-        self._opened = 0
-        drafter.receive(peer, codec.encode(m.Hello(peer, [2], "target", FINGERPRINT)))
+        self._drafter, self.peer, self._ids = drafter, peer, itertools.count()
+        self.texts, self.trees = {}, {}  # by request. A tree has each path's confidence.
+        self.limit, self.nodes = "", 0
+        drafter.targets[peer] = self
+        drafter.inbox.append((peer, codec.encode(m.Hello(peer, [m.VERSION], "t", FINGERPRINT))))
+        drafter.deliver()
 
     @property
-    def rows(self):
+    def entries(self):
         """On the drafter, by request."""
-        return self._drafter.sessions.sessions[self.peer].rows
+        return self._drafter.sessions.sessions[self.peer].entries
 
     def send(self, **fields):
-        update = m.TreeUpdate(self.peer, self._drafter.now, 600.0, **fields)
-        self._drafter.receive(self.peer, codec.encode(update))
+        """The drafter reads it in its next turn."""
+        update = m.TreeUpdate(self.peer, self._drafter.device.clock, 600.0, **fields)
+        self._drafter.inbox.append((self.peer, codec.encode(update)))
 
-    def open(self, *texts, sampling=None, salt=0):
-        opens = [
-            m.Open(req, len(text), text, sampling, salt)
-            for req, text in enumerate(texts, self._opened)
-        ]
-        for opened in opens:
-            self.texts[opened.req], self._sent[opened.req] = list(opened.tokens), opened.length
-        self._opened += len(opens)
+    def open(self, *texts, salt=0, skipped=0):
+        opens = [m.Open(next(self._ids), len(text) + skipped, text, None, salt) for text in texts]
+        self.texts |= {opened.req: Text(opened.tokens, skipped) for opened in opens}
         self.send(opens=opens)
+        self._drafter.deliver()
 
     def ask(self, depth=4, floor=0.05, branch=True, outcomes=0, pending=None, due_s=0.0):
         """For all requests, with what their texts have gained. `pending` has a chain for each."""
         asks, tokens, chains = [], [], []
-        for req in self.rows:
-            start, chain = self._sent[req], (pending or {}).get(req, [])
-            new, self._sent[req] = self.texts[req][start:], len(self.texts[req])
+        for req in self.entries:
+            text, chain = self.texts[req], (pending or {}).get(req, [])
+            start, new = text.sent + text.skipped, text.tokens[text.sent :]
             asks.append((req, start, len(new), floor, depth, branch, outcomes, len(chain)))
-            tokens += new
+            tokens, text.sent = tokens + new, len(text.tokens)
             chains += enumerate(chain)
+            if new:
+                self.trees.pop(req, None)
         self.send(
             due_s=due_s,
             asks=np.array(asks, m.ASK).tobytes(),
@@ -192,14 +294,28 @@ class ToyTarget:
             pending_parents=np.array([parent for parent, _ in chains], m.PARENT).tobytes(),
         )
 
+    def receive(self, message):
+        if not isinstance(message, m.Trees):
+            return
+        trees, self.limit = np.frombuffer(message.trees, m.TREE), message.limit
+        forest = Forest.read(trees["nodes"], message.parents, message.tokens, message.confidences)
+        nodes = zip(*(column.tolist() for column in forest[1:]), strict=True)
+        for req, length, count, _ in trees.tolist():
+            text, tree = self.texts[req], {}
+            paths, states = [()], [text.states[length - text.skipped - 1]]
+            for parent, token, confidence in itertools.islice(nodes, count):
+                assert abs(candidates_after(states[parent])[token] - confidence) < 1e-5
+                paths.append((*paths[parent], token))
+                states.append(state_after(states[parent], token))
+                tree[paths[-1]] = confidence
+            assert len(tree) == count
+            if tree:
+                self.trees[req], self.nodes = tree, self.nodes + count
+
 
 def random_text(rng, length):
     return rng.choices(range(VOCABULARY), k=length)
 
 
-def paths_of(forest):
-    """The tokens from the text to each node."""
-    paths = []
-    for parent, token in zip(forest.parent.tolist(), forest.token.tolist(), strict=True):
-        paths.append((*(paths[parent] if parent >= 0 else ()), token))
-    return paths
+def chunks_of(work):
+    return [len(task.tokens) for task in work if isinstance(task, Prefill)]

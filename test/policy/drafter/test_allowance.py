@@ -1,33 +1,34 @@
 """A drafter whose own users never pause, and whose target always wants more. Simulated."""
 
+import math
 import random
 
 import pytest
 from policy.simulated import gpu_scenario, play, scenario
 
 from sglang_spec.config.options import Options
-from sglang_spec.policy.drafter.tenant_budget import TenantBudget
+from sglang_spec.policy.drafter.allowance import Allowance
 from sglang_spec.policy.simulation.target import Target
 
 STEP_S = 0.02
 
 
 class Loop:
-    """A scheduler's loop, which drafts whenever the budget lets it."""
+    """A scheduler's loop, which drafts whenever the allowance lets it."""
 
     def __init__(self, lag=0, noise=0.0, **options):
-        self.budget, self.now = TenantBudget(Options(**options), lag), 1.0
+        self.allowance, self.now = Allowance(Options(**options), lag, STEP_S), 1.0
         self._rng, self._noise = random.Random(0), noise
         self._late_s = [0.0] * lag  # work that has yet to delay a turn
 
     def run(self, turns, work_s, told=1.0, batch=4, step_s=STEP_S):
-        """Gives the users' slowdown. The budget is `told` this share of what the work costs."""
+        """Gives the users' slowdown. The allowance is `told` this share of what the work costs."""
         own_s = lost_s = 0.0
         for _ in range(turns):
-            self.budget.note_turn(self.now, True, batch)
-            self._late_s.append(work_s * self.budget.has_credit)
+            self.allowance.note_turn(self.now, True, batch, is_asked=True)
+            self._late_s.append(work_s * self.allowance.has_credit)
             if self._late_s[-1]:
-                self.budget.note_work(told * work_s)
+                self.allowance.note_work(told * work_s)
             step, lost = step_s * self._rng.lognormvariate(0, self._noise), self._late_s.pop(0)
             self.now, own_s, lost_s = self.now + step + lost, own_s + step, lost_s + lost
         return lost_s / own_s
@@ -66,35 +67,41 @@ def test_a_stall_with_another_cause_does_not_stop_drafting_for_long():
 def test_with_no_slowdown_allowed_not_even_old_credit_buys_drafts():
     loop = Loop(tenant_slowdown=1)
     assert loop.run(100, 0.001) > 0
-    loop.budget.options = Options(tenant_slowdown=0)
+    loop.allowance.options = Options(tenant_slowdown=0)
     assert loop.run(100, 0.001) == 0
 
 
 def test_a_server_drafts_freely_once_its_users_have_left_and_not_come_straight_back():
     loop = Loop(tenant_slowdown=0)
     loop.run(3000, 0.001)
-    assert (loop.budget.busy_share > 0.9, loop.budget.has_credit) == (True, False)
-    loop.budget.note_turn(loop.now, False, 4)
-    loop.budget.note_turn(loop.now + 0.01, False, None)
-    assert not loop.budget.has_credit
-    loop.budget.note_turn(loop.now + 0.1, False, None)
-    assert loop.budget.has_credit
-    loop.budget.note_turn(loop.now + 10, False, None)
-    assert loop.budget.busy_share < 0.1
+    assert (loop.allowance.busy_share > 0.9, loop.allowance.has_credit) == (True, False)
+    loop.allowance.note_turn(loop.now, False, 4, is_asked=True)
+    loop.allowance.note_turn(loop.now + 0.01, False, None, is_asked=True)
+    assert not loop.allowance.has_credit
+    loop.allowance.note_turn(loop.now + 0.1, False, None, is_asked=True)
+    assert loop.allowance.has_credit
+    loop.allowance.note_turn(loop.now + 10, False, None, is_asked=True)
+    assert loop.allowance.busy_share < 0.1
 
 
-@pytest.mark.parametrize(
-    ("options", "most"), [({"max_draft_priority_steps": 3}, 3), ({"draft_priority": False}, 0)]
-)
-def test_draft_steps_in_a_row_are_capped(options, most):
-    budget = TenantBudget(Options(**options), 0)
-    budget.note_turn(1.0, True, 4)
-    assert budget.steps_alone == most
-    budget.note_steps_alone(most)
-    budget.note_turn(1.1, True, None)
-    assert budget.steps_alone == 0
-    budget.note_turn(1.2, True, 4)
-    assert budget.steps_alone == most
+def test_the_users_time_is_dear_while_drafting_wants_more_of_it_and_free_once_they_have_left():
+    scarce, ample = Loop(tenant_slowdown=0.1), Loop(tenant_slowdown=0.1)
+    scarce.run(500, 0.02)
+    ample.run(500, 1e-5)
+    assert scarce.allowance.price > 10 * ample.allowance.price > 0
+    scarce.allowance.note_turn(scarce.now, False, 4, is_asked=True)
+    assert scarce.allowance.price == 0
+
+
+def test_work_is_kept_short_only_where_a_user_may_come_at_any_time():
+    loop = Loop(tenant_slowdown=0.1)
+    assert loop.allowance.longest_s == math.inf
+    loop.run(500, 0.0)
+    loop.run(1, 0.0, batch=0)  # a prefill
+    loop.allowance.note_turn(loop.now, False, 4, is_asked=True)
+    assert 0 < loop.allowance.longest_s < STEP_S
+    loop.allowance.note_turn(loop.now + 3600, False, None, is_asked=True)
+    assert loop.allowance.longest_s == math.inf
 
 
 @pytest.mark.parametrize("limit", [0.05, 0.3])
@@ -108,5 +115,5 @@ def test_steady_users_neither_lose_too_much_nor_stop_the_drafting(make, users, t
     play(target, 50)
     accepted = counters["draft_tokens", "accepted"]
     play(target, 50)
-    assert drafter.busy_s <= limit * drafter.tenant_s
+    assert drafter.device.busy_s <= limit * drafter.users_s
     assert counters["draft_tokens", "accepted"] - accepted > 15
