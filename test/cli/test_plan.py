@@ -1,6 +1,5 @@
 """The recordings here are themselves simulated, from a hit rate and a drafter that are known."""
 
-import collections
 import dataclasses
 import json
 import random
@@ -11,37 +10,31 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from policy.simulated import GPU_DRAFTER, GPU_TARGET, KNEE, gpu_scenario, scenario
+from policy.simulated import GPU_DRAFTER, GPU_TARGET, KNEE, scenario
 
 from sglang_spec.cli.bench.metrics import Metrics, Timing
 from sglang_spec.cli.bench.results import Results, Run, ServerRun
 from sglang_spec.cli.load import Load
 from sglang_spec.cli.plan.report import PlanFile
 from sglang_spec.config.live import settings_of
-from sglang_spec.policy.drafter.passes import DraftPass
-from sglang_spec.policy.simulation.beam import run_pass
+from sglang_spec.config.options import Options
 from sglang_spec.policy.simulation.bound import Ideal
-from sglang_spec.policy.simulation.drafter import SimulatedDrafter
 from sglang_spec.policy.simulation.language import VOCAB_SIZE, Language, Script
 from sglang_spec.policy.simulation.plain import PlainTarget
 from sglang_spec.policy.simulation.predict import predict
 from sglang_spec.policy.simulation.scenario import Workload, linear_profile, scaled
 from sglang_spec.policy.simulation.target import Target
-from sglang_spec.policy.target.chains import Depths
-from sglang_spec.policy.target.lookup import Lookup
+from sglang_spec.policy.target.known_text import KnownText
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
+from sglang_spec.protocol.remote_reqs import LOOKUP
 
 RELEASED = Path(__file__).with_name("data") / "plan-v1.json"
 KNOWN = ("--hit-rate", 0.75, "--draft-step-ms", 15)
 QUICK = ("--tokens", 200, "--max-drafters", 0, "--prompt-tokens", 40)
 
 
-class WatchedDrafter(SimulatedDrafter):
-    def _finish(self, work, seconds):
-        kind = "alone" if isinstance(work.task, DraftPass) else "prefill"
-        self.counters.update({f"drafter_steps.{kind}": 1, f"drafter_seconds.{kind}": seconds})
-        self.counters["drafted_rows.large"] += int(work.task.counts.sum())
-        super()._finish(work, seconds)
+def counters_of(server):
+    return {".".join(key): n for key, n in server.stats.counters.items()}
 
 
 def recorded_runs(users):
@@ -50,16 +43,15 @@ def recorded_runs(users):
     case = scenario(hit_rate=0.6, workload=workload, target=slow_machine, seed=9)
     target = Target(case)
     drafter = target.drafters["0"]
-    drafter.__class__, drafter.counters = WatchedDrafter, collections.Counter()
     timings = [Timing("p", "all", *pair, 0, 1, 1, 99, None) for pair in lengths]
     for kind, totals in (("baseline", PlainTarget(case).run()), ("variant", target.run())):
         speeds = (totals.tokens, totals.seconds, None, totals.tokens_per_s)
         metrics = Metrics(*speeds, *[None] * 5, totals.accept_length, None)
         run = Run(kind, kind, Load(users), 0, metrics, timings, [])
         if kind == "variant":
-            counters = {".".join(key): n for key, n in target.stats.counters.items()}
-            run.target = ServerRun(settings_of(target.controller.options), counters, {}, 1)
-            run.drafters = [ServerRun({"state": "on"}, dict(drafter.counters), {})]
+            rows = {"drafted_rows.large": int(drafter.sessions.rows_drafted.sum())}
+            run.target = ServerRun(settings_of(target.planner.options), counters_of(target), {}, 1)
+            run.drafters = [ServerRun({"state": "on"}, counters_of(drafter) | rows, {})]
         yield run
 
 
@@ -112,18 +104,16 @@ def test_from_a_recording_it_finds_what_was_not_told_and_shows_measured_beside_p
 def test_the_made_up_text_has_the_hit_rate_and_the_lookup_share():
     script, hits, looked_up = Script(Language(0.7, 0.3), 200, 2000, random.Random(0)), 0, 0
     table = RequestTable(1, VOCAB_SIZE)
-    rows, one = (
-        np.array([table.admit(TargetReq(np.array(script.text[:200]), 200, 2200))]),
-        np.ones(1, int),
-    )
-    lookup = Lookup(table)
+    entries = np.array([table.admit(TargetReq(np.array(script.text[:200]), 200, 2200))])
+    known, options = KnownText(table, 64), Options()
     for position, token in list(enumerate(script.text))[200:]:
         hit = script.candidates(position - 1, script.text[position - 1])[0][0] == token
         hits += hit
-        lookup.index(rows)
-        chains = lookup.propose(rows, Depths(one, one))
-        looked_up += bool(hit and chains and chains.tokens[0, 0] == token)
-        table.append(rows, one, np.array([token]))
+        known.take_in(entries, options)
+        known.propose(entries, options)
+        chain = table.likeliest_chain(0, LOOKUP)
+        looked_up += bool(hit and chain and chain[0][0] == token)
+        table.append(0, [token])
     assert hits / 2000 == pytest.approx(0.7, abs=0.01)
     assert looked_up / hits == pytest.approx(0.3, abs=0.07)
 
@@ -144,37 +134,6 @@ def test_padding_makes_a_busy_target_pay_for_rows_that_it_does_not_use():
 def test_a_padded_step_with_no_drafts_costs_what_a_plain_one_does():
     busy = predict(scenario(8, target=linear_profile(0.1, 0.1), backend="padded"))
     assert (busy.speedup, busy.bound) == pytest.approx((1, 1), abs=1e-3)
-
-
-def test_the_simulated_pass_finds_what_the_real_beam_does(monkeypatch):
-    import torch
-
-    from sglang_spec.verify import beam
-
-    def both(task, reqs, scripts):
-        def rank(*_, **__):
-            step = real.next_step()
-            owners = np.arange(len(task.rows)).repeat(step.counts)
-            places = step.positions.numpy() + task.offsets[owners]
-            nodes = zip(reqs.salt[task.rows[owners]], places, step.tokens.tolist(), strict=True)
-            found = [scripts[salt].candidates(int(place), token) for salt, place, token in nodes]
-            tokens = torch.zeros(len(found), beam.candidates.POOL, dtype=torch.int64)
-            tokens[:, : len(found[0])] = torch.tensor(found)[:, :, 0]
-            return torch.zeros(tokens.shape), tokens
-
-        real = beam.Beam(task, "cpu", VOCAB_SIZE + 1)
-        monkeypatch.setattr(beam.candidates, "rank", rank)
-        while not real.is_finished:
-            real.advance(None)
-        ours, theirs = run_pass(task, reqs, scripts), real.unpack(real.packed())
-        assert (ours.tokens == theirs.tokens)[task.worth > 0].all()
-        steps.append(task.steps)
-        return ours
-
-    steps = []
-    monkeypatch.setattr("sglang_spec.policy.simulation.drafter.run_pass", both)
-    Target(gpu_scenario(3, tokens=30)).run()
-    assert max(steps) > 3
 
 
 def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_too_busy():

@@ -27,6 +27,19 @@ def test_requests_keys_and_pairs_are_paid_for():
     assert cost.time([10, 30], [0, 2]) == pytest.approx(1 + 2 * 0.1 + 40 * 0.01 + 100 * 0.001)
 
 
+def test_a_step_with_any_draft_pays_more_for_every_key():
+    flat = msgspec.structs.replace(profile([1, 100], [1.0, 1.0]), per_verified_key_s=0.01)
+    cost = CostModel(flat)
+    assert cost.times([10, 30], 2) == pytest.approx([1, 1.4, 1.4])
+    assert [cost.time([10, 30], [0, n]) for n in (0, 1)] == pytest.approx([1, 1.4])
+
+
+def test_a_stored_profile_with_no_price_for_verified_keys_still_opens():
+    stored = msgspec.to_builtins(KNEE)
+    del stored["per_verified_key_s"]
+    assert read_profile(json.dumps(stored).encode()) == KNEE
+
+
 def test_more_rows_are_never_cheaper():
     times = CostModel(profile([1, 2, 3, 4], [0.1, 0.5, 0.2, 0.3])).times([0], 6).tolist()
     assert times == sorted(times)
@@ -85,6 +98,7 @@ def test_a_profile_is_read_back_after_an_editor(encoding):
         ({"seconds": [0.2, 0, 0.3, 1]}, "positive"),
         ({"seconds": [0.2, float("nan"), 0.3, 1]}, "positive"),
         ({"per_key_s": -1}, "positive"),
+        ({"per_verified_key_s": -1}, "positive"),
         ({"per_pair_s": "fast"}, "per_pair_s"),
     ],
 )

@@ -19,7 +19,7 @@ def ending(draft, _checked):
 
 
 def drafters(target):
-    return target.controller.pool.drafters
+    return target.planner.drafters.by_address
 
 
 def write(target, longest=1000, meanwhile=lambda author: None, model=None):
@@ -27,17 +27,17 @@ def write(target, longest=1000, meanwhile=lambda author: None, model=None):
     network, began = target.network, target.network.now()
     target.scripts.append(script := Script(target.scenario.language, PROMPT, 200, random.Random(0)))
     request = TargetReq(np.array(script.text[:PROMPT]), PROMPT, len(script.text))
-    author = AnswerDrafter(request, target.controller.dispatcher, longest, model)
+    author = AnswerDrafter(request, target.planner.drafters, longest, model)
     author.prepare(began)
     while not (author.is_complete or author.failure):
         network.send()
         network.receive(PLAIN_S)
         meanwhile(author)
         author.poll(script.text[PROMPT], ending, PLAIN_S, network.now())
-    assert not target.controller.requests.depth.any()
+    assert not target.planner.requests["depth"].any()
     author.close()
-    assert not any(drafter.link.rows for drafter in drafters(target).values())
-    assert len(target.controller.requests) == 0
+    assert not any(drafter.link.entries for drafter in drafters(target).values())
+    assert len(target.planner.requests) == 0
     return author, network.now() - began
 
 
@@ -53,7 +53,7 @@ def test_an_overlong_draft_is_given_up():
 
 def test_a_drafter_that_is_lost_midway_is_not_waited_for():
     target = Target(scenario(draft_step_s=0.01))
-    pool = target.controller.pool
+    pool = target.planner.drafters
     author, seconds = write(target, meanwhile=lambda a: a.draft and pool.reset("0", "gone"))
     assert (author.failure, seconds < PLAIN_S) == ("drafter_lost", True)
 
@@ -71,7 +71,7 @@ def test_only_the_calibrated_model_writes_the_draft():
     for name, model in (("0", "org/other"), ("1", "/models/Small")):
         drafters(target)[name].link.model = model
     assert write(target, model="org/small")[0].is_complete
-    assert [drafter.busy_s > 0 for drafter in target.drafters.values()] == [False, True]
+    assert [drafter.device.busy_s > 0 for drafter in target.drafters.values()] == [False, True]
     author, seconds = write(target, model="org/third")
     assert (author.failure, seconds <= 1.01 * PLAIN_S) == ("no_drafter", True)
 

@@ -1,113 +1,80 @@
-"""The first release's tree builder, one request and one token at a time.
+"""What `trees.py` must do, one request and one token at a time. Slow and plain, so it can be read.
 
-`trees.grow` must give the same trees. This one is slow and plain, so that it can be read.
+A request's *sources* map each source to its tree, and a tree each token that may come next to its
+confidence and the tree below it.
 """
 
-import dataclasses
-import heapq
-from collections.abc import Callable
 from typing import NamedTuple
 
+from sglang_spec.policy.target.calibration import ALONE, OPPOSED, SECONDED
+from sglang_spec.protocol.remote_reqs import HEAD, LOOKUP, MEMORY, PREDICTION, REMOTE
 
-class Node:
-    """A text: the committed one, plus the tokens on the way down from the root."""
-
-    def __init__(self):
-        self.candidates = None  # for the next token, once known: (token, confidence), best first
-        self.children = {}
-
-    def child(self, token):
-        return self.children.setdefault(token, Node())
+NAMES = {
+    REMOTE: "remote",
+    HEAD: "head",
+    LOOKUP: "lookup",
+    MEMORY: "memory",
+    PREDICTION: "prediction",
+}
 
 
-class Offer(NamedTuple):
-    """A candidate token. Offers sort by falling survival."""
-
-    negative_survival: float  # survival: the chance that it and all before it are accepted
-    order: int
-    parent: int  # a row of the verify: 0 for the committed text, i + 1 for the tree's node i
-    depth: int
+class Row(NamedTuple):
+    survival: float
     token: int
-    source: str  # "remote", "head", "lookup", or "both" for lookup and one of the others
-    confidence: float
-    first: bool  # its source's first choice
-    opposed: bool  # the other source names another token
+    parent: int
+    depth: int
+    label: str
+    sources: dict  # from here on
 
 
-@dataclasses.dataclass
-class Sources:
-    model: Node | None  # the guesses of a remote drafter, or of the DSpark head
-    model_name: str
-    lookup: list[tuple[int, float]]
-    chance: Callable  # from a confidence, a depth, a source, `first` and `opposed`
+def below(sources, token):
+    return {source: tree[token][1] for source, tree in sources.items() if token in tree}
 
 
-@dataclasses.dataclass
-class Tree:
-    """Nodes stand in order of falling survival, so that every prefix of them is a tree."""
-
-    nodes: list[Offer] = dataclasses.field(default_factory=list)
-    offers: list[Offer] = dataclasses.field(default_factory=list)  # also those left out
-    frontier: list[int] = dataclasses.field(default_factory=list)  # rows the model has not left
-
-    def follow(self, tokens):
-        """The rows that `tokens` pass through, from row 0, for as long as they stay in the tree."""
-        rows = [0]
-        for row, node in enumerate(self.nodes, start=1):
-            if len(rows) > len(tokens):
-                break
-            if node.parent == rows[-1] and node.token == tokens[node.depth]:
-                rows.append(row)
-        return rows
+def offers(sources):
+    """Each token with its source, its standing and its confidence."""
+    for source, tree in sources.items():
+        others = [own for other, own in sources.items() if other != source and own]
+        for token, (confidence, _) in tree.items():
+            is_seconded = any(token in own for own in others)
+            standing = SECONDED if is_seconded else OPPOSED if others else ALONE
+            yield token, source, standing, confidence
 
 
-def grow(sources, *, size, depth, floor, branch):
-    """Takes the best offer, `size` times at most, as long as its survival reaches `floor`."""
-    tree, heap = Tree(), []
-    node, on_lookup, survival, level = sources.model, True, 1.0, 0
-    guessed = [node]  # the model's node for each row
+def label(named_by):
+    is_both = max(named_by) == LOOKUP and len(named_by) > 1
+    return "both" if is_both else NAMES[max(named_by)]
+
+
+def grow(sources, chance, *, size, room, model_depth, floor, branch):
+    """Takes the best offer, `size` times at most. Gives the rows, and what each has unguessed."""
+    rows, unguessed, waiting = [Row(1.0, 0, 0, 0, "", sources)], [], []
     while True:
-        if level < depth and node is not None and node.candidates is None:
-            tree.frontier.append(len(tree.nodes))
-        if level < depth and (on_lookup or node):
-            offers = _offers(sources, tree, node, on_lookup, survival, level)
-            for offer in offers if branch or not offers else [min(offers)]:
-                if -offer.negative_survival >= floor:
-                    heapq.heappush(heap, offer)
-        if not heap or len(tree.nodes) == size:
-            return tree
-        best = heapq.heappop(heap)
-        survival, level, parent = -best.negative_survival, best.depth + 1, guessed[best.parent]
-        node = parent.child(best.token) if parent and best.source != "lookup" else None
-        on_lookup = best.source != sources.model_name
-        tree.nodes.append(best)
-        guessed.append(node)
+        row, chances = rows[-1], {}
+        ended = (REMOTE, HEAD) if row.depth >= model_depth else ()
+        live = {source: tree for source, tree in row.sources.items() if source not in ended}
+        for token, *offer in offers(live if row.depth < room else {}):
+            chances[token] = max(chances.get(token, 0), chance(*offer))
+        for token in sorted(chances, key=chances.get, reverse=True)[: None if branch else 1]:
+            if (survival := row.survival * chances[token]) >= floor:
+                rest = below(live, token)
+                waiting.append(
+                    Row(survival, token, len(rows) - 1, row.depth + 1, label(rest), rest)
+                )
+        is_tip = (row.depth == 0 or REMOTE in live) and not live.get(REMOTE)
+        is_open = is_tip and size > 0 and row.depth < room
+        unguessed.append(is_open * row.survival * max(0, 1 - sum(chances.values())))
+        if not waiting or len(rows) > size:
+            return rows, unguessed
+        waiting.sort(key=lambda row: row.survival)
+        rows.append(waiting.pop())
 
 
-def _offers(sources, tree, node, on_lookup, survival, level):
-    """The candidates that follow the tree's newest row."""
-    known = (node and node.candidates) or []
-    looked_up, lookup_confidence = -1, 0.0
-    if on_lookup and level < len(sources.lookup):
-        looked_up, lookup_confidence = sources.lookup[level]
-    guesses = [
-        (
-            token,
-            "both",
-            max(p + (1 - p) * lookup_confidence / 2, lookup_confidence),
-            not rank,
-            False,
-        )
-        if token == looked_up
-        else (token, sources.model_name, p, not rank, looked_up >= 0)
-        for rank, (token, p) in enumerate(known)
-    ]
-    if looked_up >= 0 and looked_up not in dict(known):
-        odds = lookup_confidence / (1 - lookup_confidence) * (0.3 if known else 1)
-        confidence = odds / (1 + odds)
-        guesses.append((looked_up, "lookup", confidence, True, bool(known)))
-    row, offers, start = len(tree.nodes), tree.offers, len(tree.offers)
-    for token, source, p, first, opposed in guesses:
-        worth = -survival * sources.chance(p, level, source, first, opposed)
-        offers.append(Offer(worth, len(offers), row, level, token, source, p, first, opposed))
-    return offers[start:]
+def follow(rows, tokens):
+    """The rows that `tokens` pass through, for as long as they stay in the tree."""
+    places, passed = {(row.parent, row.token): n for n, row in enumerate(rows) if n}, [0]
+    for token in tokens:
+        if (passed[-1], token) not in places:
+            break
+        passed.append(places[passed[-1], token])
+    return passed[1:]

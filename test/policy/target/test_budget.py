@@ -7,6 +7,7 @@ from policy.simulated import KNEE, profile
 
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target.budget import Budget
+from sglang_spec.policy.target.trees import DRAFT
 
 SIZE = 3
 every_backend = pytest.mark.parametrize("widths", [(), (1, 2, 4), (4,)], ids=str)
@@ -56,6 +57,17 @@ def test_a_share_takes_the_likeliest_tokens_at_any_cost(share, counts):
     assert budget.choose(np.array([[0.9, 0.1], [0.5, 0.4]]), share).counts.tolist() == counts
 
 
+def test_a_forecast_adds_a_token_below_each_awaited_tip_in_every_step():
+    free = Budget(CostModel(profile([1, 64], [0.1, 0.1])), np.array([10, 10]), 10.0, SIZE)
+    drafts = np.zeros((2, SIZE + 1), DRAFT)
+    drafts["survival"][:, 0] = drafts["unguessed"][:, 0] = 1
+    assert free.forecast(drafts, np.array([1]), 0.5, 4) == pytest.approx(
+        [0, 0.5, 0.75, 0.875, 0.875]
+    )
+    drafts[1, 1]["survival"], drafts[1, 1]["depth"], drafts["unguessed"][1, :2] = 0.8, 1, (0, 0.8)
+    assert free.forecast(drafts, np.array([1]), 0.5, 2) == pytest.approx([0.8, 1.2, 1.2])
+
+
 def test_padded_rows_that_are_paid_for_are_filled():
     measured = profile([1, 8, 32, 64], [0.01, 0.01, 0.04, 0.08], 0.002, 1e-6, 1e-6)
     survivals, contexts = np.array([[0.9, 0.1, 0.05]] * 4), np.full(4, 100)
@@ -69,4 +81,4 @@ def test_padded_rows_that_are_paid_for_are_filled():
 def test_a_large_batch_takes_no_more_of_long_drafts_than_a_step_has_room_for(widths, share):
     cost = CostModel(profile([1, 2048], [0.02, 0.021]), widths, most_rows=1024)
     budget = Budget(cost, np.full(256, 100), rate=1.0, size=7)
-    assert set(budget.choose(np.full((256, 7), 0.9), share).counts) == {3}
+    assert set(budget.choose(np.full((256, budget.size), 0.9), share).counts) == {3}

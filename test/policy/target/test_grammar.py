@@ -2,17 +2,23 @@
 
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from policy.simulated import profile
+from policy.target import planted
 
 from sglang_spec.config.metrics import SOURCES
-from sglang_spec.policy.target import calibration, trees
-from sglang_spec.policy.target.calibration import Calibrator
-from sglang_spec.policy.target.chains import Chains
-from sglang_spec.policy.target.grammar import Constraints
+from sglang_spec.config.options import Options
+from sglang_spec.policy.cost import CostModel
+from sglang_spec.policy.target.budget import Budget
+from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.grammar import plant
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
+from sglang_spec.policy.target.round import Round
 from sglang_spec.policy.target.spelling import Speller, Spellings
-from sglang_spec.protocol.forest import Forest
+from sglang_spec.protocol.remote_reqs import REMOTE
 
 PIECES = ['{"', '":', '",', '"}', ' "', "\n ", "name", "na", "city", "Ann", "Bob", "Oslo", "Rome"]
 PIECES += [chr(n) for n in range(10, 127)]
@@ -50,21 +56,22 @@ class OneOf:
         self.tokens.pop()
 
 
-def grow(grammar, nodes=(), after=lambda _place, _path: [], size=20):
+def grow(grammar, nodes=(), after=lambda _path: [], size=20):
     """`nodes` are a drafter's, as parent, token and confidence. Gives each path with its source."""
-    forest, one, before = Forest.empty(), np.ones(1, int), list(grammar.tokens)
-    if nodes:
-        forest = Forest.at(one, np.zeros(len(nodes), int), *map(np.array, zip(*nodes, strict=True)))
-    model = trees.ModelDrafts(forest, trees.REMOTE, calibration.MEMORY * one, 0 * one)
-    constraints = Constraints({0: grammar}, size * one, 0.0, after)
-    grown = trees.grow(
-        model, [], trees.Shape(one, size * one, 7 * one, 0, True, constraints), Calibrator()
-    )
+    requests, calibration, before = RequestTable(1, len(PIECES)), Calibration(), [*grammar.tokens]
+    entries = np.array([requests.admit(TargetReq(np.array([0, *before]), 1, 1000))])
+    planted.plant(requests, REMOTE, {0: nodes})
+    contexts, options = requests["length"], Options(num_draft_tokens=32, verify_budget="full")
+    budget = Budget(CostModel(profile([1, 64], [0.1, 0.1])), contexts, 10.0, size)
+    round_ = Round(options, entries, contexts, contexts + size, 0.1, 10.0, budget, True)
+    known = SimpleNamespace(chain_after=lambda _entry, path, options: after(path))
+    plant(round_, {0: grammar}, known, SimpleNamespace(requests=requests, calibration=calibration))
     assert grammar.tokens == before
-    paths = [[]]
-    for parent, token in zip(grown.parents[0], grown.tokens[0].tolist(), strict=True):
-        paths.append([*paths[parent], token])
-    return {tuple(path): SOURCES[s] for path, s in zip(paths[1:], grown.sources[0], strict=True)}
+    [drafts], paths = planted.grow(requests, calibration, [size]), [()]
+    drafts = drafts[drafts["survival"] > 0][1:]
+    for parent, token in drafts[["parent", "token"]].tolist():
+        paths.append((*paths[parent], token))
+    return {path: SOURCES[label] for path, label in zip(paths[1:], drafts["label"], strict=True)}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +88,7 @@ def test_forced_text_is_drafted_in_whole_tokens_and_in_the_answers_own_style(wri
 
 def test_the_drafters_tree_goes_on_from_forced_text_and_forced_text_from_the_drafters():
     path = encode('name": "Bob')
-    nodes = [(n - 1, token, 0.9 if n == 3 else 0.02) for n, token in enumerate(path)]
+    nodes = [(n, token, 0.9 if n == 3 else 0.02) for n, token in enumerate(path)]
     paths = grow(OneOf('{"'), nodes)
     assert paths[tuple(path)] == "remote"
     assert paths[tuple(encode('name": "Bob", "city'))] == "grammar"
@@ -94,14 +101,19 @@ def test_known_text_goes_on_from_the_end_of_forced_text():
         own(path, mask) if len(path) < 3 else None
     )
 
-    def after(_place, path):
+    def after(path):
         asked.append(path)
-        return [Chains(np.array([encode("BobBob")]), np.full((1, 2), 0.9), SOURCES.index("memory"))]
+        return [(token, 0.9) for token in encode("BobBob")]
 
     paths = grow(grammar, after=after)
     assert asked == [encode('name": "')]
     assert max(paths, key=len) == tuple(encode('name": "Bob'))
-    assert paths[max(paths, key=len)] == "memory"
+
+
+def test_where_the_grammar_allows_no_offer_there_is_no_draft():
+    grammar = OneOf('{"name": "')
+    grammar.speller.guess = lambda _path, _mask: None
+    assert grow(grammar, [(0, PIECES.index("Oslo"), 0.9)]) == {}
 
 
 def test_no_token_that_the_grammar_forbids_is_in_a_tree():
@@ -109,11 +121,11 @@ def test_no_token_that_the_grammar_forbids_is_in_a_tree():
     for _ in range(60):
         text = encode(rng.choice(TEXTS))
         cut = rng.randrange(len(text))
-        grammar, nodes, parent = OneOf("".join(PIECES[t] for t in text[:cut])), [], -1
+        grammar, nodes, parent = OneOf("".join(PIECES[t] for t in text[:cut])), [], 0
         for right in text[cut : cut + 5]:
             tokens = list({right, *rng.sample(range(16), 2)})
             nodes += [(parent, token, 0.3) for token in tokens]
-            parent = len(nodes) - rng.randint(1, len(tokens))
+            parent = len(nodes) + 1 - rng.randint(1, len(tokens))
         paths = grow(grammar, nodes, size=rng.randint(1, 12))
         assert all(grammar.is_allowed(list(path)) for path in paths)
         kept += "remote" in paths.values()

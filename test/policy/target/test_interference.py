@@ -3,9 +3,9 @@ import random
 import pytest
 from policy.simulated import play, scenario
 
-from sglang_spec.policy.simulation.scenario import Workload
 from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
+from sglang_spec.policy.target.planner import PROBE_ROUNDS
 
 
 def overlapped_share(overlap, slowdown, rounds, noise=0.05):
@@ -23,19 +23,8 @@ def test_it_follows_the_interference_there_and_back():
         assert overlapped_share(overlap, slowdown, 500) == pytest.approx(share, abs=0.03)
 
 
-def test_more_interference_is_borne_from_a_drafter_that_would_take_long_in_its_turn():
-    for drafting_s, slowdown, share in ((0.1, 0.25, 0), (1, 0.25, 1), (9, 0.6, 0)):
-        overlap = Interference()
-        overlap.note_drafting(drafting_s, 1)
-        overlapped_share(overlap, slowdown, 100, noise=0.01)
-        assert overlapped_share(overlap, slowdown, 500, noise=0.01) == pytest.approx(
-            share, abs=0.03
-        )
-
-
 def test_a_core_that_becomes_shared_is_noticed_soon_after_the_next_trial():
     overlap = Interference()
-    overlap.note_drafting(1, 1)
     overlapped_share(overlap, 0, 500)
     overlapped_share(overlap, 1, LONGEST_GAP + 16)
     assert not overlap.pays
@@ -67,7 +56,7 @@ class Crowded(Target):
 
     def decode(self):
         def time(*shape):
-            busy = self.controller.latest.overlaps and self.controller.latest.wants_drafts
+            busy = self.planner.latest.overlaps and self.planner.latest.wants_drafts
             return type(self.true_cost).time(self.true_cost, *shape) * (1.6 if busy else 1)
 
         self.true_cost.time = time
@@ -82,9 +71,12 @@ def test_auto_takes_turns_with_a_drafter_that_slows_the_verify():
     assert auto > 0.95 * ordinary > 1.2 * parallel
 
 
-@pytest.mark.parametrize(("answer", "is_sent"), [(4, False), (400, True)])
-def test_on_a_shared_processor_a_prompt_is_sent_only_for_an_answer_that_repays_it(answer, is_sent):
-    target = Target(scenario(workload=Workload(1, ((300, answer),))))
-    target.controller._interference.pays = False
+@pytest.mark.parametrize(("draft_step_s", "is_sent"), [(0.19, False), (0.01, True)])
+def test_on_a_shared_processor_a_prompt_is_sent_only_to_a_drafter_that_repays_its_time(
+    draft_step_s, is_sent
+):
+    target = Target(scenario(draft_step_s=draft_step_s))
+    target.planner._interference.pays = False
+    target.planner._rounds = PROBE_ROUNDS  # a probe is sent in any case
     play(target, 3)
     assert (target.stats.counters["prompt_tokens", "sent"] > 0) == is_sent

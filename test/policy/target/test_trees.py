@@ -3,167 +3,145 @@
 import collections
 import functools
 import random
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from policy.target import oracle
+from policy.target import oracle, planted
 
 from sglang_spec.config.metrics import SOURCES
 from sglang_spec.policy.target import calibration, trees
-from sglang_spec.policy.target.calibration import Calibrator
-from sglang_spec.policy.target.chains import Chains
-from sglang_spec.protocol.forest import Forest
+from sglang_spec.protocol.remote_reqs import HEAD, REMOTE, RemoteReqs
 
 TOKENS, DEPTH, DRAFTERS = 4, 5, 2  # so few tokens that the sources often agree
 
 
-class Case(NamedTuple):
-    grown: trees.DraftTrees
-    expected: list[oracle.Tree]
-    sources: list[oracle.Sources]
-    shape: trees.Shape
+def random_tree(rng, widest, depth=0):
+    if depth > DEPTH or rng.random() < 0.2 + 0.08 * depth:
+        return {}
+    tokens = rng.sample(range(TOKENS), rng.randint(1, widest))
+    shares = [rng.uniform(0.05, 1) for _ in tokens]
+    total = sum(shares) + rng.uniform(0.05, 0.5)
+    return {
+        token: (float(np.float32(share / total)), random_tree(rng, widest, depth + 1))
+        for token, share in zip(tokens, shares, strict=True)
+    }
 
 
-@functools.cache
-def trained():
-    """Every cell has a ratio of its own, so a token that is put in the wrong one shows."""
-    counted, rng = Calibrator(), np.random.default_rng(0)
-    counted.reset(calibration.DRAFTERS + DRAFTERS - 1)
-    sizes = (calibration.DRAFTERS + DRAFTERS, calibration.KINDS, DEPTH)
-    for _ in range(2):
-        confidences = rng.uniform(0.01, 1, 50_000)
-        cells = Calibrator.cells(*rng.integers(sizes, size=(50_000, 3)).T, confidences)
-        counted.observe(confidences, cells, confidences > 0, rng.random(50_000) < 0.9 * confidences)
-    return counted
+def as_list(tree, nodes, parent=0):
+    for token, (confidence, below) in tree.items():
+        nodes.append((parent, token, confidence))
+        as_list(below, nodes, len(nodes))
+    return nodes
 
 
-def chance(calibrated_as, kind, confidence, depth, source, first, opposed):
-    whose = calibration.LOOKUP if source == "lookup" else calibrated_as
-    kind = ((SOURCES.index(source) * 2 + first) * 2 + opposed) * 8 + kind
-    confidences = np.array([confidence])
-    return trained().chances(confidences, Calibrator.cells(whose, kind, depth, confidences))[0]
+class Case:
+    def __init__(self, seed):
+        rng, self.calibration = random.Random(seed), calibration.Calibration()
+        count, self.calibration.tallies = rng.randint(1, 5), self._tallies(seed)
+        self.requests = requests = RemoteReqs(count, 16, TOKENS)
+        self.sources, self.expected, sizes = [], [], rng.choices(range(13), k=count)
+        shape = {"floor": rng.choice([0.0, 0.02, 0.2]), "branch": rng.random() < 0.7}
+        depth, with_head = rng.randint(1, DEPTH), rng.random() < 0.8
+        for size in sizes:
+            entry, room = requests.add(np.zeros(rng.randint(1, 99))), rng.choice([0, 1, 3, 99, 99])
+            req, widest = requests.facts[entry], {REMOTE: 3, HEAD: 2}
+            req["kind"], req["link"] = rng.randrange(calibration.KINDS), rng.randint(1, DRAFTERS)
+            req["max_length"] = req["length"] + room + 1
+            chosen = rng.sample(list(oracle.NAMES), rng.randint(1, 4))
+            sources = {source: random_tree(rng, widest.get(source, 1)) for source in chosen}
+            for source, tree in sources.items():
+                planted.plant(requests, source, {entry: as_list(tree, [])})
+            self.sources.append(sources)
+            used = {source: tree for source, tree in sources.items() if with_head or source != HEAD}
+            chance = functools.partial(self._chance, entry)
+            self.expected.append(
+                oracle.grow(used, chance, size=size, room=room, model_depth=depth, **shape)
+            )
+        self.drafts = planted.grow(
+            requests, self.calibration, sizes, depth, with_head=with_head, **shape
+        )
 
+    def _tallies(self, seed):
+        """Every cell has a ratio of its own, so a token that is put in the wrong one shows."""
+        self.calibration.reset(DRAFTERS)
+        tallies = self.calibration.tallies
+        tallies["ratio"] = np.random.default_rng(seed).uniform(0.3, 0.99, tallies.shape)
+        return tallies
 
-def random_guesses(rng, lengths):
-    """As nodes for the oracle, and as a forest in which the requests' nodes are interleaved."""
-    roots, columns = [oracle.Node() for _ in lengths], []
-    waiting = [(root, owner, -1, 0) for owner, root in enumerate(roots)]
-    while waiting:
-        node, owner, parent, depth = waiting.pop(rng.randrange(len(waiting)))
-        if depth > DEPTH or rng.random() < 0.2 + 0.08 * depth:
-            continue
-        tokens = rng.sample(range(TOKENS), rng.randint(1, 3))
-        confidences = sorted((rng.uniform(0.02, 0.9) for _ in tokens), reverse=True)
-        node.candidates = list(zip(tokens, confidences, strict=True))
-        for token, confidence in node.candidates:
-            waiting.append((node.child(token), owner, len(columns), depth + 1))
-            columns.append((owner, parent, token, confidence, lengths[owner] + depth))
-    forest = Forest(*map(np.array, zip(*columns, strict=True))) if columns else Forest.empty()
-    return roots, forest
+    def cell(self, entry, source, standing, confidence):
+        req = np.rec.array(self.requests.facts[entry : entry + 1])[0]
+        whose = calibration.source_of.py_func(req, source)
+        return whose, calibration.cell_of.py_func(req, standing, confidence)
 
+    def _chance(self, entry, source, standing, confidence):
+        cell = self.cell(entry, source, standing, confidence)
+        return confidence * self.calibration.tallies["ratio"][cell]
 
-def random_case(seed):
-    rng = random.Random(seed)
-    count, name = rng.randint(1, 5), rng.choice(["remote", "head"])
-
-    def column(*bounds):
-        return np.array([rng.randint(*bounds) for _ in range(count)])
-
-    floor, branch = rng.choice([0, 0.02, 0.2]), rng.random() < 0.7
-    shape = trees.Shape(column(1, 99), column(0, 12), column(0, DEPTH), floor, branch)
-    roots, forest = random_guesses(rng, shape.lengths)
-    whose, kinds = column(calibration.HEAD, calibration.DRAFTERS + DRAFTERS - 1), column(0, 7)
-    lookups = [
-        [(rng.randrange(TOKENS), rng.uniform(0.2, 0.8)) for _ in range(depth * rng.randint(0, 1))]
-        for depth in shape.depths
-    ]
-    chains = []
-    if width := max(map(len, lookups)):
-        table = np.array([own + [(-1, 0.5)] * (width - len(own)) for own in lookups])
-        chains = [Chains(table[..., 0].astype(int), table[..., 1], trees.LOOKUP)]
-    model = trees.ModelDrafts(forest, SOURCES.index(name), whose, kinds)
-    sources = [
-        oracle.Sources(roots[n], name, lookups[n], functools.partial(chance, whose[n], kinds[n]))
-        for n in range(count)
-    ]
-    expected = [
-        oracle.grow(own, size=size, depth=depth, floor=floor, branch=branch)
-        for own, size, depth in zip(sources, shape.sizes, shape.depths, strict=True)
-    ]
-    return Case(trees.grow(model, chains, shape, trained()), expected, sources, shape)
+    def random_outputs(self, rng):
+        """They tend to follow the trees."""
+        outputs = [rng.choices(range(TOKENS), k=DEPTH + 2) for _ in self.expected]
+        for own, (rows, _) in zip(outputs, self.expected, strict=True):
+            row = rng.choice(rows)
+            while row.depth:
+                own[row.depth - 1], row = row.token, rows[row.parent]
+        return [own[: rng.randint(0, len(own))] for own in outputs]
 
 
 @pytest.fixture(scope="module")
 def cases():
-    return list(map(random_case, range(400)))
-
-
-def random_output(case, rng):
-    """Tokens [requests, most] that tend to follow the trees, and how many of them count."""
-    tokens = np.array([rng.choices(range(TOKENS), k=DEPTH + 1) for _ in case.expected])
-    for own, tree in zip(tokens, case.expected, strict=True):
-        row = rng.randint(0, len(tree.nodes))
-        while row:
-            node = tree.nodes[row - 1]
-            own[node.depth], row = node.token, node.parent
-    return tokens, np.array([rng.randint(0, DEPTH + 1) for _ in tokens])
+    return list(map(Case, range(400)))
 
 
 def test_each_request_gets_the_oracles_tree(cases):
     seen = collections.Counter()
-    for grown, expected, *_ in cases:
-        for n, tree in enumerate(expected):
-            size = len(tree.nodes)
-            survivals = [-node.negative_survival for node in tree.nodes]
-            assert grown.survivals[n, :size] == pytest.approx(survivals)
-            assert not grown.survivals[n, size:].any()
-            columns = grown.parents, grown.depths, grown.tokens
-            assert [column[n, :size].tolist() for column in columns] == [
-                [getattr(node, field) for node in tree.nodes]
-                for field in ("parent", "depth", "token")
-            ]
-            sources = [SOURCES[source] for source in grown.sources[n, :size]]
-            assert sources == [node.source for node in tree.nodes]
-            seen.update(sources)
-    assert min(seen[source] for source in ("remote", "head", "lookup", "both")) > 50
+    for case in cases:
+        for drafts, (rows, _) in zip(case.drafts, case.expected, strict=True):
+            survivals = [row.survival for row in rows]
+            assert drafts["survival"][: len(rows)].tolist() == pytest.approx(survivals)
+            assert not drafts["survival"][len(rows) :].any()
+            grown = drafts[1 : len(rows)][["token", "parent", "depth", "label"]].tolist()
+            assert [(*own, SOURCES[label]) for *own, label in grown] == [r[1:5] for r in rows[1:]]
+            seen.update(row.label for row in rows)
+    assert min(seen[label] for label in (*oracle.NAMES.values(), "both")) > 50
 
 
-def test_the_same_nodes_are_left_for_the_model_to_go_on_from(cases):
-    for grown, expected, sources, shape in cases:
-        for n, tree in enumerate(expected):
-            rows = grown.unfinished[n, : len(tree.nodes)].nonzero()[0] + 1
-            assert rows.tolist() == [row for row in tree.frontier if row]
-            assert grown.has_model[n] == bool(sources[n].model.candidates and shape.depths[n])
+def test_the_same_chance_is_left_for_the_drafter_to_go_on_from(cases):
+    for case in cases:
+        for drafts, (rows, unguessed) in zip(case.drafts, case.expected, strict=True):
+            assert drafts["unguessed"][: len(rows)].tolist() == pytest.approx(unguessed)
+            assert not drafts["unguessed"][len(rows) :].any()
 
 
 def test_an_output_passes_through_the_same_nodes(cases):
     rng = random.Random(0)
     for case in cases:
-        tokens, counts = random_output(case, rng)
-        passed = case.grown.passed_by(tokens, counts)
-        for n, tree in enumerate(case.expected):
-            rows = tree.follow(tokens[n, : counts[n]])
-            assert (passed[n].nonzero()[0] + 1).tolist() == rows[1:]
+        outputs = case.random_outputs(rng)
+        sizes = np.array([rng.randrange(len(rows)) for rows, _ in case.expected])
+        passed = trees.accepted_rows(case.drafts, sizes, *planted.block_of(outputs))
+        for n, (rows, _) in enumerate(case.expected):
+            # An output's last token is the bonus.
+            expected = oracle.follow(rows[: sizes[n] + 1], outputs[n][:-1])
+            assert passed[n].nonzero()[0].tolist() == expected
 
 
-class Tally:
-    def __init__(self):
-        self.scored = []
-
-    def observe(self, confidences, _cells, first, accepted):
-        self.scored += zip(confidences, first, accepted, strict=True)
-
-
-def test_every_candidate_whose_parent_was_right_is_scored_whether_verified_or_not(cases):
-    rng = random.Random(0)
-    for case in cases[:100]:
-        (tokens, counts), tally, expected = random_output(case, rng), Tally(), []
-        for candidates in case.grown.candidates:
-            candidates.score(tokens, counts, tally)
-        for n, sources in enumerate(case.sources):
-            whole = oracle.grow(sources, size=-1, depth=case.shape.depths[n], floor=0, branch=True)
-            rows = whole.follow(tokens[n, : counts[n]])[: counts[n]]
-            met = [offer for offer in whole.offers if offer.parent in rows]
-            expected += [(o.confidence, o.first, o.token == tokens[n, o.depth]) for o in met]
-        assert np.array(sorted(tally.scored)) == pytest.approx(np.array(sorted(expected)))
+def test_every_candidate_whose_parent_was_right_is_scored_whether_verified_or_not():
+    rng, scored = random.Random(0), 0
+    for case in map(Case, range(120)):
+        outputs, tallies = case.random_outputs(rng), case.calibration.tallies
+        promised = tallies["promised"].copy()
+        accepted = promised * tallies["ratio"]
+        for entry, (sources, output) in enumerate(zip(case.sources, outputs, strict=True)):
+            for written in output:
+                for token, *offer in oracle.offers(sources):
+                    promised[case.cell(entry, *offer)] += offer[-1]
+                    accepted[case.cell(entry, *offer)] += token == written
+                    scored += 1
+                if sources.get(REMOTE):
+                    first_choices = case.cell(entry, REMOTE, 0, 0)[0], -1
+                    promised[first_choices] += 1
+                    accepted[first_choices] += next(iter(sources[REMOTE])) == written
+                sources = oracle.below(sources, written)
+        planted.commit(case.requests, case.calibration, dict(enumerate(outputs)))
+        np.testing.assert_allclose(tallies["promised"], promised)
+        np.testing.assert_allclose(tallies["ratio"], accepted / promised)
+    assert scored > 1000

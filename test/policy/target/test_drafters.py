@@ -2,39 +2,43 @@ import itertools
 
 import numpy as np
 from policy.simulated import play, scenario
+from policy.target.planted import commit, plant
 
 from sglang_spec.policy.simulation.target import Target
-from sglang_spec.policy.target.calibration import DRAFTERS, Calibrator
-from sglang_spec.policy.target.pool import Breaker
+from sglang_spec.policy.target.drafters import Breaker
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT
+from sglang_spec.protocol.remote_reqs import REMOTE
 
 
 def pool_of(count):
-    pool = Target(scenario(50, drafters=count)).controller.pool
-    for drafter in pool.drafters.values():
+    pool = Target(scenario(50, drafters=count)).planner.drafters
+    for drafter in pool:
         drafter.link.credit = MAX_COUNT
     return pool
 
 
 def place(pool, texts):
     for text in texts:
-        row = pool.requests.admit(TargetReq(np.array(text), len(text), MAX_COUNT))
-        if drafter := pool.pick(row):
-            drafter.link.open(row, text, None, 0)
+        entry = pool.requests.admit(TargetReq(np.array(text), len(text), MAX_COUNT))
+        if drafter := pool.pick(entry):
+            drafter.link.open(entry, text, None, 0)
     return loads(pool)
 
 
 def loads(pool):
-    return [len(drafter.link.rows) for drafter in pool.drafters.values()]
+    return [len(drafter.link.entries) for drafter in pool]
 
 
 def score(pool, drafter, hits):
     """Its first choices are right so many times in ten."""
-    confidences = np.full(10, 0.5)
-    cells = Calibrator.cells(DRAFTERS + drafter.link.number, 0, 0, confidences)
-    for _ in range(30):
-        pool.calibration.observe(confidences, cells, confidences > 0, np.arange(10) < hits)
+    requests = pool.requests
+    entry = requests.admit(TargetReq(np.array([1]), 1, MAX_COUNT))
+    requests["link"][entry] = drafter.link.number
+    for count in range(300):
+        plant(requests, REMOTE, {entry: [(0, 1, 0.5)]})
+        commit(requests, pool.calibration, {entry: [int(count % 10 < hits)]})
+    requests.remove(entry)
 
 
 def unrelated(count):
@@ -47,13 +51,13 @@ def test_requests_spread_evenly_over_equal_drafters():
 
 def test_no_drafter_is_given_more_than_its_room():
     pool = pool_of(2)
-    pool.drafters["0"].link.room, pool.drafters["1"].link.room = 0, 5
+    pool.by_address["0"].link.room, pool.by_address["1"].link.room = 0, 5
     assert place(pool, unrelated(12)) == [0, 5]
 
 
 def test_the_drafter_that_is_right_more_often_gets_more():
     pool = pool_of(2)
-    for drafter, hits in zip(pool.drafters.values(), (4, 8), strict=True):
+    for drafter, hits in zip(pool, (4, 8), strict=True):
         score(pool, drafter, hits)
     poor, good = place(pool, unrelated(20))
     assert good > 2 * poor
@@ -62,7 +66,7 @@ def test_the_drafter_that_is_right_more_often_gets_more():
 def test_a_better_drafter_gets_less_if_it_is_too_slow_to_draft_deep():
     pool = pool_of(2)
     list(pool.outgoing(0.0, next_step_s=0.1, due_s=0.08))
-    for drafter, hits, step_s in zip(pool.drafters.values(), (7, 8), (0.01, 0.07), strict=True):
+    for drafter, hits, step_s in zip(pool, (7, 8), (0.01, 0.07), strict=True):
         score(pool, drafter, hits)
         drafter.link.step_s = step_s
     quick, slow = place(pool, unrelated(20))
@@ -71,10 +75,10 @@ def test_a_better_drafter_gets_less_if_it_is_too_slow_to_draft_deep():
 
 def test_parse_gets_no_whole_answer_from_a_drafter_that_translates():
     pool = pool_of(1)
-    pool.drafters["0"].link.is_translated = True
+    pool.by_address["0"].link.is_translated = True
     requests = (TargetReq(np.array([1]), 1, 9, is_whole_answer=whole) for whole in (False, True))
     picked = [pool.pick(pool.requests.admit(request)) for request in requests]
-    assert picked == [pool.drafters["0"], None]
+    assert picked == [pool.by_address["0"], None]
 
 
 def test_requests_with_one_prefix_keep_together_until_that_is_too_uneven():
@@ -87,11 +91,11 @@ def test_requests_with_one_prefix_keep_together_until_that_is_too_uneven():
 
 def test_requests_stay_on_their_drafter_and_move_when_it_goes():
     target = Target(scenario(2, drafters=2))
-    pool = target.controller.pool
+    pool = target.planner.drafters
     play(target, 3)
-    held = [dict(drafter.link.rows) for drafter in pool.drafters.values()]
+    held = [dict(drafter.link.entries) for drafter in pool]
     play(target, 5)
-    assert [drafter.link.rows for drafter in pool.drafters.values()] == held
+    assert [drafter.link.entries for drafter in pool] == held
     assert loads(pool) == [1, 1]
     pool.remove("0")
     play(target, 10)
@@ -119,7 +123,7 @@ def test_the_breaker_pauses_for_longer_with_each_miss_up_to_a_limit_and_forgives
 
 def test_a_drafter_that_reconnects_is_judged_afresh():
     pool = pool_of(1)
-    drafter = pool.drafters["0"]
+    drafter = pool.by_address["0"]
     score(pool, drafter, hits=0)
     assert pool.hit_rate(drafter) < 0.01
     pool.reset("0", "disconnected")
