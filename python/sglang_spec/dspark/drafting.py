@@ -33,6 +33,11 @@ def bytes_per_slot(config: HeadConfig) -> int:
     return values * torch.bfloat16.itemsize + torch.int64.itemsize
 
 
+def graph_bytes(config: HeadConfig) -> int:
+    """What `Drafting.capture` takes: the gathered contexts, and the attention's copy of them."""
+    return 2 * _GATHERED * bytes_per_slot(config)
+
+
 class _PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()

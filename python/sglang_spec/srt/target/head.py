@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.dspark import checkpoint, config
-from sglang_spec.dspark.drafting import Drafting, bytes_per_slot
+from sglang_spec.dspark.drafting import Drafting, bytes_per_slot, graph_bytes
 from sglang_spec.dspark.trees import PendingTrees
 from sglang_spec.policy.target.planner import HeadTrees
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import look_up
+from sglang_spec.srt.memory import has_graphs
 from sglang_spec.srt.options import options_of
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import Stopwatch, upload
@@ -52,7 +52,7 @@ class HeadServer:
     def __init__(self, runner: Any, path: str, *, leader: bool) -> None:
         self._runner, folder = runner, config.locate(path)
         description, notes = config.read(folder)
-        self.layers = description.target_layer_ids
+        self.layers, self.graph_bytes = description.target_layer_ids, graph_bytes(description)
         tokens = torch.linspace(0, description.vocab_size - 1, _PROBES).long()
         # All ranks take part in an embedding.
         embedded = runner.model.get_input_embeddings()(tokens.to(runner.device))
@@ -68,10 +68,13 @@ class HeadServer:
         self._unread_tokens = 0
 
     def reserve(self) -> None:
-        runner, graphs = self._runner, get_exec().graph.cuda_graph_config.decode.backend
+        """Its graphs read only its own weights, so they outlast an update of the target's."""
+        runner = self._runner
         try:
-            self._drafting.reserve(runner.max_total_num_tokens + runner.page_size)
-            if runner.device == "cuda" and graphs != Backend.DISABLED:
+            # So that an owner who releases the KV's memory, as for training, gets this too.
+            with runner.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE):
+                self._drafting.reserve(runner.max_total_num_tokens + runner.page_size)
+            if has_graphs(runner):
                 self._drafting.capture(runner.req_to_token_pool.req_to_token)
         except torch.OutOfMemoryError:
             raise ConfigError(

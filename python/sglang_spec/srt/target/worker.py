@@ -9,6 +9,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.memory import set_aside
 from sglang_spec.srt.models import is_recurrent, require_plain_kv
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.releases import current as release
@@ -44,8 +45,13 @@ class SpectreWorker(BaseSpecWorker):
         self.hidden_states = HiddenStateCapture(self.model_runner, layers)
         self._recorder: Recorder | None = None
         self._recurrent: RecurrentState | None = None
+        row_bytes = len(layers) * self.model_runner.model_config.hidden_size * 2
+        self._room = set_aside(
+            self.model_runner, row_bytes, self.head.graph_bytes if self.head else 0
+        )
 
     def init_attention_backends(self) -> None:
+        del self._room  # the KV pool has its size
         require_plain_kv(self.model_runner)
         self.runner = VerifyRunner(self.model_runner)
         if is_recurrent(self.model_runner.model_config):
