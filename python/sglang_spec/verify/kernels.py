@@ -24,10 +24,14 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exponential(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _bits(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     gamma = tl.full((), _GAMMA, tl.uint64)
     stream = _mix(_mix(seed.to(tl.uint64)) + position.to(tl.uint64) * gamma) + gamma
-    bits = _mix(stream + tokens.to(tl.uint64) * gamma) >> 12
+    return _mix(stream + tokens.to(tl.uint64) * gamma) >> 12
+
+
+@triton.jit
+def _exponential(bits: tl.tensor) -> tl.tensor:
     return -tl.log((bits.to(tl.float64) + 0.5) * tl.full((), 2.0**-52, tl.float64))
 
 
@@ -64,10 +68,14 @@ def draw_kernel(
                 count += tl.sum((p > 0).to(tl.int32))
                 mass += tl.sum(p)
                 most = tl.maximum(most, top)
-                scores = p / tl.where(top_k > 1, _exponential(seed, position, tokens), 1.0)
-                score, place = tl.max(scores, 0, return_indices=True)
-                rival = tl.where(score > best, start + place, rival)
-                best = tl.maximum(best, score)
+                # Most GPUs are slow in 64 bits. As -log(u) > 1 - u, few blocks can hold a winner.
+                bits = _bits(seed, position, tokens)
+                least_noise = (2**24 - 1 - (bits >> 28).to(tl.int32)).to(tl.float32) * 2.0**-24
+                if tl.max(p - 0.99 * best.to(tl.float32) * least_noise) > 0:
+                    scores = p / tl.where(top_k > 1, _exponential(bits), 1.0)
+                    score, place = tl.max(scores, 0, return_indices=True)
+                    rival = tl.where(score > best, start + place, rival)
+                    best = tl.maximum(best, score)
         in_nucleus = (mass <= top_p) | (top_p >= 1)
         is_kept = (least > 0) & (count < top_k) & in_nucleus & (least >= most * min_p)
         searching = (count > 0) & (is_kept == 0)
@@ -106,7 +114,7 @@ def rerank_kernel(
     top_k, top_p = tl.where(top_k > 0, top_k, BLOCK), tl.where(top_p < 1, top_p, 2.0)
     excluded = (places >= top_k) | (before > top_p) | (weights < min_p)
     ids = tokens.to(tl.int32)  # the low `noise.ID_BITS`
-    drawn = _exponential(tl.load(keys + 2 * row), tl.load(keys + 2 * row + 1), ids)
+    drawn = _exponential(_bits(tl.load(keys + 2 * row), tl.load(keys + 2 * row + 1), ids))
     scores -= temperature * tl.log(drawn.to(tl.float32))
     scores -= tl.where(excluded, tl.where(temperature > 0, handicap, 0.0), 0.0)
     # Every rank must be some token's, even if the model yields NaN.

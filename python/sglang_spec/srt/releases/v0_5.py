@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.layers import logprob_processor
 from sglang.srt.runtime_context import get_exec
@@ -18,6 +19,7 @@ from sglang.utils import find_printable_text as find_printable_text
 from torch import Tensor
 
 from sglang_spec.srt.seeds import seed_of
+from sglang_spec.verify.device import send
 
 Original = Callable[..., Any]
 
@@ -126,7 +128,7 @@ def stream_states(detokenizer: Any, output: Any, *_rest: Any) -> list[Any]:
 def prepare_sampling(original: Original, cls: type, batch: Any, vocab_size: int) -> Any:
     info = original(cls, batch, vocab_size)
     seeds = [seed_of(req) for req in batch.reqs]
-    info.sampling_seed = torch.tensor(seeds, dtype=torch.int64, device=batch.device)
+    info.sampling_seed = send(np.array(seeds, np.int64), batch.device)
     if info.penalizer_orchestrator.is_required and any(req.output_ids for req in batch.reqs):
         _recount_penalties(info.penalizer_orchestrator, batch.reqs)
     return info
