@@ -76,7 +76,7 @@ class Allowance:
             return self.bank_s / 2
         if self._long_share < EXPECTED_SHARE:
             return math.inf
-        return self.options.tenant_slowdown * self._first_token_s
+        return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
 
     def note_work(self, seconds: float) -> None:
         """Something was done for a target. `seconds` is what it would cost if none was hidden."""

@@ -104,7 +104,7 @@ class SimulatedDrafter:
         self.round_trip_s, self.users_s = scenario.round_trip_s, 0.0
         self._inbox: collections.deque[tuple[float, m.ToDrafter]] = collections.deque()
         self._outbox: collections.deque[tuple[float, m.ToTarget]] = collections.deque()
-        self._read_at = 0.0
+        self._read_at, self._keeps_turn = 0.0, False
         self._decoded: int | None = None
 
     def send(self, message: m.ToDrafter, now: float) -> None:
@@ -133,7 +133,8 @@ class SimulatedDrafter:
     def _turn(self, now: float) -> None:
         device, drafts, users = self.device, self._drafts, self.users
         device.clock = now + TICK_S
-        self.allowance.note_turn(now, bool(len(users)), self._decoded, is_asked=drafts.is_asked)
+        if not self._keeps_turn:
+            self.allowance.note_turn(now, bool(len(users)), self._decoded, is_asked=drafts.is_asked)
         has_worked = drafts.collect()
         drafts.describe(now)
         while self._inbox and self._inbox[0][0] <= now:
@@ -146,8 +147,8 @@ class SimulatedDrafter:
         arrives_at, busy_s = now + self.round_trip_s / 2, device.busy_s
         self._outbox += [(arrives_at, reply) for _, reply in self.sessions.outgoing(now)]
         has_worked |= drafts.run()
-        self._decoded = len(users) or None
-        if self._decoded:
+        self._decoded, self._keeps_turn = len(users) or None, drafts.keeps_turn
+        if self._decoded and not self._keeps_turn:
             self._decode()
         if has_worked or device.busy_s > busy_s:
             self.allowance.note_work(device.busy_s - busy_s)

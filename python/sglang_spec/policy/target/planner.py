@@ -237,9 +237,10 @@ class Planner:
         asked = np.zeros(len(round_.entries), bool)
         asked[seen.awaited] = True
         self._ask(round_, round_.entries[asked], ahead=False)
+        patience_s = wait.patience_s(seen)
         network.send(due_s=wait.FIRST_NEWS * seen.wait_s)
         while seen and self._is_worth_waiting(round_, seen):
-            deadline = min(latest, improved_at + wait.patience_s(seen, round_.options.num_steps))
+            deadline = min(latest, improved_at + patience_s)
             if (left_s := deadline - network.now()) <= 0:
                 self.stats.count("missed_deadlines")
                 in_time -= set(seen.drafters)

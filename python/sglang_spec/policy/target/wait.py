@@ -56,6 +56,6 @@ def outlook(
     return Outlook(float(gains[best]), float(waits[best]), awaited, prompt, any_empty)
 
 
-def patience_s(seen: Outlook, steps: int) -> float:
+def patience_s(seen: Outlook) -> float:
     """For which a wait goes on without its drafts getting any better."""
-    return 2 * max(d.link.round_trip_s + (steps + 1) * d.link.step_s for d in seen.drafters)
+    return seen.wait_s + 2 * max(d.link.round_trip_s + d.link.step_s for d in seen.drafters)

@@ -80,6 +80,8 @@ class DraftService:
         self._decoded, self._riding_s, self.is_between_steps = None, (0.0, 0.0), False
         with survived(self._stats, lambda: self.flush("error")):
             if self._serve(users, now):
+                while self._drafts.keeps_turn:
+                    self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
 
     def _serve(self, users: set[Any], now: float) -> bool:

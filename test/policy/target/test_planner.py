@@ -21,8 +21,8 @@ from policy.simulated import (
 from sglang_spec.policy.simulation.bound import Ideal
 from sglang_spec.policy.simulation.language import Language
 from sglang_spec.policy.simulation.target import Target
-from sglang_spec.policy.target.dispatch import PROBE_PERIOD
 from sglang_spec.policy.target.interference import Interference
+from sglang_spec.policy.target.planner import PROBE_PERIOD
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_a_wrong_drafter_is_mostly_left_alone_and_is_used_again_once_it_is_right
     target = Misled(scenario())
     play(target, 100)
     [drafter] = target.drafters.values()
-    busy_s = drafter.busy_s
+    busy_s = drafter.device.busy_s
     play(target, 200)
-    assert drafter.busy_s - busy_s < 0.15 * 200 * PLAIN_S
+    assert drafter.device.busy_s - busy_s < 0.15 * 200 * PLAIN_S
     target.wrong = False
     play(target, PROBE_PERIOD + 10)
     assert play(target, 30)[0] > 1.8 / PLAIN_S
@@ -91,7 +91,7 @@ def test_the_switch_follows_the_round_trip_there_and_back():
         play(target, rounds_to_notice)
         waits.append(play(target, 60)[1])
     near, far, near_again = waits
-    assert min(near, near_again) > 0.2
+    assert min(near, near_again) > 0.25
     assert far < 0.05
 
 
@@ -110,9 +110,12 @@ def paused(target, drafter):
 @contextlib.contextmanager
 def overloaded(target, drafter):
     """With so many users that one of its steps takes longer than one of the target's."""
-    drafter._now = max(drafter._now, target.network.now())
-    with mock.patch.object(drafter, "tenants", np.full(1000, 100)):
+    drafter.device.clock = max(drafter.device.clock, target.network.now())
+    with mock.patch.object(drafter, "users", np.full(1000, 100)):
         yield
+    last_step_ends_at = drafter.device.ends_at
+    while target.ends_at < last_step_ends_at:
+        target.turn()
 
 
 def cut_off(target, drafter):
@@ -123,7 +126,7 @@ def cut_off(target, drafter):
 def stalled(target, drafter):
     with mock.patch.object(drafter, "_next_turn", return_value=math.inf):
         yield
-    drafter._now = max(drafter._now, target.network.now())
+    drafter.device.clock = max(drafter.device.clock, target.network.now())
 
 
 @pytest.mark.parametrize("trouble", [paused, overloaded, cut_off, stalled])
@@ -141,7 +144,7 @@ def test_a_drafter_in_trouble_costs_next_to_nothing_and_is_soon_used_again(case,
     assert 0.97 * plain <= speed <= 1.02 * plain
     assert waits <= 0.03
     play(target, max(6, round(1 / plain_s)))
-    assert play(target, 12)[0] > 1.6 * plain
+    assert play(target, 12)[0] > 1.8 * plain
 
 
 @pytest.mark.parametrize(
@@ -155,11 +158,11 @@ def test_a_drafter_in_trouble_costs_next_to_nothing_and_is_soon_used_again(case,
 )
 def test_more_allowance_gives_more_drafts_and_tenants_lose_no_more_than_it(case):
     speedups = []
-    for allowance in (0, 0.05, 0.1, 0.2, 0.5, 3):
+    for allowance in (0, 0.02, 0.05, 0.1, 0.2, 0.5, 3):
         target = Target(case(options={"tenant_slowdown": allowance}))
         speedups.append(speedup(target))
         [drafter] = target.drafters.values()
-        assert drafter.busy_s <= allowance * drafter.tenant_s
+        assert drafter.device.busy_s <= allowance * drafter.users_s
     gains = [after - before for before, after in itertools.pairwise(speedups)]
     assert speedups[0] == pytest.approx(1, abs=1e-3)
     assert speedups[-1] > 1.5
@@ -201,8 +204,8 @@ def test_a_shadowing_target_decodes_plainly_and_estimates_what_it_would_gain():
 @pytest.mark.parametrize("spare", [0, 1])
 def test_drafts_stay_within_the_kv_that_is_spare(spare):
     target = Target(scenario(2))
-    begin = target.controller.begin
-    target.controller.begin = lambda rows, _: begin(rows, target.contexts + spare)
+    begin = target.planner.begin
+    target.planner.begin = lambda entries, _: begin(entries, target.contexts + spare)
     for _ in range(15):
         target.turn()
         assert target.stats.gauges.get(("verify_budget_tokens",), 0) <= 2 * spare
