@@ -241,7 +241,7 @@ class DraftSessions(Generic[P]):
         """A message takes both hosts' time, so news waits until it is complete or due."""
         replies, self._replies = self._replies, []
         reqs, rooms = self.reqs, dict[Session, int]()
-        has_news = (reqs["is_unacknowledged"] | reqs["has_grown"]).any()
+        has_news = np.count_nonzero(reqs["is_unacknowledged"] | reqs["has_grown"])
         for peer, session in self.sessions.items():
             if session.lost or now >= session.reply_at or (has_news and self._is_due(session, now)):
                 rooms = rooms or self._rooms()

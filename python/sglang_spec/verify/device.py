@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike, NDArray
 
 AS_GPU_VARIABLE = "SGLANG_SPEC_CPU_AS_GPU"
 _PAGEABLE_BYTES = 2**16  # CUDA may hold a larger copy of unpinned memory until the device is idle
@@ -55,10 +55,9 @@ def send(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
 
 
 def upload(
-    parts: Sequence[ArrayLike], device: torch.device | str, dtype: DTypeLike = np.int64
+    parts: Sequence[NDArray[Any]], device: torch.device | str, dtype: DTypeLike = np.int64
 ) -> list[torch.Tensor]:
     """Arrays as contiguous tensors of their shapes. It is one copy."""
-    arrays = [np.asarray(part) for part in parts]
-    whole = np.concatenate([array.ravel() for array in arrays], dtype=dtype, casting="unsafe")
-    pieces = send(whole, device).split_with_sizes([array.size for array in arrays])
-    return [p if a.ndim == 1 else p.view(a.shape) for p, a in zip(pieces, arrays, strict=True)]
+    whole = np.concatenate(parts, axis=None, dtype=dtype, casting="unsafe")
+    pieces = send(whole, device).split_with_sizes([part.size for part in parts])
+    return [p if a.ndim == 1 else p.view(a.shape) for p, a in zip(pieces, parts, strict=True)]

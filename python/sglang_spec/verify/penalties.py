@@ -15,8 +15,6 @@ from sglang_spec.protocol.arrays import Array, ragged
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout
 
-_ROWS_AT_ONCE = 128  # each needs a few vocabularies of scratch memory
-
 
 class Penalties(NamedTuple):
     """Of one request."""
@@ -43,9 +41,12 @@ class Penalizer:
     def clear(self) -> None:
         self._slots: dict[Hashable, int] = {}
         self._counted: dict[Hashable, int] = {}  # tokens of each output
+        self._distinct: dict[int, set[int]] = {}  # the tokens that have come, by slot
         self._tallies = np.zeros((0, 0), np.float32)  # [slots, vocabulary]: sums, or else counts
         # Likewise, on the device: what is taken off each logit, and whether the token has come.
         self._amounts = self._seen = torch.zeros(0)
+        # The distinct ones as a list, so that only their logits are touched. Any others may follow.
+        self._listed = torch.zeros(0)
 
     def apply(
         self, logits: Tensor, layout: Layout, rows: Array, requests: Sequence[Penalties]
@@ -66,7 +67,7 @@ class Penalizer:
 
         def amounts(tallies: Array, whose: Array) -> Array:
             found: Array = tallies if self._summed else tallies * settings[whose, 0]
-            return found + settings[whose, 1]
+            return np.asarray(found + settings[whose, 1])
 
         new = [self._uncounted(request) for request in requests]
         writers, new_tokens = ragged(np.array(list(map(len, new))))[0], np.concatenate(new)
@@ -85,23 +86,29 @@ class Penalizer:
 
         chosen = rows[places[owners], own]
         parts = slots[writers], new_tokens, chosen, slots[owners], chosen[row], drafts
-        *cells, step_rows, row_slots, path_rows, path_tokens = upload(parts, logits.device)
+        uploaded = upload((self._list(slots, new), *parts), logits.device)
+        listed, *cells, step_rows, row_slots, path_rows, path_tokens = uploaded
         reals = new_amounts, settings[owners, 2:], amounts(tallies, whose), settings[whose, 2]
         updates, scales, path_amounts, path_scales = upload(reals, logits.device, np.float32)
         self._amounts[tuple(cells)] = updates
         self._seen[tuple(cells)] = self._seen.new_ones(())  # a number would wait for the device
         on_paths = _scaled(logits[path_rows, path_tokens] - path_amounts, path_scales)
-        for start in range(0, len(chosen), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            scores = logits[step_rows[part]]
-            if settings[:, :2].any():
-                scores -= self._amounts[row_slots[part]]
-            if (settings[:, 2] != 1).any():
-                scores = torch.where(
-                    self._seen[row_slots[part]], _scaled(scores, scales[part]), scores
-                )
-            logits[step_rows[part]] = scores
+        self._listed[listed[:, 0], listed[:, 1]] = listed[:, 2]
+        columns = self._listed[:, : max(len(self._distinct[slot]) for slot in slots)][row_slots]
+        in_step, in_tables = (step_rows[:, None], columns), (row_slots[:, None], columns)
+        scores = logits[in_step] - self._amounts[in_tables]
+        logits[in_step] = torch.where(self._seen[in_tables], _scaled(scores, scales), scores)
         logits[path_rows, path_tokens] = on_paths
+
+    def _list(self, slots: Array, new: list[Array]) -> Array:
+        """[tokens that come for the first time, 3]: the slot, the place in its list, the token."""
+        found = []
+        for slot, tokens in zip(slots.tolist(), new, strict=True):
+            known = self._distinct[slot]
+            first = set(tokens.tolist()) - known
+            found += [(slot, place, token) for place, token in enumerate(first, len(known))]
+            known |= first
+        return np.array(found, np.int64).reshape(-1, 3)
 
     def _place(self, requests: Sequence[Penalties], logits: Tensor) -> Array:
         """Each one's slot in the tables. A request that is not among them loses its own."""
@@ -110,11 +117,13 @@ class Penalizer:
             shape, kept = (1 << (len(requests) - 1).bit_length(), logits.shape[1]), {}
             self._tallies, self._amounts = np.zeros(shape, np.float32), logits.new_zeros(shape)
             self._seen = logits.new_zeros(shape, dtype=torch.bool)
+            self._listed = logits.new_zeros(shape, dtype=torch.int64)
         self._counted = {key: self._counted[key] for key in kept}
         free = iter(set(range(len(self._tallies))) - set(kept.values()))
         if new := {r.key: next(free) for r in requests if r.key not in kept}:
             self._tallies[list(new.values())] = 0
-            [slots] = upload((list(new.values()),), logits.device)
+            self._distinct |= {slot: set() for slot in new.values()}
+            [slots] = upload((np.array(list(new.values())),), logits.device)
             self._amounts.index_fill_(0, slots, 0)
             self._seen.index_fill_(0, slots, 0)
         self._slots = kept | new

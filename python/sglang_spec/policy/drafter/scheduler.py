@@ -12,7 +12,8 @@ from sglang_spec.policy.drafter.allowance import Allowance
 from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step, Steps
 from sglang_spec.policy.stats import Stats, blend
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.draft_reqs import MOST_UNREAD
+from sglang_spec.protocol.compiled import Floats, Ints, compiled
+from sglang_spec.protocol.draft_reqs import MOST_UNREAD, Facts
 from sglang_spec.protocol.messages import MAX_COUNT
 from sglang_spec.protocol.sessions import DraftSessions
 
@@ -88,7 +89,7 @@ class DraftScheduler:
 
     @property
     def is_asked(self) -> bool:
-        return bool(self._reqs["is_asked"].any())
+        return bool(np.count_nonzero(self._reqs["is_asked"]))
 
     @property
     def is_working(self) -> bool:
@@ -141,7 +142,8 @@ class DraftScheduler:
             return self.note_limit("kv", now)
         if users is not None and users >= self._device.most_rows:
             users = None
-        most_steps = min(options.max_draft_priority_steps, allowance.longest_s / self._step_s)
+        longest_s = allowance.longest_s
+        most_steps = min(options.max_draft_priority_steps, longest_s / self._step_s)
         has_priority = options.draft_priority and self._streak < most_steps
         may_read = options.draft_priority or not has_users
         if (has_priority or not has_users) and self._is_readers_turn and self._choose_prefill(free):
@@ -156,15 +158,13 @@ class DraftScheduler:
         terms["price"], terms["step_s"] = allowance.price, step_s
         terms["fixed_s"] = step_s if self._is_alone else self._riding_s
         room = self._device.most_rows - (0 if self._is_alone else users or 0)
-        terms["most_rows"], terms["most_s"] = (
-            min(MOST_ROWS, room, free),
-            max(allowance.longest_s, self._least_step_s / 2),
-        )
+        terms["most_rows"] = most_rows = min(MOST_ROWS, room, free)
+        terms["most_s"] = max(longest_s, self._least_step_s / 2)
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         terms["ends_at"] = now + (1 + self._device.lag) * step_s
         self._weigh_accounts(now)
         self._picks = choice.choose(reqs.facts, reqs.nodes, self._weights, self._terms)
-        self._device.borrow(int(terms["most_rows"]))
+        self._device.borrow(most_rows)
         self._is_readers_turn = True
         if has_users and allowance.fullness < 0.75:
             self.note_limit("users", now)
@@ -172,9 +172,9 @@ class DraftScheduler:
     def _choose_prefill(self, free: int) -> bool:
         """Each text's last token is left for a draft step, which finds what follows it."""
         reqs, allowance = self._reqs, self.allowance
-        unread = (reqs["length"] - reqs["cached"]) * reqs["is_asked"]
-        if not len(entries := (unread > MOST_UNREAD).nonzero()[0]):
+        if not len(entries := _unread_prompts(reqs.facts)):
             return False
+        unread = reqs["length"] - reqs["cached"]
         # The account that has had least goes first, with the prompt that is nearest its end.
         entries = entries[np.lexsort((unread[entries], -self._weights[reqs["account"][entries]]))]
         step_s = self._least_step_s
@@ -198,7 +198,7 @@ class DraftScheduler:
         """An account's rows count for more, the less it has lately had."""
         served, sessions = self._sessions.served, self._sessions.sessions
         # Among several, old weights would give the same account every step.
-        if len(sessions) > 1 or now - self._weighed_at > MEMORY_S / 16:
+        if len(sessions) > 1 or now - self._weighed_at > MEMORY_S:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
             own = served[accounts] + 1e-9
@@ -214,7 +214,10 @@ class DraftScheduler:
             seconds = device.now() - started_at
             self._stats.count("drafter_seconds", "prefill", by=seconds)
             self._stats.count("drafter_prefill_tokens", by=int(counts.sum()))
-            self._count("prefill", entries, counts, seconds * counts / counts.sum())
+            picks = np.zeros(len(entries), choice.PICK)
+            picks["entry"], picks["rows"] = entries, counts
+            picks["seconds"] = seconds * counts / counts.sum()
+            self._count("prefill", picks)
         elif self._is_alone and self.has_riders:
             device.launch(self._lay_out("alone", device.now()))
         else:
@@ -231,9 +234,12 @@ class DraftScheduler:
 
     def ride(self, users: int) -> tuple[Step, float] | None:
         """For the users' step that is about to be launched, with the time that it adds to that."""
-        if not self.has_riders or users + self._picks["rows"].sum() > self._device.most_rows:
+        if (
+            not self.has_riders
+            or users + sum(self._picks["rows"].tolist()) > self._device.most_rows
+        ):
             return None
-        seconds = float(self._picks["seconds"].sum())
+        seconds = sum(self._picks["seconds"].tolist())
         return self._lay_out("shared", 0.0), seconds
 
     def _lay_out(self, kind: str, now: float) -> Step:
@@ -241,14 +247,12 @@ class DraftScheduler:
         step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
         self._in_flight.append((step, now))
         self._has_launched = True
-        self._count(kind, picks["entry"], picks["rows"], picks["seconds"])
+        self._count(kind, picks)
         return step
 
-    def _count(self, kind: str, entries: Array, rows: Array, seconds: Array) -> None:
+    def _count(self, kind: str, picks: Array) -> None:
         self._stats.count("drafter_steps", kind)
-        accounts = self._reqs["account"][entries]
-        np.add.at(self._sessions.served, accounts, seconds)
-        np.add.at(self._sessions.rows_drafted, accounts, rows)
+        _charge(self._reqs.facts, picks, self._sessions.served, self._sessions.rows_drafted)
 
     def forget(self) -> None:
         """Call once all requests are dropped."""
@@ -280,3 +284,17 @@ class DraftScheduler:
             self._limited_at.pop("paused", None)
         recent = [cause for cause, at in self._limited_at.items() if now - at < MEMORY_S]
         capacity.limit = max(recent, key=self._limited_at.__getitem__, default="")
+
+
+@compiled
+def _unread_prompts(facts: Facts) -> Array:
+    """The entries that are asked for, and that have more to read than draft steps can."""
+    return np.flatnonzero(facts["is_asked"] & (facts["length"] - facts["cached"] > MOST_UNREAD))
+
+
+@compiled
+def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> None:
+    """To the requests' accounts."""
+    for pick in picks:
+        seconds[facts[pick.entry].account] += pick.seconds
+        rows[facts[pick.entry].account] += pick.rows

@@ -15,7 +15,6 @@ from sglang_spec.policy.target.round import Plan
 from sglang_spec.protocol.arrays import Array
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
-FIRST_NEWS = 0.5  # of a wait, before which the drafter need not send its trees
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
 
 

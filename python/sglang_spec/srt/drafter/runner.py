@@ -45,6 +45,7 @@ class DraftRunner:
         self.free_slots, self.borrow = slots.available, slots.borrow
         self._table = runner.req_to_token_pool.req_to_token
         self._first_lane = runner.req_to_token_pool.size + 1  # see `hooks.add_lanes`
+        self._lanes = self._table[self._first_lane :]
         self._has_streams = not get_schedule().disable_overlap_schedule
         self.lag = int(self._has_streams and is_asynchronous(runner.device))
         # Without a graph, launching a small model's step takes several times as long as running it.
@@ -97,7 +98,7 @@ class DraftRunner:
         """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
         theirs = users.req_pool_indices, users.seq_lens, users.input_ids, users.out_cache_loc
         pairs = zip((*theirs, users.positions), self._load(step), strict=True)
-        rows, *inputs = (torch.cat((own, ours.to(own.dtype))) for own, ours in pairs)
+        rows, *inputs = map(torch.cat, pairs)
         lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
         batch = self._decode(rows, lengths, *inputs, adapters=users.lora_ids)
         batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
@@ -151,9 +152,9 @@ class DraftRunner:
 
     def _write(self, cells: Array, lanes: Array, *more: Array) -> list[Tensor]:
         """Fills in the table's cells. Returns the lanes' rows and the rest, on the device."""
-        parts = cells[0] + self._first_lane, cells[1], cells[2], lanes + self._first_lane, *more
+        parts = *cells, lanes + self._first_lane, *more
         rows, columns, slots, *uploaded = upload(parts, self.model_runner.device)
-        self._table.index_put_((rows, columns), slots.int())
+        self._lanes.index_put_((rows, columns), slots.int())
         return uploaded
 
     def _load(self, step: Step) -> list[Tensor]:
@@ -183,11 +184,11 @@ class DraftRunner:
         reqs, entries, device = self._sessions.reqs, step.entries, logits.device
         settings, vocabularies = reqs["sampling"][entries], reqs["vocabulary"][entries]
         draws = aliases = None
-        if vocabularies.any():
+        if np.count_nonzero(vocabularies):
             if self._aliases[0] is not self._sessions.aliases:
                 self._aliases = self._sessions.aliases, send(self._sessions.aliases, device)
             aliases = candidates.Aliases(self._aliases[1], send(vocabularies[:, None], device))
-        if aliases or settings[:, 0].any():
+        if aliases or np.count_nonzero(settings):
             draws = candidates.Draws.of(
                 reqs["seed"][entries], step.their_positions + 1, settings, device
             )

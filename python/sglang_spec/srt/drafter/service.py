@@ -95,13 +95,14 @@ class DraftService:
             has_worked |= self._receive(now)
         if is_due:
             self._sessions.expire(now)
+            drafts.describe(now)
             self._telemetry.export(now, self.options, self._summarize())
         if has_worked or is_due or drafts.is_asked:
             batch = tenants.next_decode(self._scheduler) if users else None
             joinable = batch and self._runner.can_join(batch)
             drafts.choose(now, len(batch.reqs) if batch and joinable else None)
             if has_worked or is_due or self._allowance.has_credit:
-                self._send(now)
+                self._network.send(now)
             has_worked |= drafts.run()
         self.is_between_steps = drafts.is_working and not is_due
         return has_worked
@@ -134,9 +135,12 @@ class DraftService:
         sessions.capacity.requests = 0 if paused else self.options.max_batch_size
         if changed:
             self.flush("paused")
+            self._drafts.describe(now)
             for session in sessions.sessions.values():
                 session.reply_at = now
         # The demand of the same users only falls, so it need not be added up in every step.
+        if users == self._users and (not slots.held or (len(self._reqs) and slots.is_at_ease())):
+            return changed
         if users != self._users or slots.unreserved() < 0:
             self._users, slots.reserved = users, tenants.kv_demand(users, self._scheduler.page_size)
         slots.give_back(only_excess=slots.unreserved() >= 0 and len(self._reqs) > 0)
@@ -155,12 +159,9 @@ class DraftService:
             self._network.deliver(events, now)
             if self._sessions.refusals["memory"] > refused:
                 self._drafts.note_limit("kv", now)
-            share_prefixes(self._sessions)
+            if self._sessions.new_entries:
+                share_prefixes(self._sessions)
         return bool(events)
-
-    def _send(self, now: float) -> None:
-        self._drafts.describe(now)
-        self._network.send(now)
 
     def flush(self, reason: str = "flush") -> None:
         self._sessions.drop_all(reason)

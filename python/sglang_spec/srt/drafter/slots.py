@@ -39,6 +39,10 @@ class BorrowedSlots:
         more = min(self.limit - self.held, self.unreserved())
         return max(0, more) // self._page * self._page + self._slots.spare
 
+    def is_at_ease(self) -> bool:
+        """Nothing has to be given back or dropped."""
+        return 0 < self._slots.spare <= MOST_SPARE and self.unreserved() >= 0
+
     def borrow(self, count: int) -> None:
         """Sees to it that so many are spare. They must be available."""
         if count > self._slots.spare:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from sglang.srt.layers import logprob_processor
 from sglang.srt.layers.dp_attention import require_mlp_sync as require_mlp_sync
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather as require_mlp_tp_gather
@@ -83,7 +84,9 @@ def keep_requests(batch: Any, places: list[int]) -> None:
     info, count = copy.copy(batch.sampling_info), len(batch.reqs)
     # The bias of a request that is left out goes to a spare row.
     new_places = [places.index(p) if p in places else len(places) for p in range(count)]
-    (index,), (renumbered,) = (upload((part,), batch.device) for part in (places, new_places))
+    (index,), (renumbered,) = (
+        upload((np.array(part),), batch.device) for part in (places, new_places)
+    )
     rows = SamplingRows(*(getattr(info, name) for name in SamplingRows._fields))
     kept = {name: v[index] for name, v in rows._asdict().items() if isinstance(v, Tensor)}
     if (bias := rows.logit_bias) is not None:
