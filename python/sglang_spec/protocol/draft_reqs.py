@@ -29,8 +29,8 @@ NODE = record(
     child="i2",  # the first; 0 if there is none
     slot="i4",
     candidate="i4",  # while its token is unknown: its place among those of all steps in flight
-    is_pending="?",  # its target is verifying it
     # What `weigh` finds.
+    is_pending="?",  # its target is verifying it
     depth="i2",  # in the tree
     level="i2",  # in the draft that it belongs to; 0 for a pending node or an outcome
     reach="f4",  # the chance that the text comes here
@@ -52,6 +52,9 @@ FACTS = record(
     outcomes="i8",
     floor="f8",
     branch="?",
+    pending_count="i8",
+    pending=("i4", (m.MAX_PENDING,)),
+    pending_parents=("i2", (m.MAX_PENDING,)),
     asked_at="f8",  # on the target's clock
     due_at="f8",
     outcomes_begun="i8",
@@ -200,7 +203,7 @@ def _follow(
     sent_at: float,
     due_at: float,
 ) -> None:
-    places, tokens_end, pending_end = np.zeros(m.MAX_PENDING + 1, np.int64), 0, 0
+    tokens_end = pending_end = 0
     for ask, entry in zip(asks, entries):  # noqa: B905
         tokens_end, pending_end = tokens_end + ask.tokens, pending_end + ask.pending
         if entry < 0:
@@ -217,13 +220,22 @@ def _follow(
         req.depth, req.outcomes, req.floor = ask.depth, ask.outcomes, ask.floor
         req.branch, req.asked_at, req.due_at = ask.branch > 0, sent_at, due_at
         req.is_asked, req.has_stepped, req.outcomes_begun = ask.depth > 0, False, 0
-        for node in range(req.size):
-            nodes[node].is_pending = node == 0
+        req.pending_count = ask.pending
         for place in range(ask.pending):
             index = pending_end - ask.pending + place
-            parent = places[parents[index]]
-            is_known = parents[index] == 0 or parent > 0
-            places[place + 1] = is_known and child_with(nodes, req.size, parent, pending[index])
+            req.pending[place], req.pending_parents[place] = pending[index], parents[index]
+
+
+@inner
+def _mark_pending(req: Record, nodes: Array) -> None:
+    """The tree may gain these nodes only after the ask."""
+    for node in range(req.size):
+        nodes[node].is_pending = node == 0
+    places = np.zeros(req.pending_count + 1, np.int64)
+    for place in range(req.pending_count):
+        above = req.pending_parents[place]
+        if above == 0 or places[above]:
+            places[place + 1] = child_with(nodes, req.size, places[above], req.pending[place])
             nodes[places[place + 1]].is_pending = True
 
 
@@ -234,6 +246,7 @@ def weigh(req: Record, nodes: Array) -> None:
     While the target verifies, each way of leaving its tree (an accepted path and a bonus token) is
     an outcome, and the next draft starts below one of them.
     """
+    _mark_pending(req, nodes)
     nodes[0].depth, nodes[0].level, nodes[0].reach, nodes[0].survival = 0, 0, 1.0, 1.0
     for index in range(1, req.size):
         node = nodes[index]

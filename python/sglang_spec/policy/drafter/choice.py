@@ -96,11 +96,15 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
             pick.worth = weights[req.account] * (1 + READING_WORTH * (pick.rows - 1))
             continue
         weigh(req, arena[entry])
+        unseen = 0.0  # the last outcome is kept for a likelier one, below a pending node
+        for node in arena[entry, 1 : req.size * (req.outcomes_begun + 1 == req.outcomes)]:
+            unseen = max(unseen, node.reach * (node.is_pending and node.slot == NO_SLOT))
         for index in range(1, req.size if req.size + CANDIDATES <= m.MAX_NODES else 0):
             node = arena[entry, index]
             is_wanted = node.level < req.depth and node.survival >= req.floor
             is_wanted = is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
             is_outcome = node.level == 0 and not node.is_pending
+            is_wanted = is_wanted and not (is_outcome and node.reach < unseen)
             if (
                 is_wanted
                 and node.slot == NO_SLOT
