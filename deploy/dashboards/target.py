@@ -8,7 +8,7 @@ from .queries import mean, rate, series, share, total
 ACCEPTED = 'outcome="accepted"'
 VERIFIED = 'outcome=~"accepted|rejected"'
 _PAUSED = f"{series('drafter_paused')} == 1"
-# A paused drafter still answers, and so is up. A target of release 0.1.0 does not report pauses.
+# A paused drafter still answers, and so is up.
 _AVAILABLE = f"{series('drafter_up')} unless {_PAUSED}"
 
 

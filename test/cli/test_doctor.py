@@ -103,7 +103,7 @@ def test_a_drafter_that_is_up_but_of_no_use_is_named(command, serve):
     target = serve("target")
     target.parse = {"score": "likelihood", "draft_model": "org/small"}
     assert "warn" not in command("doctor", "--skip-install", "--url", target.url)[1]
-    target.drafters[0] |= {"room": 0, "model": "other"}
+    target.drafters[0] |= {"state": "refusing", "model": "other"}
     _, out, _ = command("doctor", "--skip-install", "--url", target.url)
     assert "warn PARSE was calibrated with org/small" in out
     assert "warn Drafter zmq://mock:1 answers, but takes no requests" in out
@@ -143,20 +143,18 @@ def test_a_server_with_its_own_key_is_sent_no_other(command, serve, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("fields", "texts"),
+    ("turned_away", "texts"),
     [
-        ({"turned_away": {"token": 7, "tls": 0}}, ["7 (token)", "--spectre-token-file"]),
-        ({"turned_away": {"tokenizer": 2}}, ["2 (tokenizer)", "the target's family"]),
-        ({"counters": {"peer_faults": 7.0}}, ["7 (its log says why", "--spectre-token-file"]),
-        ({"counters": {"refusals.version": 1}}, ["1 (version)", "the same sglang-spec"]),
+        ({"token": 7, "tls": 0}, ["7 (token)", "--spectre-token-file"]),
+        ({"tokenizer": 2}, ["2 (tokenizer)", "the target's family"]),
+        ({"version": 1}, ["1 (version)", "the same sglang-spec"]),
     ],
 )
-def test_a_drafter_says_whom_it_turns_away(command, serve, fields, texts):
+def test_a_drafter_says_whom_it_turns_away(command, serve, turned_away, texts):
     drafter = serve("draft")
     argv = ("doctor", "--skip-install", "--url", drafter.url)
     assert "Give a target --spectre-drafters" in command(*argv)[1]
-    drafter.counters = fields.get("counters", {"peer_faults": 9})
-    drafter.more_status = {"turned_away": fields.get("turned_away")}
+    drafter.more_status = {"turned_away": turned_away}
     _, out, _ = command(*argv)
     assert all(text in out for text in texts)
     assert out.count("warn Attempts turned away") == 1
@@ -179,7 +177,7 @@ def test_a_servers_limit_is_a_note(command, serve, role):
     [
         ({"state": "up", "limit": None}, 0, "ok   Drafter zmq://mock:1 is up"),
         ({"state": "up", "limit": {"cause": "c", "advice": "Do this."}}, 0, "Do this."),
-        ({"state": "paused", "room": 0}, 0, "warn Drafter zmq://mock:1 is paused"),
+        ({"state": "paused"}, 0, "warn Drafter zmq://mock:1 is paused"),
         ({"state": "refusing"}, 0, "warn Drafter zmq://mock:1 answers, but takes no"),
         ({"state": "refusing", "up": False, "reason": "full: x"}, 0, "warn Drafter"),
         ({"state": "refusing", "up": False, "reason": "tokenizer: x"}, 1, "target's family"),

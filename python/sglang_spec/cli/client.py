@@ -32,8 +32,7 @@ class DrafterLink(msgspec.Struct):
     up: bool
     model: str | None = None
     reason: str | None = None
-    room: int | None = None  # requests that it takes at once
-    state: str | None = None  # up, paused, refusing or down; release 0.1.0 does not say
+    state: str = ""  # up, paused, refusing or down
     limit: Limit | None = None
     translated: bool = False  # it has another tokenizer
 
@@ -57,7 +56,7 @@ class Status(msgspec.Struct):
     parse: dict[str, Any] | None = None
     dspark: str | None = None
     limit: Limit | None = None
-    turned_away: dict[str, int | float] | None = None  # by reason; release 0.1.0 does not say
+    turned_away: dict[str, int | float] = {}  # by reason
 
     @property
     def wants_drafters(self) -> bool:

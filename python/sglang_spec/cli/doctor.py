@@ -18,12 +18,10 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.config.parse import is_same_model
 from sglang_spec.transport.advice import advice
-from sglang_spec.transport.limits import Reason
 
 SELFCHECK = (sys.executable, "-m", "sglang_spec.srt.loading.selfcheck")
 _REINSTALL = "Run `pip install sglang-spec` again: it brings the SGLang that it supports."
 _STYLES = {"ok": "green", "note": "cyan", "warn": "yellow", "FAIL": "bold red"}
-_UNTOLD = "its log says why; often a token"
 _LARGEST_DRAFTER = 0.25  # of the target's weights
 _LOWEST_ACCEPTANCE = 0.15
 _ENOUGH = 200  # events, before a share of them means anything
@@ -219,7 +217,7 @@ def _check_links(links: list[DrafterLink]) -> Iterator[Finding]:
 def _judge_link(link: DrafterLink, *, others_up: bool) -> tuple[Level, str, str]:
     if link.state == "paused":
         return "warn", "is paused.", 'POST {"state": "on"} to its /spectre.'
-    if (link.state == "refusing" or (link.up and link.room == 0)) and not link.incompatible:
+    if link.state == "refusing" and not link.incompatible:
         fix = "Its own /spectre says why. If its own users keep it busy, add a drafter."
         return "warn", "answers, but takes no requests.", fix
     if link.up:
@@ -235,11 +233,7 @@ def _check_limit(limit: Limit | None) -> Iterator[Finding]:
 
 
 def _check_targets(status: Status) -> Iterator[Finding]:
-    counts = status.turned_away
-    if counts is None:
-        counts = {r: status.counters.get(f"refusals.{r}", 0) for r in ("version", "tokenizer")}
-        counts[_UNTOLD] = status.counters.get("peer_faults", 0)
-    counts = {reason: count for reason, count in counts.items() if count}
+    counts = {reason: count for reason, count in status.turned_away.items() if count}
     if status.targets:
         yield Finding("ok", f"Targets: {len(status.targets)}. Draft KV: {status.kv_tokens} tokens.")
     else:
@@ -247,7 +241,7 @@ def _check_targets(status: Status) -> Iterator[Finding]:
         yield Finding("warn", "No target is connected.", "" if counts else fix)
     for reason, count in counts.items():
         text = f"Attempts turned away since its launch: {count:.0f} ({reason})."
-        fix = advice(Reason.TOKEN if reason == _UNTOLD else reason)
+        fix = advice(reason)
         # The counts never fall, so with a target connected they may be of a fault long mended.
         yield Finding("note" if status.targets else "warn", text, fix)
 

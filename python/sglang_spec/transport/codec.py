@@ -69,7 +69,6 @@ def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
 
 _TO_DRAFTER = msgspec.msgpack.Decoder(ToDrafter)
 _TO_TARGET = msgspec.msgpack.Decoder(ToTarget)
-# Building a million empty guesses would hold the scheduler for seconds; counting them does not.
 
 DRAFTER: Codec[ToDrafter, ToTarget] = Codec(encode, decode_to_drafter)
 TARGET: Codec[ToTarget, ToDrafter] = Codec(encode, decode_to_target)
