@@ -2,7 +2,6 @@ import json
 import types
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from dspark import heads
@@ -26,9 +25,16 @@ def drafts(folder, sample, anchors, sampling=None):
         drafting.read(slots[part], part, sample.features[part])
     texts = torch.tensor([(0, n, sample.tokens[n]) for n in anchors])
     samplings = [sampling] * len(texts)
-    forest = drafting.launch(slots[None], texts, max(anchors), samplings, heads.BLOCK, 0.0).forest()
-    first = forest.along_paths(np.logical_and, forest.is_first())
-    return [forest.token[first & (forest.owner == n)].tolist() for n in range(len(texts))]
+    pending = drafting.launch(slots[None], texts, max(anchors), samplings, heads.BLOCK, 0.0)
+    (lengths, forest), chains = pending.forest(), []
+    assert lengths.tolist() == [anchor + 1 for anchor in anchors]
+    for end, count in zip(forest.counts.cumsum(), forest.counts, strict=True):
+        parents, node = forest.parents[end - count : end].tolist(), 0
+        chains.append([])
+        while node in parents:
+            node = parents.index(node) + 1
+            chains[-1].append(int(forest.tokens[end - count + node - 1]))
+    return chains
 
 
 def test_a_served_head_drafts_what_training_would_score(saved, scrambled, files):

@@ -24,18 +24,14 @@ with atheris.instrument_imports(include=["sglang_spec"]):
 
 ENCODINGS = (codec, protobuf)
 OPEN = m.Open(1, 3, [5, 300, 70_000], m.Sampling(7, 0.8, 40, 0.9, 0.05), 9)
-ASK = m.Ask(1, 3, [8], 7, 0.1, True, 4, [9, 10], [0, 1])
-DRAFT = m.Draft(1, 4, [m.Guess([], [9, 2], [0.7, 0.2]), m.Guess([9], [10], [0.5])], True)
 ASKS = np.array([(1, 3, 1, 0.1, 7, True, 4, 2), (2, 9, 0, 0, 0, False, 0, 0)], m.ASK).tobytes()
 TREES = np.array([(1, 4, 2, True), (2, 9, 0, False)], m.TREE).tobytes()
 TOKENS, PARENTS = np.array([9, 10], m.TOKEN).tobytes(), np.array([0, 1], m.PARENT).tobytes()
 CONFIDENCES = np.array([0.7, 0.5], m.CONFIDENCE).tobytes()
 SEEDS = (
     m.Hello(1, [1, 2], "target", [49_152, 77]),
-    m.Update(1, 2.0, 5.0, [OPEN], [ASK], [2**40]),
-    m.Welcome(1, 1, "drafter", 8192),
+    m.Welcome(1, 2, "drafter", 8192),
     m.Refusal(1, "version", "é"),
-    m.Drafts(1, 2.0, 0.1, 0.1, 0.001, 32, 4096, [DRAFT], [3]),
     m.TreeUpdate(1, 2.0, 5.0, 0.01, [OPEN], [2**40], ASKS, TOKENS[:4], TOKENS, PARENTS),
     m.Trees(1, 2.0, 0.1, 0.1, 0.001, 32, 4096, "kv", [3], TREES, PARENTS, TOKENS, CONFIDENCES),
 )

@@ -3,6 +3,8 @@
 The peers here follow no conversation. They make messages up, close enough to the truth to be used.
 """
 
+import collections
+import functools
 import pickle
 import random
 
@@ -11,16 +13,22 @@ import pytest
 from protocol.garbling import garble
 from protocol.world import VOCAB, Drafter, Target, hello, over_the_wire
 
-from sglang_spec.policy.drafter.worth import MAX_COMPUTED
+from sglang_spec.config.options import Options
+from sglang_spec.policy.simulation import target as simulation
+from sglang_spec.policy.simulation.language import Language
+from sglang_spec.policy.simulation.scenario import Scenario, Workload, linear_profile
+from sglang_spec.policy.target.wait import MAX_WAIT_STEPS
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.sessions import MAX_LEASE_S
+from sglang_spec.protocol.remote_reqs import MOST_CHILDREN
+from sglang_spec.protocol.sessions import MAX_LEASE_S, Capacity
+from sglang_spec.translation.pairs import Pairs
+from sglang_spec.translation.sessions import TranslatingSessions
 from sglang_spec.transport.codec import MalformedError
 
 SEEDS, ROUNDS = 2, 150
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),
-    pytest.mark.parametrize("version", m.VERSIONS),
     pytest.mark.parametrize("seed", range(SEEDS)),
 ]
 
@@ -57,15 +65,12 @@ def decoded(rng, message):
         return None
 
 
-def made_up_answer(rng, version, update, lengths):
+def made_up_answer(rng, update, lengths):
     """`lengths` has each request's text, by id."""
     ids = sorted({*rng.sample(list(lengths), rng.randint(0, len(lengths))), 2**63 - 1})
     heads = [(req, max(0, lengths.get(req, 0) + rng.choice([0, 0, 0, -1, -3, 1]))) for req in ids]
     lost = [max(lengths, default=0) + rng.randint(-2, 2) & 0xFFFF] * rng.choice([0, 0, 0, 0, 2])
     load = update.session, update.sent_at, 0.0, 0.01, 0.001, 8, 1000
-    if version == 1:
-        drafts = [m.Draft(*head, made_up_guesses(rng), True) for head in heads * rng.randint(1, 2)]
-        return m.Drafts(*load, drafts, lost)
     sizes = rng.choices([0, 1, 5, 30, m.MAX_NODES], [3, 3, 9, 3, 1], k=len(heads))
     return m.Trees(
         *(*load, "", lost),
@@ -76,120 +81,156 @@ def made_up_answer(rng, version, update, lengths):
     )
 
 
-def made_up_guesses(rng):
-    depths = rng.choices([0, 1, 2, m.MAX_PATH], [5, 5, 5, 1], k=rng.randint(0, 4))
-    sizes = [rng.randint(0, m.MAX_CANDIDATES) for _ in range(2)]
-    return [
-        m.Guess(some_tokens(rng, depth), some_tokens(rng, sizes[0]), some_shares(rng, sizes[1]))
-        for depth in depths
-    ]
-
-
-def test_a_target_survives_any_answer(seed, version):
-    rng, target, rows, offered = random.Random(seed), Target(), [], 0
+def test_a_target_survives_any_answer(seed):
+    rng, target, entries, offered = random.Random(seed), Target(), [], 0
     link, reqs = target.link, target.reqs
 
     def speak(now):
         update = over_the_wire(link.outgoing(now, 10.0))
         if isinstance(update, m.Hello):
-            link.receive(m.Welcome(update.session, version, "small", 4096), now, promptly=True)
+            link.receive(m.Welcome(update.session, m.VERSION, "small", 4096), now, promptly=True)
             return speak(now)
         return update
 
-    most_bytes = held_bytes(reqs) + 200 * reqs.capacity * m.MAX_NODES
     for now in range(1, ROUNDS):
         update = speak(float(now))
-        if rows and rng.random() < 0.3:
-            target.close(rows.pop(rng.randrange(len(rows))))
-        if len(rows) < reqs.capacity:
-            rows.append(target.open([0, 1, 2]))
+        if entries and rng.random() < 0.3:
+            target.close(entries.pop(rng.randrange(len(entries))))
+        if len(entries) < len(reqs.facts):
+            entries.append(target.open([0, 1, 2]))
         for _ in range(rng.randint(1, 3)):
-            lengths = {req: int(reqs.length[row]) for req, row in link.rows.items()}
-            if answer := decoded(rng, made_up_answer(rng, version, update, lengths)):
+            lengths = {req: int(reqs["length"][entry]) for req, entry in link.entries.items()}
+            if answer := decoded(rng, made_up_answer(rng, update, lengths)):
                 answer.echo = min(answer.echo, update.sent_at)  # or the session would end
                 link.receive(answer, now, promptly=True)
-        reqs.merge()
-        for row in filter(target.is_open, rows):
-            target.commit(row, *rng.choices(range(VOCAB), k=rng.choice([0, 0, 1, 2])))
-            target.ask(row, 3)
-        forest = reqs.drafts(np.array(rows))
-        check_forest(forest, reqs.length[rows])
-        offered += len(forest)
-        assert held_bytes(reqs) < most_bytes
+        for entry in filter(target.is_open, entries):
+            target.commit(entry, *rng.choices(range(VOCAB), k=rng.choice([0, 0, 1, 2])))
+            target.ask(entry, 3)
+        for tree in map(target.tree, entries):
+            check_tree(tree)
+            offered += len(tree)
     assert offered > ROUNDS
 
-    for row in rows:
-        target.close(row)
+    for entry in entries:
+        target.close(entry)
     speak(float(ROUNDS))
     besides_the_table = vars(link) | {"_ids": None, "_sessions": None, "_reqs": None}
     assert held_bytes(besides_the_table) < 1000
 
 
-def check_forest(forest, lengths):
+def check_tree(tree):
     """What the target's policies take on trust."""
-    assert np.bincount(forest.owner).max(initial=0) <= m.MAX_NODES
-    assert (forest.parent < np.arange(len(forest))).all()
-    assert ((forest.token >= 0) & (forest.token < VOCAB)).all()
-    assert ((forest.confidence >= 0) & (forest.confidence <= 1)).all()
-    below = forest.parent >= 0
-    assert (forest.owner[forest.parent] == forest.owner)[below].all()
-    expected = np.where(below, forest.position[forest.parent] + 1, lengths[forest.owner])
-    assert (forest.position == expected).all()
+    assert len(tree) <= m.MAX_NODES
+    siblings = collections.defaultdict(list)
+    for path, confidence in tree.items():
+        assert 0 <= path[-1] < VOCAB
+        siblings[path[:-1]].append(confidence)
+    for confidences in siblings.values():
+        assert len(confidences) <= MOST_CHILDREN
+        assert 0 <= min(confidences) <= sum(confidences) <= 1 + 1e-6
 
 
-def made_up_update(rng, version, now, lengths, new_id):
+@pytest.mark.parametrize("mode", ["auto", "ordinary"])
+def test_a_planner_goes_on_whatever_its_drafter_says(seed, mode):
+    rng, profiles = random.Random(seed), (linear_profile(0.02, 1e-4), linear_profile(0.002, 1e-5))
+    workload, options = Workload(4, ((20, 30),)), Options(mode=mode)
+    backend = ["cpu", "padded"][seed % 2]
+    target = simulation.Target(Scenario(*profiles, Language(0.7), workload, options, backend))
+    [drafter], [link] = target.drafters.values(), [d.link for d in target.planner.drafters]
+    honest, reqs, lies = drafter.receive, target.planner.requests, []
+
+    def lie(answer):
+        if not isinstance(answer, m.Trees):
+            return answer
+        lengths = {req: int(reqs["length"][entry]) for req, entry in link.entries.items()}
+        update = m.TreeUpdate(answer.session, answer.echo, 10.0)
+        said = decoded(rng, rng.choice([answer, made_up_answer(rng, update, lengths)]))
+        if said and said != answer:
+            said.echo = min(said.echo, answer.echo)  # or the session would end
+            lies.append(said)
+        return said
+
+    drafter.receive = lambda now: filter(None, map(lie, honest(now)))
+    for _ in range(ROUNDS):
+        target.turn()
+    assert len(lies) > ROUNDS / 5
+    # No round waits for longer than a few of its own steps.
+    assert target.ends_at < ROUNDS * (1 + MAX_WAIT_STEPS) * 0.03
+
+
+def made_up_update(rng, now, lengths, new_id):
     length = rng.choice([3, 20, 58, 500, m.MAX_COUNT - 1])
     sampling = rng.choice([None, m.Sampling(2**63 - 1, 5e-324, m.MAX_COUNT, 0.0, 1.0)])
     text = some_tokens(rng, min(length, rng.choice([0, 3, 20, 58, 61])))
     opens = [m.Open(new_id, length, text, sampling, 2**63 - 1)] * rng.randint(1, 2)
     closes = [req for req in lengths if rng.random() < 0.1] * 2
-    asks = []
+    records, new, pending, parents = [], [], [], []
     for req, end in sorted((lengths | {new_id: length, 2**63 - 1: 0}).items()):
         start = max(0, end + rng.choices([0, -2, -100, 1], [30, 5, 1, 1])[0])
-        tokens = some_tokens(rng, rng.choices([0, 1, 2, 15, 99], [9, 9, 9, 1, 1])[0])
-        pending = rng.choice([0, 3, m.MAX_PENDING])
-        wanted = rng.choice([0, 2, m.MAX_DEPTH]), *some_shares(rng, 1), rng.random() < 0.5
-        verified = some_tokens(rng, pending), some_parents(rng, pending)
-        asks.append(m.Ask(req, start, tokens, *wanted, rng.choice([0, m.MAX_OUTCOMES]), *verified))
-    if version == 1:
-        return m.Update(1, now, 10.0, opens, rng.choices(asks, k=2) + asks, closes)
-    records = [
-        (a.req, a.start, len(a.tokens), a.floor, a.depth, a.branch, a.outcomes, len(a.pending))
-        for a in asks
-    ]
+        count = rng.choices([0, 1, 2, 15, 99], [9, 9, 9, 1, 1])[0]
+        verified, outcomes = rng.choice([0, 3, m.MAX_PENDING]), rng.choice([0, m.MAX_OUTCOMES])
+        wanted = *some_shares(rng, 1), rng.choice([0, 2, m.MAX_DEPTH]), rng.random() < 0.5
+        records.append((req, start, count, *wanted, outcomes, verified))
+        new.append(some_tokens(rng, count))
+        pending.append(some_tokens(rng, verified))
+        parents.append(some_parents(rng, verified))
     return m.TreeUpdate(
         *(1, now, 10.0, rng.choice([0.0, 5e-324, 0.01, 1e12]), opens, closes),
         joined(m.ASK, [records]),
-        joined(m.TOKEN, [ask.tokens for ask in asks]),
-        joined(m.TOKEN, [ask.pending for ask in asks]),
-        joined(m.PARENT, [ask.pending_parents for ask in asks]),
+        joined(m.TOKEN, new),
+        joined(m.TOKEN, pending),
+        joined(m.PARENT, parents),
     )
 
 
-def test_a_drafter_survives_any_update(seed, version):
-    rng, drafter, steps = random.Random(seed), Drafter(), 0
+def tiny_tokenizer(*spellings):
+    return m.TokenizerData(b"".join(spellings), bytes(map(len, spellings)), [], *[b""] * 6)
+
+
+def translating_drafter(**options):
+    """Each side has tokens that are several of the other's, and the target some that we lack."""
+    pairs = Pairs(tiny_tokenizer(b"a", b"b", b"ba", b" ab", b" "), 0, None)
+    sessions = TranslatingSessions("small", [1], Capacity(6, 60, 100, 10_000, 2000), pairs)
+    return Drafter(sessions=sessions, **options)
+
+
+DRAFTERS = {
+    "plain": Drafter,
+    "short of slots": functools.partial(Drafter, slots=120),
+    "translating": translating_drafter,
+}
+
+
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_a_drafter_survives_any_update(seed, kind):
+    rng, drafter, steps = random.Random(seed), DRAFTERS[kind](lag=seed % 2), 0
+    greeting = hello(1, tokenizer=tiny_tokenizer(b"b", b"a", b" ", b"ab", b"?"))
     sessions, reqs = drafter.sessions, drafter.reqs
     for now in range(ROUNDS):
         if now % 30 == 0 or "target" not in sessions.sessions:
             sessions.end("target")  # since one absurd id or time may have shut all later ones out
-            sessions.receive("target", hello(1, [version]), now)
+            sessions.receive("target", greeting, now)
         session = sessions.sessions["target"]
+        assert session.is_translated == (kind == "translating")
         for _ in range(rng.randint(1, 2)):
-            ends = {req: int((reqs.length + reqs.skipped)[r]) for req, r in session.rows.items()}
+            ends = {
+                req: int((reqs["length"] + reqs["skipped"])[r])
+                for req, r in session.entries.items()
+            }
             new_id = min(session.last_opened + 1, 2**62)
-            if update := decoded(rng, made_up_update(rng, version, float(now), ends, new_id)):
+            if update := decoded(rng, made_up_update(rng, float(now), ends, new_id)):
                 sessions.receive("target", update, now)
-        steps += sum(drafter.step(now) for _ in range(rng.randint(0, 2)))
+        steps += sum(drafter.step(now) for _ in range(rng.randint(0, 4)))
         for _, answer in drafter.settle(now):
             over_the_wire(answer)
         drafter.check_slots()
-        assert reqs.length.max() <= sessions.capacity.max_context
+        assert reqs["length"].max() <= sessions.capacity.max_context
         assert not session.lost
     assert steps > ROUNDS / 2
 
-    # Each step reads a token of a text, or computes a node.
-    most = len(reqs) * (sessions.capacity.max_context + 2 * MAX_COMPUTED)
-    assert not all(drafter.step(ROUNDS) for _ in range(most + 1))
+    if kind != "short of slots":  # there an ask stays open until some are free
+        drafter.finish(ROUNDS)
     drafter.settle(ROUNDS + MAX_LEASE_S + 1)
-    assert (drafter.kv, sessions.sessions, sessions.session_of) == ({}, {}, {})
-    assert len(reqs) == len(reqs.forest) == 0
+    assert (drafter.slots_in_use, sessions.sessions, sessions.session_of) == (0, {}, {})
+    assert sorted(reqs.kv.remove_spare()) == list(range(1, sessions.capacity.slots))
+    assert len(reqs) == 0

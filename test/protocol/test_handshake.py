@@ -16,7 +16,7 @@ def make_link(**greeting):
 
 
 def greet(link, sessions=None, now=0.0, peer="target"):
-    sessions = sessions or DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
+    sessions = sessions or DraftSessions("small", OURS, Capacity(4, 100, 100, 100, 100))
     sessions.receive(peer, link.outgoing(now, 10), now)
     for _, message in sessions.outgoing(now):
         link.receive(message, now, promptly=True)
@@ -49,7 +49,7 @@ STRANGERS = {
 @pytest.mark.parametrize("name", RELATIVES)
 def test_a_relatives_vocabulary_is_accepted_either_way(name):
     assert greet(make_link(vocabulary=RELATIVES[name])).up
-    sessions = DraftSessions("small", RELATIVES[name], Capacity(4, 100, 100, 100))
+    sessions = DraftSessions("small", RELATIVES[name], Capacity(4, 100, 100, 100, 100))
     assert greet(make_link(vocabulary=OURS), sessions).up
 
 
@@ -63,43 +63,30 @@ def test_the_fingerprint_is_the_documented_one():
     assert fingerprint({"a": 0, "é": 1, "<s>": 2, "<pad>": 300}, {2, 300}) == [1754546949]
 
 
-def test_with_no_version_in_common_the_target_is_told_and_asks_again_later():
-    link = greet(make_link(vocabulary=OURS, versions=[98, 99]))
+@pytest.mark.parametrize("versions", [[1], [98, 99]])
+def test_a_target_of_another_version_is_refused_by_name_and_asks_again_later(versions):
+    link = greet(make_link(vocabulary=OURS, versions=versions))
     assert not link.up
-    assert link.reason == f"version: the drafter speaks {list(m.VERSIONS)}"
+    assert link.reason == f"version: the drafter speaks version 2, and the target {versions}"
     assert link.outgoing(REFUSED_RETRY_S - 0.1, 10) is None
     assert isinstance(link.outgoing(REFUSED_RETRY_S, 10), m.Hello)
 
 
-def test_a_newer_target_falls_back_to_our_version():
-    assert greet(make_link(vocabulary=OURS, versions=[*m.VERSIONS, 99])).up
+@pytest.mark.parametrize("versions", [[1, 2], [2, 99]])
+def test_a_target_that_also_speaks_other_versions_gets_ours(versions):
+    assert greet(make_link(vocabulary=OURS, versions=versions)).up
 
 
-def test_a_version_that_was_not_offered_is_refused():
+@pytest.mark.parametrize("version", [1, 99])
+def test_a_drafter_of_another_version_is_refused_by_name(version):
     link = make_link()
-    link.receive(m.Welcome(1, 99, "small", 100), 0.0, promptly=True)
+    link.receive(m.Welcome(1, version, "small", 100), 0.0, promptly=True)
     assert not link.up
-    assert link.reason.startswith("version: the drafter chose 99")
+    assert link.reason.startswith(f"version: the drafter chose {version},")
 
 
 def test_a_target_beyond_the_limit_of_sessions_is_told(monkeypatch):
     monkeypatch.setattr("sglang_spec.protocol.sessions.MAX_SESSIONS", 1)
-    sessions = DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
+    sessions = DraftSessions("small", OURS, Capacity(4, 100, 100, 100, 100))
     assert greet(make_link(vocabulary=OURS), sessions).up
     assert greet(make_link(vocabulary=OURS), sessions, peer="second").reason.startswith("full")
-
-
-@pytest.mark.parametrize(("offered", "kind"), [([1], m.Update), ([2, 1], m.TreeUpdate)])
-def test_a_session_speaks_the_highest_version_that_both_have(offered, kind):
-    assert type(greet(make_link(vocabulary=OURS, versions=offered)).outgoing(1.0, 10)) is kind
-
-
-@pytest.mark.parametrize(
-    ("version", "update", "answer"), [(1, m.TreeUpdate, m.Trees), (2, m.Update, m.Drafts)]
-)
-def test_messages_of_the_other_version_are_ignored(version, update, answer):
-    sessions = DraftSessions("small", OURS, Capacity(4, 100, 100, 100))
-    link = greet(make_link(vocabulary=OURS, versions=[version]), sessions)
-    sessions.receive("target", update(1, 0.0, 5.0, opens=[m.Open(0, 1, [1])]), 0.0)
-    link.receive(answer(1, 0.0, 0.0, 0.0, 0.0, 9, 9), 0.0, promptly=True)
-    assert (link.up, link.room, len(sessions.reqs)) == (True, 0, 0)

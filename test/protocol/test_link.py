@@ -24,11 +24,6 @@ def reply(target, *trees, now=1.0, echo=1.0, held_s=0.0, step_s=0.01, lost=()):
     target.link.receive(over_the_wire(message), now, promptly=True)
 
 
-def tree(target, row):
-    target.reqs.merge()
-    return target.tree(row)
-
-
 @pytest.fixture
 def target():
     target = Target()
@@ -39,15 +34,15 @@ def target():
 
 
 def opened(target, text):
-    row = target.open(text)
-    target.ask(row, 3)
+    entry = target.open(text)
+    target.ask(entry, 3)
     target.link.outgoing(1.0, 10)
-    return row
+    return entry
 
 
-def commit(target, row, *tokens):
-    target.commit(row, *tokens)
-    target.ask(row, 3)
+def commit(target, entry, *tokens):
+    target.commit(entry, *tokens)
+    target.ask(entry, 3)
 
 
 def asks(update):
@@ -59,20 +54,20 @@ def committed(update):
 
 
 def test_asks_repeat_only_what_is_not_acknowledged(target):
-    row = opened(target, [0] * 1000)
-    commit(target, row, 1)
+    entry = opened(target, [0] * 1000)
+    commit(target, entry, 1)
     target.link.outgoing(1.1, 10)
-    commit(target, row, 2)
+    commit(target, entry, 2)
     assert committed(target.link.outgoing(1.2, 10)) == ([1000], [1, 2])
     reply(target, (0, 1002, [], False))
-    commit(target, row, 3)
+    commit(target, entry, 3)
     assert committed(target.link.outgoing(1.3, 10)) == ([1002], [3])
 
 
 def test_a_drafter_that_never_acknowledges_costs_bounded_messages(target):
-    row, sizes = opened(target, [0]), []
-    while not target.reqs.lost[row]:
-        commit(target, row, *[1] * 8)
+    entry, sizes = opened(target, [0]), []
+    while not target.reqs["is_lost"][entry]:
+        commit(target, entry, *[1] * 8)
         update = target.link.outgoing(1.0, 10)
         sizes += asks(update)["tokens"].tolist()
         assert len(sizes) < 10_000
@@ -81,57 +76,67 @@ def test_a_drafter_that_never_acknowledges_costs_bounded_messages(target):
 
 
 def test_a_late_tree_is_used_only_where_the_text_took_its_path(target):
-    row = opened(target, [0])
-    commit(target, row, 1)
+    entry = opened(target, [0])
+    commit(target, entry, 1)
     reply(target, (0, 1, [(0, 1, 0.5), (0, 3, 0.25), (1, 2, 0.5), (2, 0, 0.75)], True))
-    assert tree(target, row) == {(2,): 0.5}
-    assert not target.reqs.done[row]
+    assert target.tree(entry) == {(2,): 0.5}
+    assert not target.reqs["is_done"][entry]
 
 
 def test_a_tree_replaces_only_its_own_requests_and_an_acknowledgement_none(target):
     first, second, third = (opened(target, [0]) for _ in range(3))
     reply(target, *[(req, 1, [(0, 1, 0.5), (1, req, 0.5)], False) for req in range(3)])
-    target.reqs.merge()
     reply(target, (0, 1, [(0, 2, 0.5)], False), (1, 1, [(0, 2, 0.5), (1, 2, 0.25)], False))
     reply(target, (0, 1, [(0, 3, 0.5)], True), (1, 1, [], True), (9, 1, [(0, 1, 1.0)], True))
-    assert tree(target, first) == {(3,): 0.5}
-    assert tree(target, second) == {(2,): 0.5, (2, 2): 0.25}
-    assert tree(target, third) == {(1,): 0.5, (1, 2): 0.5}
-    assert target.reqs.done[[first, second, third]].tolist() == [True, True, False]
+    assert target.tree(first) == {(3,): 0.5}
+    assert target.tree(second) == {(2,): 0.5, (2, 2): 0.25}
+    assert target.tree(third) == {(1,): 0.5, (1, 2): 0.5}
+    assert target.reqs["is_done"][[first, second, third]].tolist() == [True, True, False]
 
 
-def test_a_new_request_does_not_inherit_the_tree_of_its_row(target):
-    row, other = opened(target, [0]), opened(target, [0])
+def test_a_new_request_does_not_inherit_the_tree_of_its_entry(target):
+    entry, other = opened(target, [0]), opened(target, [0])
     reply(target, (0, 1, [(0, 1, 0.5)], True))
-    assert tree(target, row)
-    target.close(row)
-    assert opened(target, [0]) == row
+    assert target.tree(entry)
+    target.close(entry)
+    assert opened(target, [0]) == entry
     reply(target, (0, 1, [(0, 1, 0.5)], True), (1, 1, [(0, 2, 0.5)], True))
-    assert (tree(target, row), tree(target, other)) == ({}, {(2,): 0.5})
+    assert (target.tree(entry), target.tree(other)) == ({}, {(2,): 0.5})
 
 
 def test_siblings_are_real_distinct_tokens_with_possible_confidences(target):
-    row = opened(target, [0])
+    entry = opened(target, [0])
     siblings = [(0, token, 1.0) for token in (1, 1, 2, VOCAB)]
     reply(target, (0, 1, [*siblings, (1, 0, 0.5), (2, 3, 1.0), (4, 3, 1.0)], True))
-    assert tree(target, row) == {(1,): 0.5, (2,): 0.5, (1, 0): 0.5}
+    assert target.tree(entry) == {(1,): 0.5, (2,): 0.5, (1, 0): 0.5}
+
+
+def test_a_node_keeps_only_its_first_eight_children():
+    target = Target(vocab_size=100)
+    target.receive(m.Welcome(1, 2, "small", 4096), 0.0)
+    entry = opened(target, [0])
+    siblings = [(0, token, 0.0625) for token in range(10)]
+    reply(target, (0, 1, [*siblings, (8, 1, 0.5), (9, 1, 0.5)], True))
+    assert set(target.tree(entry)) == {*zip(range(8)), (7, 1)}
 
 
 def test_a_drafter_cannot_lose_a_request_that_it_has_not_been_sent(target):
     sent, unsent = opened(target, [0]), target.open([1])
     reply(target, lost=[0, 1])
-    assert target.reqs.lost[[sent, unsent]].tolist() == [True, False]
-    assert [opened.req for opened in target.link.outgoing(1.1, 10).opens] == list(target.link.rows)
+    assert target.reqs["is_lost"][[sent, unsent]].tolist() == [True, False]
+    assert [opened.req for opened in target.link.outgoing(1.1, 10).opens] == list(
+        target.link.entries
+    )
 
 
 @pytest.mark.parametrize(("step_s", "patience_s"), [(0.001, SILENCE_S), (1e12, MAX_SILENCE_S)])
 def test_a_silent_drafter_is_given_up_and_greeted_afresh(target, step_s, patience_s):
     reply(target, step_s=step_s)
-    link, row = target.link, opened(target, [0])
+    link, entry = target.link, opened(target, [0])
     assert isinstance(link.outgoing(0.9 + patience_s, 10), m.TreeUpdate)
     greeting = link.outgoing(1.1 + patience_s, 10)
     assert (type(greeting), greeting.session) == (m.Hello, 2)
-    assert (target.reqs.lost[row], link.up, link.reason) == (True, False, "silent")
+    assert (target.reqs["is_lost"][entry], link.up, link.reason) == (True, False, "silent")
 
 
 def test_an_echo_from_the_future_ends_the_session(target):
@@ -149,11 +154,11 @@ def test_an_idle_link_sends_only_heartbeats_and_renews_its_requests(target):
 
 
 def test_what_was_pending_for_a_shorter_text_is_not_renewed(target):
-    row = opened(target, [0])
-    target.ask(row, 3, outcomes=2, pending=[1, 2], parents=[0, 1])
+    entry = opened(target, [0])
+    target.ask(entry, 3, outcomes=2, pending=[1, 2], parents=[0, 1])
     assert asks(target.link.outgoing(1.0, 10))["pending"].tolist() == [2]
     reply(target)
-    target.commit(row, 1)
+    target.commit(entry, 1)
     assert asks(over_the_wire(target.link.outgoing(1.1 + RENEW_S, 10)))["pending"].tolist() == [0]
 
 
@@ -184,8 +189,8 @@ def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(target):
 
 
 def test_a_late_word_from_an_earlier_session_changes_nothing(target):
-    row = opened(target, [1, 2])
+    entry = opened(target, [1, 2])
     target.receive(m.Refusal(0, "session", "it has ended"), 1.0)
     target.receive(m.Trees(0, 1.0, 0.0, 0.01, 0.001, 4, 100, "", [0]), 1.0)
     assert target.link.up
-    assert target.is_open(row)
+    assert target.is_open(entry)

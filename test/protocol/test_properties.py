@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 from protocol.world import LEASE_S, VOCAB, Faults, World, candidates_after, paths_in
 
@@ -19,7 +20,6 @@ FAULTS = {
     "a lying drafter": Faults(**_NETWORK, lies_to_target=0.3),
     "a lying target": Faults(**_NETWORK, lies_to_drafter=0.3),
 }
-VERSIONS = [(2, 2), (1, 2)]  # of the two targets, for each seed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -27,40 +27,39 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def check_bounds(world):
     reqs, capacity = world.drafter.reqs, world.drafter.sessions.capacity
     assert len(reqs) <= capacity.requests
-    assert reqs.length.max() <= capacity.max_context
+    assert reqs["length"].max() <= capacity.max_context
     for target in world.targets:
-        assert set(target.link.rows.values()) <= set(target.texts)
-        for row in target.link.rows.values():
-            assert target.reqs.acknowledged[row] <= target.reqs.length[row]
+        assert set(target.link.entries.values()) <= set(target.texts)
+        for entry in target.link.entries.values():
+            assert target.reqs["acknowledged"][entry] <= target.reqs["length"][entry]
             totals = collections.Counter()
-            for (*before, token), confidence in target.tree(row).items():
+            for (*before, token), confidence in target.tree(entry).items():
                 assert token < VOCAB
                 assert confidence >= 0
                 totals[tuple(before)] += confidence
-            assert max(totals.values(), default=0) <= 1 + 1e-9
+            assert max(totals.values(), default=0) <= 1 + 1e-6  # they are float32
 
 
 def check_texts(world):
     """The drafter holds the excerpt that it was sent, and then a prefix of what came after."""
     drafter, reqs = world.drafter, world.drafter.reqs
-    for row in drafter.sessions.session_of:
-        text, excerpt, length = world.opened[reqs.salt[row]]
-        end = reqs.length[row] + reqs.skipped[row]
+    for entry in drafter.sessions.session_of:
+        text, excerpt, length = world.opened[reqs["salt"][entry]]
+        end = reqs["length"][entry] + reqs["skipped"][entry]
         assert end <= len(text)
-        assert list(drafter.text(row)) == excerpt + text[length:end]
+        assert list(drafter.text(entry)) == excerpt + text[length:end]
 
 
 def check_trees(world):
     """Returns how many requests have a tree, each of which was made for the text as it is."""
     drafted = 0
     for target in world.targets:
-        for row, text in target.texts.items():
-            tree = target.tree(row)
+        for entry, text in target.texts.items():
+            tree = target.tree(entry)
             drafted += bool(tree)
             for (*before, token), confidence in tree.items():
                 expected = candidates_after(text + before, len(text) + len(before))
-                # In version 1, a token whose own guess was lost stands in for it, with no chance.
-                assert confidence in (expected[token], 0)
+                assert abs(confidence - expected[token]) < 1e-6
     return drafted
 
 
@@ -68,8 +67,8 @@ def check_trees(world):
 def test_both_sides_stay_sound_and_then_recover(name):
     faults, drafted = FAULTS[name], 0
     lied_to = bool(faults.lies_to_drafter or faults.lies_to_target)
-    for seed, versions in enumerate(VERSIONS):
-        world = World(seed, faults, versions)
+    for lag in 0, 1:
+        world = World(lag, faults, lag)
         for _ in range(200):
             world.tick()
             world.drafter.check_slots()
@@ -87,8 +86,8 @@ def check_recovery(world, lied_to):
     if lied_to:  # a lie about a request may last as long as the request, or its lease
         world.run(LEASE_S, busy=False)
         for target in world.targets:
-            for row in list(target.texts):
-                target.finish(row)
+            for entry in list(target.texts):
+                target.finish(entry)
         world.now += MAX_LEASE_S
     world.run(REFUSED_RETRY_S, busy=False)
     world.run(LEASE_S)
@@ -100,27 +99,30 @@ def check_recovery(world, lied_to):
 def check_nothing_is_left(world):
     """One target closes its requests, and the other vanishes."""
     drafter, (polite, _) = world.drafter, world.targets
-    for row in list(polite.texts):
-        polite.finish(row)
+    for entry in list(polite.texts):
+        polite.finish(entry)
     world.run(0.2, busy=False)
-    assert not drafter.sessions.sessions[0].rows
+    assert not drafter.sessions.sessions[0].entries
     drafter.settle(world.now + HANDSHAKE_LEASE_S + 1)
-    assert (drafter.kv, drafter.sessions.sessions, len(drafter.reqs.forest)) == ({}, {}, 0)
+    assert (drafter.slots_in_use, drafter.sessions.sessions, len(drafter.reqs)) == (0, {}, 0)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_on_a_good_network_a_target_that_is_told_done_has_all_that_is_on_offer(version):
+@pytest.mark.parametrize("lag", [0, 1])
+def test_on_a_good_network_a_target_that_is_told_done_has_all_that_is_on_offer(lag):
     """Also what was computed for an earlier ask, since it is never computed again."""
-    world, compared = World(0, versions=(version, version)), 0
+    world, compared = World(0, lag=lag), 0
     reqs = world.drafter.reqs
     for _ in range(20):
         world.run(0.5)
         world.run(0.6, busy=False)
         for peer, target in enumerate(world.targets):
-            for req, row in target.link.rows.items():
-                there = world.drafter.sessions.sessions[peer].rows.get(req)
-                if there is not None and reqs.done[there] and target.reqs.done[row]:
-                    offered = paths_in(reqs.forest, there, reqs.offered)
-                    assert offered.items() <= target.tree(row).items()
+            for req, entry in target.link.entries.items():
+                there = world.drafter.sessions.sessions[peer].entries.get(req)
+                if there is None or reqs["is_asked"][there] or not reqs["depth"][there]:
+                    continue
+                if target.reqs["is_done"][entry]:
+                    reqs["has_grown"][there] = True
+                    offered = paths_in(reqs.report(np.array([there]))[1])
+                    assert offered.items() <= target.tree(entry).items()
                     compared += bool(offered)
     assert compared > 30

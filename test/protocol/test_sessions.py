@@ -6,7 +6,7 @@ import pytest
 from protocol.world import Drafter, hello, make_sessions, over_the_wire
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.sessions import MAX_LEASE_S, drop_outdated_asks
+from sglang_spec.protocol.sessions import MAX_LEASE_S, REPLY_S
 
 
 class Connection:
@@ -22,7 +22,7 @@ class Connection:
 
     @property
     def held(self):
-        return len(self.session.rows)
+        return len(self.session.entries)
 
     def post(self, now=0.0, asks=(), **parts):
         update = m.TreeUpdate(1, now, 10.0, **parts)
@@ -32,7 +32,7 @@ class Connection:
 
     def send(self, now=0.0, **parts):
         self.post(now, **parts)
-        return dict(self.sessions.outgoing(now))[self]
+        return dict(self.sessions.outgoing(now + REPLY_S))[self]
 
     def open(self, count, tokens=(1,)):
         opens = [m.Open(next(self._ids), len(tokens), list(tokens)) for _ in range(count)]
@@ -49,20 +49,9 @@ def test_equal_request_ids_of_two_targets_do_not_collide():
     first.open(1, [1, 1])
     second.open(1, [2, 2])
     first.send(asks=[ask(0, 2, [3])])
-    assert [drafter.text(c.session.rows[0]) for c in (first, second)] == [(1, 1, 3), (2, 2)]
+    assert [drafter.text(c.session.entries[0]) for c in (first, second)] == [(1, 1, 3), (2, 2)]
     first.send(closes=[0])
     assert (first.held, second.held) == (0, 1)
-
-
-def test_of_asks_that_have_queued_up_only_those_are_dropped_that_a_later_one_repeats():
-    def update(*reqs):
-        asks = np.array([ask(req, 2)[0] for req in reqs], m.ASK).tobytes()
-        return m.TreeUpdate(1, 0.0, 10.0, closes=[9], asks=asks)
-
-    queue = [("a", update(0, 1)), ("b", update(0, 1)), ("a", update(2)), ("a", update(0, 1))]
-    drop_outdated_asks(queue)
-    assert [bool(message.asks) for _, message in queue] == [False, True, True, True]
-    assert queue[0][1].closes == [9]
 
 
 def test_a_newcomer_draws_level_with_a_target_that_took_everything():
@@ -98,7 +87,7 @@ def test_one_credential_has_one_backlog_of_prompts():
 
 
 def test_scarce_steps_are_shared_by_credential():
-    drafter, rows = Drafter(requests=64), collections.Counter()
+    drafter, rows = Drafter(rows=8, requests=64), collections.Counter()
     connections = [Connection(drafter.sessions, "crowd") for _ in range(5)]
     connections.append(Connection(drafter.sessions, "modest"))
     for connection in connections:
@@ -107,9 +96,9 @@ def test_scarce_steps_are_shared_by_credential():
     for _ in range(20):
         drafter.step(0.0)
     reqs = drafter.reqs
-    for row, session in drafter.sessions.session_of.items():
-        drafted = np.count_nonzero(reqs.node_slots[reqs.forest.owner == row])
-        rows[session.identity] += reqs.cached[row] + drafted
+    for entry, session in drafter.sessions.session_of.items():
+        drafted = sum(slot > 0 for _, slot in drafter.nodes(entry))
+        rows[session.identity] += reqs["cached"][entry] + drafted
     assert rows["modest"] == pytest.approx(rows["crowd"], abs=8)
     assert rows["modest"] > 0
 
@@ -155,7 +144,7 @@ def test_a_request_that_is_not_mentioned_outlives_its_lease_no_longer():
     connection.open(2)
     connection.send(now=8.0, asks=[ask(1, 1)])
     connection.sessions.expire(12.0)
-    assert (connection.send(now=12.0).lost, list(connection.session.rows)) == ([0], [1])
+    assert (connection.send(now=12.0).lost, list(connection.session.entries)) == ([0], [1])
 
 
 def test_a_target_cannot_lease_a_request_for_ever():
@@ -171,12 +160,48 @@ def test_an_ask_that_needs_no_step_still_gets_its_tree():
     """The target may lack it: it was lost, or an earlier ask had no use for this part of it."""
     drafter = Drafter()
     connection = Connection(drafter.sessions)
-    connection.send(opens=[m.Open(0, 1, [1])], asks=[ask(0, 1)])
-    while drafter.step(0.0):
-        pass
-    [(_, first)] = drafter.settle(0.0)
+    connection.post(opens=[m.Open(0, 1, [1])], asks=[ask(0, 1)])
+    drafter.finish(0.0)
+    [_welcome, (_, first)] = drafter.settle(0.0)
     connection.post(1.0, asks=[ask(0, 1)])
     assert not drafter.step(1.0)
     [(_, again)] = drafter.settle(1.0)
     assert (again.trees, again.tokens) == (first.trees, first.tokens)
     assert first.tokens
+
+
+def news(drafter, now):
+    """Of each tree that is sent: whether it has nodes, and whether it is done."""
+    trees = (np.frombuffer(getattr(a, "trees", b""), m.TREE) for _, a in drafter.settle(now))
+    return [(bool(tree["nodes"]), bool(tree["done"])) for each in trees for tree in each]
+
+
+def asked(depth=3, length=1, **parts):
+    drafter = Drafter(max_context=200)
+    opens = [m.Open(0, length, [1] * length)]
+    Connection(drafter.sessions).post(opens=opens, asks=[ask(0, length, depth=depth)], **parts)
+    return drafter
+
+
+def test_an_update_with_time_to_spare_gets_one_answer_once_its_asks_are_met():
+    drafter = asked(due_s=1.0)
+    while drafter.step(0.0):
+        assert news(drafter, 0.0) == []
+    assert (news(drafter, 0.0), news(drafter, 5.0)) == ([(True, True)], [])
+
+
+@pytest.mark.parametrize(("due_s", "now"), [(0.0, 0.0), (0.05, 0.045)])
+def test_a_tree_is_sent_whenever_it_grows_if_another_step_would_make_it_late(due_s, now):
+    drafter, sent = asked(due_s=due_s), []
+    while drafter.step(now):
+        sent += news(drafter, now)
+    assert sent + news(drafter, now) == [(True, False), (True, False), (True, True)]
+
+
+def test_an_update_is_answered_in_time_even_if_nothing_is_drafted():
+    drafter = asked(due_s=1.0)
+    assert (news(drafter, REPLY_S / 2), news(drafter, REPLY_S)) == ([], [(False, False)])
+
+
+def test_a_prompt_that_needs_a_prefill_is_acknowledged_at_once():
+    assert news(asked(length=100, due_s=1.0), 0.0) == [(False, False)]

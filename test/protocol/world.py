@@ -1,5 +1,6 @@
 """Targets and a drafter joined in memory, by a network that misbehaves as it is told."""
 
+import collections
 import dataclasses
 import heapq
 import itertools
@@ -10,14 +11,15 @@ from protocol.garbling import garble
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel, Profile
-from sglang_spec.policy.drafter.passes import CANDIDATES, PassResult
-from sglang_spec.policy.drafter.scheduler import Device, DraftScheduler, Prefill
-from sglang_spec.policy.drafter.tenant_budget import TenantBudget
+from sglang_spec.policy.drafter.allowance import Allowance
+from sglang_spec.policy.drafter.scheduler import DraftScheduler
+from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.draft_reqs import NO_SLOT
+from sglang_spec.protocol.draft_reqs import UNKNOWN
 from sglang_spec.protocol.link import Link
-from sglang_spec.protocol.remote_reqs import NO_LINK, RemoteReqs
+from sglang_spec.protocol.remote_reqs import NO_LINK, REMOTE, RemoteReqs
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
+from sglang_spec.protocol.slots import NO_SLOT
 from sglang_spec.transport import codec
 from sglang_spec.transport.over_grpc import protobuf
 
@@ -28,12 +30,12 @@ TICK_S = 0.05
 ENCODINGS = {"msgpack": codec, "protobuf": protobuf}
 
 
-def hello(session=0, versions=m.VERSIONS, vocabulary=FINGERPRINT, tokenizer=None):
+def hello(session=0, versions=(m.VERSION,), vocabulary=FINGERPRINT, tokenizer=None):
     return m.Hello(session, list(versions), "large", list(vocabulary), bool(tokenizer), tokenizer)
 
 
-def make_sessions(requests=6, max_context=60, backlog=100, tokens=10_000):
-    capacity = Capacity(requests, max_context, backlog, tokens, step_s=0.01, prefill_s=0.001)
+def make_sessions(requests=6, max_context=60, backlog=100, tokens=10_000, slots=2000):
+    capacity = Capacity(requests, max_context, backlog, tokens, slots, step_s=0.01, prefill_s=0.001)
     return DraftSessions("small", FINGERPRINT, capacity)
 
 
@@ -44,15 +46,13 @@ def over_the_wire(message, encoding=codec):
     return encoding.TARGET.decode(encoding.DRAFTER.encode(message))
 
 
-def paths_in(forest, owner, among=None):
-    """A request's tree, as the confidence of each path of tokens. Parents come first."""
-    paths, found = {-1: ()}, {}
-    for node in (forest.owner == owner).nonzero()[0].tolist():
-        paths[node] = (*paths[int(forest.parent[node])], int(forest.token[node]))
-        assert paths[node] not in found
-        if among is None or among[node]:
-            found[paths[node]] = float(forest.confidence[node])
-    return found
+def paths_in(forest):
+    """A single tree as it travels, as the confidence of each path of tokens."""
+    paths = [()]
+    for parent, token in zip(forest.parents.tolist(), forest.tokens.tolist(), strict=True):
+        paths.append((*paths[parent], token))
+    assert len(set(paths)) == len(paths)
+    return dict(zip(paths[1:], forest.confidences.tolist(), strict=True))
 
 
 def candidates_after(text, position):
@@ -62,129 +62,170 @@ def candidates_after(text, position):
 
 
 class Target:
-    """A link and its table, driven as the dispatcher drives them."""
+    """A link and its table, driven as the planner drives them."""
 
     def __init__(self, first_session=1, capacity=8, vocab_size=VOCAB, **greeting):
         self.reqs = RemoteReqs(capacity, 1024, vocab_size)
-        self.link = Link(0, self.reqs, hello(**greeting), itertools.count(first_session))
+        self.link = Link(1, self.reqs, hello(**greeting), itertools.count(first_session))
 
     def open(self, text, excerpt=None, sampling=None, salt=0):
-        row = self.reqs.add(np.array(text))
-        self.link.open(row, list(excerpt or text), sampling, salt)
-        return row
+        entry = self.reqs.add(np.array(text))
+        self.link.open(entry, list(excerpt or text), sampling, salt)
+        return entry
 
-    def ask(self, row, depth, floor=0.0, branch=False, outcomes=0, pending=(), parents=()):
-        reqs, size = self.reqs, len(pending)
-        reqs.depth[row], reqs.done[row], reqs.outcomes[row] = depth, depth == 0, outcomes
-        reqs.floor[row], reqs.branch[row], reqs.pending_count[row] = floor, branch, size
-        reqs.pending[row, :size], reqs.pending_parents[row, :size] = pending, parents
-        reqs.asked_length[row], reqs.unsent[row] = reqs.length[row], True
+    def ask(self, entry, depth, floor=0.0, branch=False, outcomes=0, pending=(), parents=()):
+        req, size = self.reqs.facts[entry], len(pending)
+        req["depth"], req["is_done"], req["outcomes"] = depth, depth == 0, outcomes
+        req["floor"], req["branch"], req["pending_count"] = floor, branch, size
+        req["pending"][:size], req["pending_parents"][:size] = pending, parents
+        req["asked_length"], req["is_unsent"] = req["length"], True
 
-    def commit(self, row, *tokens):
-        self.reqs.append(np.array([row]), np.array([len(tokens)]), np.array(tokens))
+    def commit(self, entry, *tokens):
+        self.reqs.append(entry, list(tokens))
 
-    def close(self, row):
-        if self.is_open(row):
-            self.link.close(row)
-        self.reqs.remove(row)
+    def close(self, entry):
+        if self.is_open(entry):
+            self.link.close(entry)
+        self.reqs.remove(entry)
 
-    def is_open(self, row):
-        return self.reqs.link[row] != NO_LINK
+    def is_open(self, entry):
+        return self.reqs["link"][entry] != NO_LINK
 
     def receive(self, message, now, promptly=True):
         self.link.receive(message, now, promptly=promptly)
-        self.reqs.merge()
 
-    def tree(self, row):
-        return paths_in(self.reqs.drafts(np.array([row])), 0)
+    def tree(self, entry):
+        """The confidence of each path of tokens that is on offer from the end of the text."""
+        nodes, found = self.reqs.nodes[entry], {}
+        unvisited = [((), nodes["child"][self.reqs["cursors"][entry, REMOTE]])]
+        for before, node in unvisited:
+            if node:
+                token, confidence, child, sibling = nodes[node].item()
+                assert (*before, token) not in found
+                found[*before, token] = confidence
+                unvisited += (before, sibling), ((*before, token), child)
+        return found
+
+
+class Device:
+    """`kv` has the text that each slot was last computed from."""
+
+    vocab_size, takes_windows = 2**18, False
+
+    def __init__(self, reqs, model, lag, most_rows):
+        self._reqs, self._model, self.lag, self.most_rows = reqs, model, lag, most_rows
+        self.kv, self._lanes, self._results = {}, {}, collections.deque()
+        self._last_tokens = self.last_step = None
+
+    def now(self):
+        return 1.0
+
+    def free_slots(self):
+        return self._reqs.kv.spare
+
+    def borrow(self, count):
+        assert count <= self._reqs.kv.spare
+
+    def read(self):
+        return self._results.popleft()
+
+    def _write(self, cells):
+        self._lanes.update({(lane, column): slot for lane, column, slot in cells.T.tolist()})
+
+    def _compute(self, lane, position, token, slot):
+        """As attention does, a token finds its text through the slots that its lane lists."""
+        assert self._lanes[lane, position] == slot
+        before = self.kv[self._lanes[lane, position - 1]] if position else ()
+        assert len(before) == position
+        self.kv[slot] = (*before, token)
+        return self.kv[slot]
+
+    def prefill(self, task):
+        self._write(task.cells)
+        new = zip(task.tokens.tolist(), task.slots.tolist(), strict=True)
+        for lane, context, count in zip(task.lanes, task.contexts, task.counts, strict=True):
+            for position in range(context, context + count):
+                self._compute(lane, position, *next(new))
+
+    def launch(self, step):
+        self._write(step.cells)
+        shape = len(step.tokens), m.POOL
+        tokens, chances = np.zeros(shape, np.int64), np.full(shape, 1e-30)
+        rows = step.lanes, step.positions, step.tokens, step.slots, step.sources
+        for row, (lane, position, token, slot, source) in enumerate(np.transpose(rows).tolist()):
+            token = token if source < 0 else int(self._last_tokens.flat[source])
+            text = self._compute(lane, position, token, slot)
+            found = self._model(text, int(step.their_positions[row]) + 1)
+            others = [token for token in range(m.CANDIDATES) if token not in found]
+            tokens[row, : m.CANDIDATES] = [*found, *others][: m.CANDIDATES]
+            chances[row, : len(found)] = list(found.values())
+            chances[row, m.CANDIDATES :] = (1 - sum(found.values())) / (m.POOL - m.CANDIDATES)
+        self._last_tokens, self.last_step = tokens, step
+        self._results.append(((np.log(chances) / m.SHARPNESS).astype(np.float32), tokens))
 
 
 class Drafter:
-    """Sessions and their scheduler. `kv` has the text that each slot in use was computed from."""
+    """Sessions and their scheduler. With `lag`, a step is laid out before the last has ended."""
 
-    def __init__(self, rows=8, sessions=None, model=candidates_after, **capacity):
-        self.sessions, self._model = sessions or make_sessions(**capacity), model
-        self.kv, self._slots = {}, itertools.count(1)
+    def __init__(self, rows=16, sessions=None, model=candidates_after, lag=0, **capacity):
+        self.sessions = sessions or make_sessions(**capacity)
         self.reqs = self.sessions.reqs
+        self.reqs.kv.add_spare(np.arange(1, self.sessions.capacity.slots))
+        self.device = Device(self.reqs, model, lag, rows)
         cost = CostModel(Profile(1, {}, [1, 64], [0.01, 0.02], 0.0, 0.0, 0.0))
-        device = Device(most_steps=1, most_requests=rows, most_rows=2 * rows, trees=True)
-        self._scheduler = DraftScheduler(self.sessions, cost, TenantBudget(Options(), 0), device)
+        allowance = Allowance(Options(), 0, 0.01)
+        self._scheduler = DraftScheduler(self.sessions, cost, allowance, self.device, Stats())
 
-    def plan(self, now):
-        self._scheduler.refresh()
-        return self._scheduler.plan(10_000, self._take, None, now)
+    @property
+    def slots_in_use(self):
+        return self.sessions.capacity.slots - 1 - self.reqs.kv.spare
 
     def step(self, now):
-        """Returns whether there was anything to compute."""
-        if work := self.plan(now):
-            compute = self._prefill if isinstance(work.task, Prefill) else self._draft
-            self._scheduler.finish(work, compute(work.task), work.predicted_s, now)
-        return bool(work)
+        """One turn of the scheduler. Returns whether there is more to do."""
+        self._scheduler.collect()
+        self._scheduler.choose(now, None)
+        self._scheduler.run()
+        return self._scheduler.is_asked or self._scheduler.is_working
+
+    def finish(self, now):
+        assert not all(self.step(now) for _ in range(2000))
 
     def settle(self, now):
         self.sessions.expire(now)
-        self._scheduler.refresh()
-        self.free()
         return self.sessions.outgoing(now)
 
-    def free(self):
-        while self.reqs.released:
-            for slot in self.reqs.released.pop().tolist():
-                del self.kv[slot]  # raises if it is freed twice
+    def text(self, entry):
+        return tuple(self.reqs.texts[entry, : self.reqs["length"][entry]].tolist())
 
-    def text(self, row):
-        return tuple(self.reqs.at(row, np.arange(self.reqs.length[row])).tolist())
+    def nodes(self, entry):
+        """Each one's path of tokens, and its slot."""
+        nodes, paths = self.reqs.nodes[entry, 1 : self.reqs["size"][entry]], [()]
+        for parent, token in nodes[["parent", "token"]].tolist():
+            paths.append((*paths[parent], token))
+        return list(zip(paths[1:], nodes["slot"].tolist(), strict=True))
 
     def check_slots(self):
-        """Every slot has one owner, and holds the KV of the text that leads to that owner."""
-        self.free()
-        reqs, owned = self.reqs, []
-        for row in self.sessions.session_of:
-            text, slots = self.text(row), reqs.slots[row, : reqs.cached[row]].tolist()
-            assert [self.kv[slot] for slot in slots] == [text[: i + 1] for i in range(len(slots))]
-            tree = paths_in(reqs.forest, row)
-            assert bool(tree) == (len(slots) == len(text))
-            for path, slot in zip(tree, reqs.node_slots[reqs.forest.owner == row], strict=True):
+        """Every slot is spare or has one owner, and then holds the KV of the text up to that."""
+        reqs, kv, owned = self.reqs, self.device.kv, []
+        for entry in self.sessions.session_of:
+            text = tuple(token * (token < Device.vocab_size) for token in self.text(entry))
+            slots, nodes = reqs.slots[entry, : reqs["cached"][entry]].tolist(), self.nodes(entry)
+            assert [kv[slot] for slot in slots] == [text[: i + 1] for i in range(len(slots))]
+            assert bool(nodes) == (len(slots) == len(text))
+            for path, slot in nodes:
                 if slot != NO_SLOT:
-                    assert self.kv[slot] == text + path
+                    assert UNKNOWN in path or kv[slot] == text + path
                     slots.append(slot)
             owned += slots
-        assert sorted(owned) == sorted(self.kv)
-
-    def _take(self, count):
-        return np.fromiter(self._slots, np.int64, count)
-
-    def _cached_text(self, row, context):
-        return self.kv[self.reqs.slots[row, context - 1]] if context else ()
-
-    def _prefill(self, task):
-        new = zip(task.tokens.tolist(), task.slots.tolist(), strict=True)
-        for row, context, count in zip(task.rows, task.contexts, task.counts, strict=True):
-            text = self._cached_text(row, context)
-            for token, slot in itertools.islice(new, count):
-                text = self.kv[slot] = (*text, token)
-
-    def _draft(self, task):
-        """As attention does, a node finds its text through the slots that its mask shows."""
-        shape = (*task.tokens.shape, CANDIDATES)
-        tokens, confidences = np.zeros(shape, int), np.zeros(shape)
-        for i, node in np.argwhere(task.nodes >= 0):
-            *above, slot = task.slots[i, task.seen[i, node]].tolist()
-            text = self._cached_text(task.rows[i], task.contexts[i])
-            text += (*(self.kv[s][-1] for s in above), int(task.tokens[i, node]))
-            assert task.positions[i, node] == len(text) - 1
-            self.kv[slot] = text
-            found = self._model(text, len(text) + int(task.offsets[i]))
-            tokens[i, node, : len(found)] = list(found)
-            confidences[i, node, : len(found)] = list(found.values())
-        return PassResult(tokens, confidences)
+        assert sorted(owned) == (1 + reqs.kv.holders[1:].nonzero()[0]).tolist()
+        assert len(owned) == reqs.kv.holders[1:].sum() == self.slots_in_use
 
 
 class BusyTarget(Target):
-    """Takes, continues and finishes requests at random. `texts` has each one's, by row."""
+    """Takes, continues and finishes requests at random. `texts` has each one's, by entry."""
 
-    def __init__(self, rng, opened, versions):
-        super().__init__(rng.getrandbits(62), versions=versions)
+    def __init__(self, rng, opened):
+        super().__init__(rng.getrandbits(62))
         self.texts, self._rng, self._opened = {}, rng, opened
 
     def play(self, busy):
@@ -192,35 +233,35 @@ class BusyTarget(Target):
         if busy and len(self.texts) < 3:
             text = rng.choices(range(VOCAB), k=rng.randint(3, 40))
             self.texts[self.reqs.add(np.array(text))] = text
-        for row in list(self.texts):
+        for entry in list(self.texts):
             if busy and rng.random() < 0.03:
-                self.finish(row)
-            elif not self.is_open(row) and self.link.accepts_more:
-                self._hand_over(row)
+                self.finish(entry)
+            elif not self.is_open(entry) and self.link.accepts_more:
+                self._hand_over(entry)
             elif busy and rng.random() < 0.4:
-                self._decode(row)
+                self._decode(entry)
 
-    def finish(self, row):
-        del self.texts[row]
-        self.close(row)
+    def finish(self, entry):
+        del self.texts[entry]
+        self.close(entry)
 
-    def _hand_over(self, row):
-        text = self.texts[row]
+    def _hand_over(self, entry):
+        text = self.texts[entry]
         excerpt = list(text) if len(text) < 30 else text[:5] + text[-20:]
-        self.link.open(row, excerpt, None, len(self._opened))
+        self.link.open(entry, excerpt, None, len(self._opened))
         self._opened.append((text, excerpt, len(text)))
-        self.ask(row, 3)
+        self.ask(entry, 3)
 
-    def _decode(self, row):
-        rng, text = self._rng, self.texts[row]
+    def _decode(self, entry):
+        rng, text = self._rng, self.texts[entry]
         for _ in range(rng.randint(1, 3)):
             likely = next(iter(candidates_after(text, len(text))))
             text.append(likely if rng.random() < 0.7 else rng.randrange(VOCAB))
-            self.commit(row, text[-1])
-        if self.is_open(row):
+            self.commit(entry, text[-1])
+        if self.is_open(entry):
             wanted = rng.randint(1, 4), rng.random() / 4, rng.random() < 0.5, rng.choice([0, 3])
             pending = rng.choices(range(VOCAB), k=2 if wanted[-1] else 0)
-            self.ask(row, *wanted, pending, range(len(pending)))
+            self.ask(entry, *wanted, pending, range(len(pending)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,18 +279,18 @@ class Faults:
 
 
 class World:
-    """Each of its two targets speaks one of `versions`, in an encoding of its own."""
+    """Each of its two targets has an encoding of its own."""
 
-    def __init__(self, seed, faults=Faults(), versions=(2, 2)):
-        self.faults, self.now, self._versions = faults, 1.0, versions
+    def __init__(self, seed, faults=Faults(), lag=0):
+        self.faults, self.now, self._lag = faults, 1.0, lag
         self.opened = []  # by salt: the target's text, the excerpt sent, and the length then
         self._rng, self._order = random.Random(seed), itertools.count()
-        self.drafter, self.targets = Drafter(), [self._target(0), self._target(1)]
+        self.drafter, self.targets = Drafter(lag=lag), [self._target(), self._target()]
         self._encodings = self._rng.sample(list(ENCODINGS.values()), 2)
         self._in_flight, self._cut_until = [], 0.0
 
-    def _target(self, peer):
-        return BusyTarget(self._rng, self.opened, [self._versions[peer]])
+    def _target(self):
+        return BusyTarget(self._rng, self.opened)
 
     def tick(self, busy=True):
         self.now += TICK_S
@@ -264,7 +305,6 @@ class World:
             self._send(peer, message, self.faults.lies_to_target)
         self.drafter.step(self.now)
         for peer, target in enumerate(self.targets):
-            target.reqs.merge()
             target.play(busy)
             if message := target.link.outgoing(self.now, LEASE_S):
                 self._send(peer, message, self.faults.lies_to_drafter)
@@ -276,10 +316,10 @@ class World:
     def _upset(self):
         rng, faults = self._rng, self.faults
         if rng.random() < faults.drafter_restart:
-            self.drafter = Drafter()
+            self.drafter = Drafter(lag=self._lag)
         if rng.random() < faults.target_restart:
             peer = rng.randrange(2)
-            self.targets[peer] = self._target(peer)
+            self.targets[peer] = self._target()
         if rng.random() < faults.partition:
             self._cut_until = self.now + rng.uniform(0, 1.5 * LEASE_S)
 

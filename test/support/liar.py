@@ -11,6 +11,7 @@ from sglang_spec.config.access import Access
 from sglang_spec.config.address import parse_addresses
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol import vocabulary
+from sglang_spec.protocol.compiled import compile_all
 from sglang_spec.transport.base import Received
 from sglang_spec.transport.connect import listen
 
@@ -28,6 +29,7 @@ def fingerprint(tokenizer):
 
 class Liar:
     def __init__(self, address, model, lies=tuple(LIES)):
+        compile_all()  # or the first update would wait for the compiler
         self._size = len(AutoTokenizer.from_pretrained(model))
         self._address, self._lies, self._rng = address, lies, random.Random(0)
         self._stop = threading.Event()
@@ -52,7 +54,7 @@ class Liar:
 
     def _reply(self, message):
         if isinstance(message, m.Hello):
-            return m.Welcome(message.session, 2, "liar", 8192)
+            return m.Welcome(message.session, m.VERSION, "liar", 8192)
         began, asks = time.monotonic(), np.frombuffer(message.asks, m.ASK)
         trees, parents, tokens = [], [], []
         for req, start, count, depth in asks[["req", "start", "tokens", "depth"]].tolist():

@@ -12,6 +12,7 @@ import zmq
 
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import SCHEMES, Address
+from sglang_spec.protocol.compiled import compile_all
 from sglang_spec.protocol.messages import Hello, Welcome
 from sglang_spec.transport import codec, discovery, keyring, limits
 from sglang_spec.transport.base import Fault, Found, Received
@@ -22,6 +23,12 @@ DEADLINE_S = 20.0
 CURVES = ("P-256", "P-384", "P-521", "secp256k1")
 KEYS = {curve: f"ec -pkeyopt ec_paramgen_curve:{curve}" for curve in CURVES}
 KEYS["explicit"] = f"{KEYS['P-256']} -pkeyopt ec_param_enc:explicit"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    """As at a server's launch, so that no message waits for the compiler."""
+    compile_all()
 
 
 class End:

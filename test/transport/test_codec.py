@@ -18,15 +18,9 @@ from msgspec.structs import replace
 
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.messages import (
-    MAX_GUESSES,
     MAX_MESSAGE_BYTES,
-    MAX_MESSAGE_GUESSES,
     MAX_REQUESTS,
     MAX_TOKENS,
-    Ask,
-    Draft,
-    Drafts,
-    Guess,
     Hello,
     Open,
     Sampling,
@@ -34,7 +28,6 @@ from sglang_spec.protocol.messages import (
     ToTarget,
     Trees,
     TreeUpdate,
-    Update,
     Welcome,
 )
 from sglang_spec.transport import codec
@@ -116,10 +109,6 @@ def ends(encoding, message):
     return encoding.DRAFTER.encode, encoding.TARGET.decode
 
 
-def drafts(*items):
-    return Drafts(1, 0.0, 0.0, 0.0, 0.0, 1, 1, list(items))
-
-
 def records(kind, count, fields):
     made = np.zeros(count, kind)
     made["req"] = np.arange(count)
@@ -169,22 +158,18 @@ def test_damaged_bytes_are_refused_or_are_a_valid_message(encoding, message, at,
 
 
 OUT_OF_BOUNDS = {
-    "NaN time": lambda: Update(1, math.nan, 1.0),
-    "endless lease": lambda: Update(1, 0.0, math.inf),
-    "NaN confidence": lambda: drafts(Draft(1, 1, [Guess([], [1], [math.nan])], True)),
-    "NaN temperature": lambda: Update(
-        1, 0.0, 1.0, [Open(1, 1, [1], Sampling(1, math.nan, 0, 1, 0))]
+    "NaN time": lambda: TreeUpdate(1, math.nan, 1.0),
+    "endless lease": lambda: TreeUpdate(1, 0.0, math.inf),
+    "NaN temperature": lambda: TreeUpdate(
+        1, 0.0, 1.0, 0.0, [Open(1, 1, [1], Sampling(1, math.nan, 0, 1, 0))]
     ),
-    "no temperature": lambda: Update(1, 0.0, 1.0, [Open(1, 1, [1], Sampling(0, 0.0, 0, 0, 0))]),
-    "token": lambda: drafts(Draft(1, 1, [Guess([], [2**31], [1.0])], True)),
-    "id": lambda: Update(2**63, 0.0, 1.0),
-    "depth": lambda: Update(1, 0.0, 1.0, asks=[Ask(1, 1, [], 1000, 0.0, False)]),
+    "no temperature": lambda: TreeUpdate(
+        1, 0.0, 1.0, 0.0, [Open(1, 1, [1], Sampling(0, 0.0, 0, 0, 0))]
+    ),
+    "id": lambda: TreeUpdate(2**63, 0.0, 1.0),
     "text": lambda: Welcome(1, 1, "x" * 513, 1),
-    "requests": lambda: drafts(*[Draft(1, 1, [], True)] * (MAX_REQUESTS + 1)),
-    "all tokens": lambda: Update(1, 0.0, 1.0, [Open(1, 1, [1] * (MAX_TOKENS // 2 + 1))] * 2),
-    "all guesses": lambda: drafts(
-        *[Draft(1, 1, [Guess([], [], [])] * MAX_GUESSES, True)]
-        * (MAX_MESSAGE_GUESSES // MAX_GUESSES + 1)
+    "all tokens": lambda: TreeUpdate(
+        1, 0.0, 1.0, 0.0, [Open(1, 1, [1] * (MAX_TOKENS // 2 + 1))] * 2
     ),
     "no spellings": lambda: greeting(described([], [])),
     "spellings": lambda: greeting(described([b""] * (m.MAX_VOCABULARY + 1))),
@@ -224,9 +209,6 @@ OUT_OF_BOUNDS = {
     "confidence over 1": lambda: trees(confidence=1.5),
 }
 AT_THE_BOUNDS = {
-    "guesses": lambda: drafts(
-        *[Draft(1, 1, [Guess([1, 2], [3, 4], [0.5, 0.25])] * 24, True)] * 640
-    ),
     "asks": lambda: asks(MAX_REQUESTS, tokens=MAX_TOKENS // MAX_REQUESTS, pending=m.MAX_PENDING),
     "trees": lambda: trees(MAX_REQUESTS, length=m.MAX_COUNT, token=m.MAX_COUNT, confidence=1),
     "nodes": lambda: trees(
@@ -271,6 +253,13 @@ def test_what_is_no_message_for_this_role_is_refused(encoding):
     for data in (b"", hello, nested, bytes(MAX_MESSAGE_BYTES + 1)):
         with pytest.raises(MalformedError):
             encoding.TARGET.decode(data)
+
+
+def test_the_updates_and_drafts_of_version_1_are_no_messages():
+    with pytest.raises(MalformedError):
+        codec.DRAFTER.decode(msgspec.msgpack.encode([4, 1, 0.0, 5.0, [], [], []]))
+    with pytest.raises(MalformedError):
+        protobuf.TARGET.decode(b"\x2a\x02\x08\x01")  # field 5
 
 
 def test_fields_of_a_later_version_are_ignored():

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from protocol.world import Drafter, Target, candidates_after
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.protocol.messages import MAX_TOKENS, VERSIONS, Hello, Open, Trees, TreeUpdate
+from sglang_spec.protocol.messages import MAX_TOKENS, Hello, Open, Trees, TreeUpdate
 from sglang_spec.transport.base import Disconnected, Fault, Found, Peer, Received
 from sglang_spec.transport.over_grpc import contract
 from support.relay import Relay
@@ -37,10 +37,9 @@ def test_messages_arrive_in_order_both_ways(net):
     assert [message for message in target.messages if isinstance(message, Trees)] == answers
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_request_gets_its_draft(net, version):
+def test_a_request_gets_its_draft(net):
     there, here, to_target, to_drafter = net.pair()
-    drafter, target, text = Drafter(), Target(10**6, versions=[version]), [1, 2, 3]
+    drafter, target, text = Drafter(), Target(10**6), [1, 2, 3]
     there.events.clear()
     here.events.clear()
 
@@ -58,10 +57,11 @@ def test_a_request_gets_its_draft(net, version):
         here.events.clear()
 
     net.until(lambda: target.link.accepts_more, converse)
-    row = target.open(text)
-    target.ask(row, 1, branch=True)
-    net.until(lambda: target.reqs.done[row], converse)
-    assert target.tree(row) == {(t,): p for t, p in candidates_after(text, len(text)).items()}
+    entry = target.open(text)
+    target.ask(entry, 1, branch=True)
+    net.until(lambda: target.reqs["is_done"][entry], converse)
+    expected = {(t,): p for t, p in candidates_after(text, len(text)).items()}
+    assert target.tree(entry) == pytest.approx(expected)
 
 
 def test_the_longest_prompt_arrives(net):

@@ -59,12 +59,14 @@ def test_an_oversized_message_is_refused_before_it_is_held(net):
     program = f"""
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import parse_addresses
+from sglang_spec.protocol.compiled import compile_all
 from sglang_spec.transport.base import Disconnected
 from sglang_spec.transport.connect import listen
 
 def peak():
     return open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
 
+compile_all()
 drafter = listen(parse_addresses("{address}"), Access())
 print(peak(), flush=True)
 drafter.receive(20)

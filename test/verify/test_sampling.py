@@ -86,7 +86,7 @@ def test_a_drafter_with_the_targets_logits_names_the_targets_draw_first():
     probs = (logits / 0.8).softmax(1)
     drawn = sampling.draw(probs, torch.full([50], 9), positions, *filters(50, top_k=20))
     settings = np.tile((0.8, 20.0, 1.0, 0.0), (50, 1))
-    [draws] = candidates.Draws.of(np.full(50, 9), positions.numpy(), settings, "cpu")
+    draws = candidates.Draws.of(np.full(50, 9), positions.numpy(), settings, "cpu")
     tokens, _ = candidates.propose(logits, draws)
     assert (drawn != logits.argmax(1)).sum() > 10
     assert (tokens[:, 0] == drawn).sum() >= 48
