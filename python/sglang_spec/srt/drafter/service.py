@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_spec.config import limits
 from sglang_spec.config.options import Options
@@ -52,7 +53,8 @@ class DraftService:
             coarse = options.draft_weights == "int8"
             runner = self._runner = DraftRunner(scheduler, sessions, self._slots, coarse=coarse)
         cost = CostModel(load_or_measure(runner, self._ranks, None, runner.most_rows))
-        self._allowance = Allowance(options, 2 * scheduler.enable_overlap, cost.time([0], [0]))
+        overlaps = not get_schedule().disable_overlap_schedule
+        self._allowance = Allowance(options, 2 * overlaps, cost.time([0], [0]))
         self._drafts = DraftScheduler(sessions, cost, self._allowance, runner, self._stats)
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = TargetNetwork(options, sessions, self._ranks, self._telemetry)
