@@ -103,7 +103,7 @@ def _lane_for(req: Record, lanes: Array, start: int, step: int, oldest: Array) -
             place = own
     for unused in oldest:
         lane = lanes[unused]
-        if lane.used_in < step:
+        if unused and lane.used_in < step:  # a request lists lane 0 where it has none
             break
     lane.version, lane.start, lane.written, lane.used_in = req.version, start, 0, step
     req.lanes[place] = unused
