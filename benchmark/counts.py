@@ -17,12 +17,12 @@ COLUMNS = ("syncs", "copies", "operators", "MB")
 NOTES = f"""
 Counted on a fake CUDA device, with a vocabulary of {REAL_VOCABULARY:,}. Nothing here ran on a GPU.
 A target's round is one turn of SGLang's overlap loop, with {WIDTH} rows a request, FlashInfer's
-masks and 100 tokens of context. A draft pass has 4 steps of up to 4 rows a request. The head has
+masks and 100 tokens of context. A draft step has 4 rows a request. The head has
 the paper's size for Qwen3-8B. Both have 1,000 tokens of context.
 A custom kernel or a graph is one operator. Bytes are each operator's inputs and outputs, once:
 a kernel that goes over its input several times, as filters do, moves more.
 Not counted, for us or NGRAM: the model, the copies into its graph, the KV that a tree moves, and
-what the attention backend does to plan a step. FlashInfer's plan reads the device."""
+the attention backend's plan. Only a draft step's syncs include FlashInfer's plan."""
 Call = Callable[..., Any]
 
 
@@ -45,7 +45,7 @@ def rows(ours: Call, stock: Call) -> Iterator[list[str]]:
         ("sampled", {"sampled": True}),
         ("sampled, with 64 users", {"sampled": True, "users": 64}),
     ):
-        yield row(f"Drafter, {name}", lambda n, o=options: ours("passes:count", n, **o)[0])
+        yield row(f"Drafter, {name}", lambda n, o=options: ours("steps:count", n, **o)[0])
     yield row("DSpark head, sampled", lambda n: ours("heads:count", n, sampled=True))
 
 

@@ -9,7 +9,7 @@ import types
 from unittest import mock
 
 import torch
-from srt import drafts, rig
+from srt import drafts, rig, steps
 from srt.shapes import random_layout
 
 TRACK_EVERY = 64
@@ -138,9 +138,25 @@ def compare(lora_backend, batches, **options):
     return [(float((a - b).abs().max()), rows) for a, (b, rows) in zip(ours, theirs, strict=True)]
 
 
-def draft(lora_backend, shapes):
-    """A drafter's passes, and how often the tensors of its users' graphs were made."""
-    with _lora_backend(lora_backend) as backend:
-        make = mock.Mock(wraps=backend.init_decode_cuda_graph_batch_info)
-        backend.init_decode_cuda_graph_batch_info = make
-        return drafts.compare("fa3", shapes, joined=False, graphs=True), make.call_count
+def draft(lora_backend):
+    """A drafter's steps, inside those of users with and without an adapter."""
+    with _lora_backend(lora_backend):
+        return drafts.compare("fa3", [1, 2], joined=True, graphs=[16])
+
+
+def draft_syncs(lora_backend, users):
+    """Of such a step on the fake device, with SGLang's own preparing of the adapters."""
+    from sglang.srt.lora.backend.lora_registry import get_backend_from_name
+
+    manager, args = rig.runner.lora_manager, rig.runner.server_args
+
+    def on_device(patch):
+        backend = get_backend_from_name(lora_backend)
+        patch(
+            manager, "lora_backend", backend(manager.max_loras_per_batch, "cuda", server_args=args)
+        )
+        manager.init_decode_cuda_graph_batch_info(max_bs_in_cuda_graph=16, num_tokens_per_req=1)
+
+    options = {"users": users, "adapters": [*manager.loras], "more": on_device}
+    with mock.patch.dict(vars(manager)):
+        return steps.count(2, sampled=False, **options)[0].syncs

@@ -1,4 +1,4 @@
-"""In the rig's process: a drafter's passes, beside Transformers' own model run on each path."""
+"""In the rig's process: a drafter's steps, beside Transformers' own model run on each path."""
 
 import functools
 import random
@@ -8,11 +8,10 @@ import torch
 from srt import rig
 from transformers import AutoModelForCausalLM
 
-from sglang_spec.policy.drafter import passes
-from sglang_spec.policy.drafter.scheduler import Prefill
-from sglang_spec.protocol.arrays import ragged
-from sglang_spec.protocol.draft_reqs import NO_SLOT, DraftReqs
-from sglang_spec.protocol.messages import Open
+from sglang_spec.policy.drafter.choice import PICK
+from sglang_spec.policy.drafter.steps import WINDOW_HEAD, Steps
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.slots import NO_SLOT
 from sglang_spec.verify import candidates
 
 USER_TOKENS = 12
@@ -24,107 +23,145 @@ def _dense_model():
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
-def _dense_logits(text):
-    return _dense_model()(torch.tensor([text]), logits_to_keep=1).logits[0]
+def _dense_logits(text, left_out=()):
+    """`left_out` has for each token how many it does not see, after the text's first few."""
+    mask = torch.full((len(text), len(text)), -torch.inf).triu(1)
+    for row, count in enumerate(left_out):
+        mask[row, WINDOW_HEAD : WINDOW_HEAD + count] = -torch.inf
+    inputs = {"input_ids": torch.tensor([text]), "attention_mask": mask[None, None]}
+    return _dense_model()(**inputs, logits_to_keep=1).logits[0]
 
 
-class Drafts:
-    """Three requests, of which the runner has read all but the last few tokens."""
+class Requests:
+    """Takes the place of the drafter's scheduler, so that its steps are always the same."""
 
-    def __init__(self, runner, unread):
-        rig.scatter_kv(0)
-        self.runner, self.reqs, self.rng = runner, DraftReqs(4, 128), random.Random(0)
-        table = rig.runner.req_to_token_pool.req_to_token
-        self._free = (
-            table[4 : rig.REQUESTS + 1, : rig.SLOTS // rig.REQUESTS].flatten().tolist()
-        )  # not the users'
-        reqs, cached = self.reqs, np.array([9, 2, 21])
-        self.rows = rows = np.array([self._open(length) for length in cached + unread])
-        reqs.branch[rows] = True
-        (owners, places), slots = ragged(cached), self.take(cached.sum())
-        reqs.slots[rows[owners], places], reqs.cached[rows] = slots, cached
-        self.prefill = Prefill(rows, 0 * cached, cached, reqs.at(rows[owners], places), slots)
+    def __init__(self, service, texts, slots, sampling=None):
+        self.runner, self.reqs, self.steps = service._runner, service._reqs, Steps(service._reqs)
+        self._sessions = service._sessions
+        self.reqs.kv.add_spare(slots)
+        opens = [m.Open(n, len(text), text, sampling=sampling) for n, text in enumerate(texts)]
+        self.entries = np.array([self.reqs.open(opened, 0, 0.0) for opened in opens])
 
-    def _open(self, length):
-        return self.reqs.open(Open(len(self.reqs), length, self.text(length)), 0, 0.0)
+    def lay_out(self, width, window=m.MAX_COUNT):
+        """A text's unread tokens, or else so many of its tree's newest nodes."""
+        picks = []
+        for entry in self.entries:
+            req, nodes = self.reqs.facts[entry], self.reqs.nodes[entry]
+            if unread := req["length"] - req["cached"]:
+                picks.append((entry, 0, unread))
+                continue
+            for node in nodes[1 : req["size"]]:
+                node["depth"] = 1 + nodes["depth"][node["parent"]] * (node["parent"] > 0)
+            tips = (nodes["slot"][: req["size"]] == NO_SLOT).nonzero()[0][1:]
+            picks += [(entry, node, 1) for node in tips[-m.CANDIDATES :][:width]]
+        table = np.zeros(len(picks), PICK)
+        (table["entry"], table["node"], table["rows"]), table["window"] = np.array(picks).T, window
+        return self.steps.lay_out(table, self._sessions.token_counts, self.runner.vocab_size)
 
-    def text(self, length):
-        return [self.rng.randrange(49152) for _ in range(length)]
+    def finish(self, step):
+        self.steps.finish(step, *self.runner.read())
 
-    def take(self, count):
-        return np.array([self._free.pop() for _ in range(count)], np.int64)
+    def append(self, tokens):
+        """One for each request, as from their target."""
+        asks = np.zeros(len(tokens), m.ASK)
+        asks["start"], asks["tokens"] = self.reqs["length"][self.entries], 1
+        buffers = {"asks": asks.tobytes(), "tokens": np.array(tokens, m.TOKEN).tobytes()}
+        self.reqs.follow(self.entries, m.TreeUpdate(0, 0.0, 1.0, **buffers), 0.0)
 
-    def prepare(self, steps, width):
-        reqs, trees = self.reqs, self.runner.device.trees
-        worth = reqs.forest.along_paths(np.multiply, reqs.forest.confidence)
-        worth = worth * (reqs.node_slots == NO_SLOT) * (trees | passes.continues_chain(reqs))
-        shape = passes.BeamShape(
-            steps, width, 12 if trees else 1, 3 * width, trees, self.runner.widths
-        )
-        return passes.prepare(reqs, self.rows, worth, shape, self.take)
 
-    def commit_some(self):
-        """The first request's best draft comes true, and the second's text goes elsewhere."""
-        forest = self.reqs.forest
-        best = forest.token[(forest.owner == self.rows[0]) & (forest.parent < 0)][0]
-        self.reqs.append(self.rows[:2], np.array([1, 1]), np.array([best, 7]))
-        self.reqs.commit()
+def _errors(reqs, entry, left_out):
+    """For each node that has children: how far they are from the dense model's."""
+    nodes, cached = reqs.nodes[entry, : reqs["size"][entry]], reqs["cached"][entry]
+    for node in nodes["child"].nonzero()[0]:
+        children, path = nodes[1:][nodes["parent"][1:] == node], []
+        while node:
+            path, node = [node, *path], nodes["parent"][node]
+        text = [*reqs.texts[entry, :cached], *nodes["token"][path]]
+        slots = *reqs.slots[entry, :cached], *nodes["slot"][path]
+        logits = _dense_logits(np.array(text).tolist(), [left_out.get(s, 0) for s in slots])
+        expected = dict(zip(*(t[0].tolist() for t in candidates.propose(logits)), strict=True))
+        yield max(abs(expected.get(c["token"], np.inf) - float(c["confidence"])) for c in children)
 
-    def errors(self):
-        """For each place that has children: how far they are from the dense model's."""
-        reqs, forest, errors = self.reqs, self.reqs.forest, []
-        for owner, node in set(zip(forest.owner.tolist(), forest.parent.tolist(), strict=True)):
-            children, path = (forest.owner == owner) & (forest.parent == node), []
-            while node >= 0:
-                path, node = [forest.token[node], *path], forest.parent[node]
-            text = [*reqs.at(owner, np.arange(reqs.length[owner])), *path]
-            tokens, confidences = candidates.propose(_dense_logits(text))
-            expected = dict(zip(tokens[0].tolist(), confidences[0].tolist(), strict=True))
-            found = zip(forest.token[children], forest.confidence[children], strict=True)
-            errors.append(float(max(abs(expected.get(t, np.inf) - c) for t, c in found)))
-        return errors
+
+def users_batch(rows, lengths, adapters=(), **inputs):
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    from sglang_spec.srt.step.batches import bare_batch, to_forward
+
+    mode = ForwardMode.EXTEND if "extend_lens" in inputs else ForwardMode.DECODE
+    return to_forward(bare_batch(rig.runner, mode, rows, lengths, adapters, **inputs), rig.runner)
 
 
 class _Users:
-    """Two requests of the drafter's own, which decode given tokens."""
+    """Two requests of the drafter's own, which decode given tokens. The first has the adapter."""
 
-    def __init__(self, drafts):
-        self.texts, self.errors = [drafts.text(length) for length in (USER_TOKENS, 1)], []
-        self._rows, self._drafts = torch.tensor([3, 1]), drafts
-        self._table = rig.runner.req_to_token_pool.req_to_token
-        counts = np.array([len(text) for text in self.texts])
-        owners, places = ragged(counts)
+    def __init__(self, text):
+        self.texts, self.errors, self._text = [text(USER_TOKENS), text(1)], [], text
+        self._rows, self._table = torch.tensor([3, 1]), rig.runner.req_to_token_pool.req_to_token
+        self._adapters = [*rig.runner.lora_manager.loras] if rig.runner.lora_manager else []
+        counts = [len(text) for text in self.texts]
+        slots = torch.cat([self._table[r, :n] for r, n in zip(self._rows, counts, strict=True)])
         tokens = torch.tensor([token for text in self.texts for token in text])
-        slots = self._table[self._rows[owners], places].long()
-        drafts.runner._extend(self._rows, 0 * counts, counts, tokens, slots)
+        sizes = {"extend_lens": counts, "prefix_lens": [0, 0], "extend_num_tokens": len(tokens)}
+        inputs = {"input_ids": tokens, "out_cache_loc": slots.long(), **sizes}
+        rig.runner.forward(users_batch(self._rows, np.array(counts), self._adapters, **inputs))
 
-    def step(self, beam):
-        from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-        from sglang_spec.srt.step.batches import bare_batch, to_forward
-
-        self.texts = [text + self._drafts.text(1) for text in self.texts]
+    def step(self, runner, step):
+        self.texts = [text + self._text(1) for text in self.texts]
         lengths, last = np.array([(len(text), text[-1]) for text in self.texts]).T.copy()
         slots = self._table[self._rows, lengths - 1].long()
         inputs = {"input_ids": torch.from_numpy(last), "out_cache_loc": slots}
-        batch = bare_batch(rig.runner, ForwardMode.DECODE, self._rows, lengths, **inputs)
-        output = self._drafts.runner.step(beam, to_forward(batch, rig.runner), rig.runner.forward)
+        batch = users_batch(self._rows, lengths, self._adapters, **inputs)
         expected = torch.cat([_dense_logits(text) for text in self.texts])
+        if self._adapters:
+            expected[0] = rig.runner.forward(batch).logits_output.next_token_logits[0]
+            assert (expected[0] - _dense_logits(self.texts[0])).abs().max() > 0.1
+        output = runner.join(step, batch, rig.runner.forward)
         self.errors.append(float((output.logits_output.next_token_logits - expected).abs().max()))
 
 
-def compare(name, shapes, *, joined, **options):
-    """Runs a pass of each shape, with new text before the last. A shape is (steps, width)."""
-    with rig.drafter(name, **options) as runner:
-        drafts = Drafts(runner, unread=np.array([1, 3, 1]) if runner.device.trees else 1)
-        runner.prefill(drafts.reqs, drafts.prefill)
-        users = _Users(drafts) if joined else None
+def compare(name, widths, *, joined, window=m.MAX_COUNT, **options):
+    """Runs a step of each width, and then as many again on new text. Each is launched before the
+    last is read."""
+    rng, errors, left_out = random.Random(0), [], {}
+
+    def text(length):
+        return [rng.randrange(49152) for _ in range(length)]
+
+    with rig.drafter(name, **options) as service:
+        rig.scatter_kv(0)
+        table = rig.runner.req_to_token_pool.req_to_token
+        free = table[4 : rig.REQUESTS + 1, : rig.SLOTS // rig.REQUESTS]  # not the users'
+        drafts = Requests(service, map(text, (10, 5, 41)), free.flatten().long().numpy())
+        runner, reqs, read = drafts.runner, drafts.reqs, np.array([9, 2, 40])
+        runner.prefill(drafts.steps.lay_out_prefill(drafts.entries, read, runner.vocab_size))
+        users, last = _Users(text) if joined else None, None
         rig.replays.clear()
-        for left, shape in zip(reversed(range(len(shapes))), shapes, strict=True):
-            if not left:
-                drafts.commit_some()
-            beam = runner.start(drafts.reqs, task := drafts.prepare(*shape))
-            while not beam.is_finished:
-                (users or runner).step(beam)
-            passes.merge(drafts.reqs, task, beam.unpack(beam.packed()))
-    return {"drafts": drafts.errors(), "users": users and users.errors, "graphs": list(rig.replays)}
+        for _ in range(2):
+            for width in widths:
+                step = drafts.lay_out(width, window)
+                left_out |= zip(step.slots, step.positions + 1 - step.lengths, strict=True)
+                users.step(runner, step) if users else runner.launch(step)
+                if last:
+                    drafts.finish(last)
+                last = step
+            last = drafts.finish(last)
+            errors += [e for entry in drafts.entries for e in _errors(reqs, entry, left_out)]
+            # The second request's text goes elsewhere, and the others' best drafts come true.
+            best = reqs.nodes["token"][drafts.entries, 1]
+            drafts.append([best[0], 7, best[2]])
+    facts = {"graphs": list(rig.replays), "left_out": int(max(left_out.values()))}
+    return {"drafts": errors, "users": users and users.errors, **facts}
+
+
+def lanes():
+    """The rows that a drafter's table hands out, also after a flush, and all that it has."""
+    from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+
+    from sglang_spec.srt.drafter import hooks
+
+    pool = object.__new__(ReqToTokenPool)
+    hooks.add_lanes(ReqToTokenPool.__init__, pool, 3, 8, "cpu", False)
+    handed_out = sorted(pool.alloc_rows(pool.available_size()))
+    pool.clear()
+    return handed_out, sorted(pool.free_slots), len(pool.req_to_token) - 1 - hooks.LANES

@@ -1,7 +1,5 @@
 """In the rig's process: PARSE's pass and the DSpark head, against SGLang's own code."""
 
-import contextlib
-import json
 import os
 import types
 from pathlib import Path
@@ -39,7 +37,7 @@ def judge_on_both():
                 found.append(scores(verify, batch))
         return {}
 
-    with mock.patch.object(worker.coordinator, "judge", judge_once):
+    with mock.patch.object(worker.service, "judge", judge_once):
         rounds.serve([rounds.submit(range(100, 105 + n), 3, temperature=0) for n in range(2)])
     return found
 
@@ -67,25 +65,6 @@ def memory_with_head(budget):
     pool = runner.token_to_kv_pool
     owners = (*pool.k_buffer, *pool.v_buffer), (drafting._context, drafting._last_turn)
     return [tokens * sum(buffer[0].nbytes for buffer in buffers) for buffers in owners]
-
-
-def profile_is_taken(released, folder, backend=None, **options):
-    """Whether a target would use that file, had it been written here, for this model."""
-    from sglang_spec.srt.releases import version
-    from sglang_spec.srt.step import profile
-    from sglang_spec.srt.step.ranks import Ranks
-
-    own = contextlib.nullcontext(rig.scheduler.draft_worker.runner)
-    with rig.target(backend, **options) if backend else own as verify:
-        stored, key = json.loads(Path(released).read_text()), profile._key(verify)
-        stored["key"] |= {name: key[name] for name in ("model", "hardware", "attention")}
-        stored["key"]["software"] = stored["key"]["software"].replace("0.5.23", version.installed())
-        (path := Path(folder, "cost.json")).write_text(json.dumps(stored))
-        with (
-            mock.patch.object(profile, "__version__", "9.0"),
-            mock.patch.object(profile._Profiler, "measure", return_value=None),
-        ):
-            return profile.load_or_measure(verify, Ranks(), str(path)) is not None
 
 
 def load_in_sglang(folder):

@@ -186,6 +186,8 @@ class Device(TorchDispatchMode):
             return func(*args, **kwargs)
         if kind is aten._to_copy and bool(there) != ends_there:
             return self._move(args[0], kwargs.get("dtype"), kwargs.get("non_blocking", False))
+        if kind is aten.empty_like and not ends_there:
+            return func(*_values(args), **kwargs)
         if kind is aten.copy_ and len(there) == 1:
             return self._copy(*args, **kwargs)
         if kind in (aten.index, aten.index_put_) and isinstance(args[0], CudaTensor):

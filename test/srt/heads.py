@@ -1,7 +1,7 @@
 """In the rig's process: DSpark heads on the fake device."""
 
+import contextlib
 import copy
-import dataclasses
 from pathlib import Path
 from unittest import mock
 
@@ -62,6 +62,10 @@ def _own_head():
     return checkpoint.load(Path(options_of(rig.runner.server_args).dspark_path))
 
 
+def _nodes(lengths, forest):
+    return lengths.repeat(forest.counts), *forest[1:]
+
+
 def trees_with_and_without_graphs():
     """Twice each, with other texts. The graphs have spare texts, tokens and context."""
     (head, notes), found = _own_head(), []
@@ -88,8 +92,23 @@ def trees_with_and_without_graphs():
                 on_device = torch.tensor(ends, device="cuda")
                 pending = drafting.launch(table, on_device, 30, samplings, 4, floor)
                 torch.cuda.synchronize()
-                trees.append(np.stack(dataclasses.astuple(pending.forest()), 1))
+                trees.append(np.stack(_nodes(*pending.forest()), 1))
             found.append((np.concatenate(trees), device.counts.operators))
+    return found
+
+
+def regions_of_its_kv():
+    """For each of the memory saver's regions that a head enters: whether its KV is made there."""
+    server, found = rig.scheduler.draft_worker.head, {}
+
+    @contextlib.contextmanager
+    def region(tag):
+        before = server._drafting._context
+        yield
+        found[tag] = server._drafting._context is not before
+
+    with mock.patch.object(rig.runner.memory_saver_adapter, "region", region):
+        server.reserve()
     return found
 
 
@@ -99,10 +118,15 @@ def rounds_with_a_head():
     server = rig.scheduler.draft_worker.head
     with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=False) as (device, patch):
         patch(rig.scheduler.draft_worker, "runner", verify)
-        patch(rig.scheduler.spectre._controller, "is_worth_a_gap", lambda *_: True)
-        policy = rig.scheduler.spectre._controller._head
-        patch(policy, "wanted", lambda _plan, able, _to_beat: able.nonzero()[0])
-        patch(policy, "note", (noted := []).append)
+        planner, noted = rig.scheduler.spectre._planner, []
+
+        def choose(*args, head, original=planner.choose, **options):
+            noted.extend([head.forest.counts.nonzero()[0]] if head else ())
+            return original(*args, head=head, **options)
+
+        patch(planner, "choose", choose)
+        patch(planner, "is_worth_a_gap", lambda *_: True)
+        patch(planner.head, "is_wanted", lambda *_: True)
         patch(server, "_drafting", Drafting(*_own_head(), "cuda"))
         patch(server, "_unread", [])
         patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(lambda *_slots: None))

@@ -39,11 +39,15 @@ def moved(*owners):
         convert(CudaTensor, lambda tensor: tensor.values, "cpu")
 
 
+def translator_of(runner):
+    return runner.kv_index_translator if version.release() == "0.5.23" else runner.runner_ids
+
+
 def _others_with_tensors(server, runner):
     if version.release() == "0.5.23":
-        return [runner.kv_index_translator]
+        return [translator_of(runner)]
     pool = server.sampling_params_pool
-    return [runner.runner_ids, pool.table, pool.logit_bias_store, pool.penalty_state_pool]
+    return [translator_of(runner), pool.table, pool.logit_bias_store, pool.penalty_state_pool]
 
 
 def _count_on(batch, *_args, **_kwargs):
@@ -56,6 +60,7 @@ def _count_on(batch, *_args, **_kwargs):
     assert all(tensor.is_cuda for tensor in inputs)
     size, tokens = rig.runner.model_config.vocab_size, batch.input_ids.values
     with _disable_current_modes():
+        tokens = torch.ones_like(tokens, device="cpu") if tokens.is_meta else tokens
         states = (tokens[:, None] * torch.arange(rig.runner.model_config.hidden_size)).cos()
         if batch.forward_mode.is_extend_without_speculative():
             tokens = tokens[batch.extend_seq_lens.values.cumsum(0) - 1]

@@ -5,6 +5,7 @@ Each call must first bind to the signature that the installed library has.
 
 import inspect
 import itertools
+import math
 import types
 
 import flashinfer
@@ -30,6 +31,15 @@ def bind(function, *args, **kwargs):
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return types.SimpleNamespace(**bound.arguments)
+
+
+def workspace(requests, rows, heads, kv_heads, size):
+    """The bytes that a graph's plan asks for: see `PrefillPlan` in FlashInfer's `scheduler.cuh`."""
+    group = heads // kv_heads
+    longest = (rows - requests + 1) * group
+    tile = 128 if longest > 64 and size < 256 else 64 if longest > 16 else 16
+    tiles = math.ceil(rows * group / tile) + requests - 1
+    return heads * math.ceil(tiles * tile / group) * (size + 1) * 4
 
 
 class _Wrapper:

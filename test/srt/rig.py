@@ -62,6 +62,10 @@ class _CudaIsCpu(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _addresses():
+    return [weight.data_ptr() for weight in runner.model.parameters()]
+
+
 class _Graphs:
     """Like a real graph, it keeps the tensors and the numbers that it was captured with."""
 
@@ -75,8 +79,13 @@ class _Graphs:
 
     def capture_one(self, key, forward, **_options):
         self._captured[key] = forward, copy.copy(self._runner.attn_backend.forward_metadata)
+        self._weights = _addresses()
+
+    def cleanup(self):
+        self._captured.clear()
 
     def replay(self, key, _batch):
+        assert self._weights == _addresses()
         forward, self._runner.attn_backend.forward_metadata = self._captured[key]
         output = forward()
         replays.append(len(output.next_token_logits))
@@ -170,22 +179,35 @@ def target(name, *, graphs=False, ragged=False):
 
 
 @contextlib.contextmanager
-def drafter(name, *, graphs=False, trees=True):
-    """Yields the `DraftRunner` of a server whose users have that backend, and half the table."""
+def drafter(name, *, graphs=False, lanes=48, context=128):
+    """Yields the `DraftService` of a server whose users have that backend."""
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-    from sglang_spec.srt.drafter import runner as module
+    from sglang_spec.config.options import Options
+    from sglang_spec.policy.drafter import steps
+    from sglang_spec.protocol.sessions import DraftSessions
+    from sglang_spec.srt.drafter import service
+
+    def sessions_for(model, _tokenizer, _vocabulary, capacity):
+        capacity.max_context = context
+        return DraftSessions(model, [], capacity)
 
     settings = "algorithm", "num_draft_tokens", "num_steps", "eagle_topk"
+    parts = {"load_or_measure": lambda *_: scheduler.spectre._planner.cost.profile}
     with (
         runtime_context.get_spec().override(**{f"speculative_{s}": None for s in settings}),
         mock.patch.object(runner, "spec_algorithm", SpeculativeAlgorithm.NONE),
-        mock.patch.object(runner.req_to_token_pool, "size", REQUESTS // 2),
-        mock.patch.object(module, "_has_tree_backend", return_value=trees),
-        mock.patch.object(module, "MOST_ROWS", 128),
+        mock.patch.object(runner, "spectre", create=True),
+        mock.patch.object(scheduler, "schedule_stream", torch.cpu.Stream(), create=True),
+        mock.patch.object(runner.req_to_token_pool, "size", REQUESTS),
+        mock.patch.object(steps, "LANES", lanes),
+        mock.patch.multiple(
+            service, TargetNetwork=mock.DEFAULT, sessions_for=sessions_for, **parts
+        ),
         _on_gpu(name, graphs),
     ):
-        yield module.DraftRunner(runner, coarse=False)
+        options = Options(role="draft", draft_weights="stored", max_batch_size=64)
+        yield service.DraftService(scheduler, options)
 
 
 def scatter_kv(seed):

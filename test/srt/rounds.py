@@ -9,8 +9,9 @@ from unittest import mock
 import numpy as np
 import torch
 from srt import fake_cuda, on_cuda, rig
-from srt.shapes import random_layout
+from srt.shapes import WIDTH, random_layout
 
+from sglang_spec.policy.target.trees import DRAFT
 from sglang_spec.verify.accept import accept
 
 CONTEXT, _MOST_TURNS = 100, 20
@@ -88,27 +89,30 @@ class _Drafts:
 
     def __init__(self, device, patch, verify, *, speculates):
         self.moves, self.right_moves, self._speculates = [], [], speculates
-        worker, coordinator = rig.scheduler.draft_worker, rig.scheduler.spectre
+        worker, service = rig.scheduler.draft_worker, rig.scheduler.spectre
         patch(worker, "runner", verify)
         patch(worker, "head", None)
-        patch(coordinator._controller._head, "wanted", lambda *_: np.empty(0, int))
         patch(worker.hidden_states, "sinks", [])
-        patch(coordinator, "begin", functools.partial(self._begin, coordinator.begin))
-        patch(coordinator, "choose", functools.partial(self._choose, coordinator.choose))
+        patch(service, "begin", functools.partial(self._begin, service.begin))
+        patch(service, "choose", functools.partial(self._choose, service.choose))
         patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(self._move))
 
-    def _begin(self, original, reqs, progress):
-        original(reqs, progress)
+    def _begin(self, original, progress):
+        original(progress)
         return self._speculates
 
-    def _choose(self, original, reqs, progress):
-        """Trees whose second branch is right, for two tokens."""
-        original(reqs, progress)
-        contexts, roots = progress.ends("cpu")
+    def _choose(self, original, progress, *, has_gap):
+        """Trees of the full width, whose second branch is right for two tokens."""
+        original(progress, has_gap=has_gap)
+        if not has_gap:
+            return None
+        reqs, (contexts, roots) = progress.reqs, progress.ends("cpu")
         self._starts = [(req.kv.req_pool_idx, c) for req, c in zip(reqs, contexts, strict=True)]
-        tokens = np.stack((0 * roots + 1, roots + 1, 0 * roots + 2, roots + 2), 1)
-        counts = np.minimum(4, progress.allocated - contexts - 2)
-        return tokens, np.tile([0, 0, 2, 2], (len(reqs), 1)), counts
+        drafts = np.zeros((len(reqs), WIDTH), DRAFT)
+        drafts["token"], drafts["parent"][:, 3:5] = np.arange(WIDTH), 2
+        drafts["token"][:, [2, 4]] = roots[:, None] + [1, 2]
+        counts = np.minimum(WIDTH - 1, progress.allocated - contexts - 2)
+        return drafts[:, : 1 + counts.max()], counts
 
     def _move(self, to, source):
         assert all(slots.is_contiguous() for slots in (to, source))
@@ -140,6 +144,27 @@ def count(requests, params, *, speculates=True):
     with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=True) as (device, patch):
         _Drafts(device, patch, verify, speculates=speculates)
         return steady_round(device, patch, requests, params)
+
+
+def _uncounted(device, function, *args, **kwargs):
+    counts = device.take_counts()
+    function(*args, **kwargs)
+    device.counts = counts
+
+
+def syncs_of_a_prefill(params):
+    """Until it has been launched and its tokens are being drawn."""
+    from sglang.srt.mem_cache import allocation
+
+    with rig.target("flashinfer") as verify, on_cuda.scheduler(real_size=False) as (device, patch):
+        _Drafts(device, patch, verify, speculates=False)
+        # On a GPU this is one Triton kernel, and here it would wait.
+        write = allocation.write_cache_indices
+        patch(allocation, "write_cache_indices", functools.partial(_uncounted, device, write))
+        found = []
+        device.take_counts()
+        serve([submit(range(9), 1, **params)], lambda: found.append(device.take_counts().syncs))
+    return found[1]
 
 
 def syncs_of_accepting(requests, width):

@@ -71,22 +71,28 @@ def test_accepting_the_widest_drafts_of_many_requests_waits_for_nothing(rig):
     assert rig("rounds:syncs_of_accepting", 64, 16) == []
 
 
+def test_a_prefill_is_launched_without_a_wait(rig):
+    assert rig("rounds:syncs_of_a_prefill", PARAMS["sampled"]) == []
+
+
 @pytest.mark.parametrize("sampled", [False, True], ids=["greedy", "sampled"])
-@pytest.mark.parametrize(
-    ("users", "copies", "operators"), [(0, 14, 70), (64, 14, 110)], ids=["alone", "with-users"]
-)
-def test_a_draft_pass_reads_the_device_once(rig, users, copies, operators, sampled):
-    (one, _), (many, rows) = (rig("passes:count", n, sampled=sampled, users=users) for n in (1, 64))
-    assert len(one.syncs) == len(many.syncs) == 1
-    assert one.copies == many.copies <= copies
+@pytest.mark.parametrize(("users", "operators"), [(0, 7), (64, 12)], ids=["alone", "with-users"])
+def test_a_draft_step_reads_the_device_once_with_flashinfers_plan(rig, users, operators, sampled):
+    (one, _), (many, rows) = (rig("steps:count", n, sampled=sampled, users=users) for n in (1, 64))
+    assert one.syncs == many.syncs == ["an event"]
+    assert one.copies == many.copies <= 3 + 2 * sampled
     assert max(one.operators, many.operators) <= operators
-    # In each of its four steps, the users' logits are copied out from among the spare rows.
-    assert rows <= many.bytes / ROW_BYTES <= 1.2 * rows + 2 * 4 * users
+    assert rows <= many.bytes / ROW_BYTES <= 1.2 * rows
 
 
-def test_a_draft_pass_does_not_send_the_slots_of_texts_that_it_has_read(rig):
-    short, long = (rig("passes:count", 64, sampled=False, context=n)[0] for n in (100, 8000))
+def test_a_draft_step_does_not_send_the_slots_of_texts_that_it_has_read(rig):
+    short, long = (rig("steps:count", 64, sampled=False, context=n)[0] for n in (100, 2000))
     assert short.sent_bytes == long.sent_bytes > 0
+
+
+@pytest.mark.parametrize(("backend", "waits"), [("flashinfer", ["an event"]), ("fa3", [])])
+def test_a_step_of_our_own_leaves_the_users_their_plan_and_their_fence(rig, backend, waits):
+    assert rig("steps:beside_users", backend) == (waits, ["an event"], None)
 
 
 @pytest.mark.parametrize(("requests", "most_bytes"), [(1, 2.8e9), (64, 14.5e9)])

@@ -1,7 +1,5 @@
 """The code that a GPU would run, against dense attention. `rig.py` says what is real in it."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,6 @@ from support import tiny_models
 TOLERANCE = 2e-4  # of fp32 logits, whose spread is 4
 # Each request's rows. The full width is 8, and graphs hold 1, 2 and 4 requests.
 BATCHES = [[1, 1, 1], [2, 1], [3, 1, 4], [8, 2, 5, 1], [6, 1, 1, 2, 3]]
-RELEASED_PROFILE = Path(__file__).parent / "data" / "cost-v1.json"
 
 
 def checked(steps):
@@ -24,7 +21,7 @@ def checked(steps):
 def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, graphs):
     steps = rig("verifies:compare", backend, kind, BATCHES, graphs=graphs)
     rows, in_graphs = checked(steps)
-    assert rows == [3 * 1, 2 * 2, 3 * 4, 4 * 8, 5 * 8]
+    assert rows == [3 * 1, 2 * 2, 3 * 4, 4 * 8, 5 * 6]
     assert in_graphs == ([4 * 1, 2 * 2, 4 * 4, 4 * 8, None] if graphs else [None] * 5)
     assert [step["mode"] for step in steps] == ["DECODE", *["TARGET_VERIFY"] * 4]
 
@@ -45,34 +42,32 @@ def test_ragged_chains_take_the_smallest_graph_that_holds_them(rig):
 
 def test_a_large_batch_gets_narrower_drafts_that_still_have_graphs(rig):
     steps, logits_rows, warm_up_rows = rig("verifies:crowded", "fa3", most_rows=32)
-    assert steps == {4: (8, 32), 5: (4, 32), 9: (2, 32), 16: (2, 32)}
+    assert steps == {4: (8, 32), 5: (6, 30), 9: (3, 30), 16: (2, 32)}
     assert logits_rows == warm_up_rows == 32
 
 
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
-        ("fa3", {"joined": False, "graphs": True}),
-        ("fa3", {"joined": True, "graphs": True}),
+        ("fa3", {"joined": False, "graphs": [16]}),
+        ("fa3", {"joined": True, "graphs": [16], "window": 24}),
         ("flashinfer", {"joined": True, "graphs": False}),
+        ("flashinfer", {"joined": False, "graphs": [16], "window": 24}),
     ],
-    ids=["alone", "with-users", "eager"],
+    ids=["alone", "with-users-and-a-window", "with-users-eager", "with-a-window"],
 )
 def test_a_drafters_trees_are_those_of_the_dense_model(rig, backend, options):
-    found = rig("drafts:compare", backend, [(2, 2), (1, 3), (2, 4)], **options)
+    found = rig("drafts:compare", backend, [1, 2, 1], **options)
     assert len(found["drafts"]) > 15
     assert max(found["drafts"]) < TOLERANCE
-    assert len(found["graphs"]) == 5 * options["graphs"]
+    assert found["graphs"] == [16] * 6 * bool(options["graphs"])
+    assert (found["left_out"] > 10) == ("window" in options)
     if options["joined"]:
-        assert found["users"] == pytest.approx([0] * 5, abs=TOLERANCE)
+        assert found["users"] == pytest.approx([0] * 6, abs=TOLERANCE)
 
 
-def test_a_drafter_without_masks_drafts_chains_in_its_users_own_graphs(rig):
-    options = {"joined": True, "graphs": [8], "trees": False}
-    found = rig("drafts:compare", "fa3", [(2, 1), (2, 1)], **options)
-    assert len(found["drafts"]) > 6
-    assert max(found["drafts"] + found["users"]) < TOLERANCE
-    assert found["graphs"] == [8] * 4
+def test_no_user_gets_a_row_of_the_table_that_is_the_drafts(rig):
+    assert rig("drafts:lanes") == ([1, 2, 3], [1, 2, 3], 3)
 
 
 @pytest.mark.parametrize(
@@ -86,12 +81,6 @@ def test_a_backend_that_cannot_express_a_step_names_one_that_can(rig, backend, o
     assert advice in rig("verifies:refusal", backend, **options)
 
 
-def test_a_released_cost_profile_is_taken_only_for_steps_that_are_padded_alike(rig, tmp_path):
-    assert rig("extras:profile_is_taken", RELEASED_PROFILE, tmp_path)
-    for ragged in (False, True):
-        assert not rig("extras:profile_is_taken", RELEASED_PROFILE, tmp_path, "fa3", ragged=ragged)
-
-
 def test_parse_scores_alike_on_flashinfer(rig):
     ours, theirs = rig("extras:judge_on_both")
     assert len(set(ours)) == 20 + 3 + 5 + 1 + 4
@@ -102,6 +91,10 @@ def test_the_heads_own_kv_is_part_of_the_pools_budget(rig):
     pool, head = rig("extras:memory_with_head", budget := 2**26)
     assert head > 0.1 * budget
     assert 0.99 * budget < pool + head <= budget
+
+
+def test_the_heads_own_kv_is_released_with_the_targets(rig):
+    assert rig("heads:regions_of_its_kv") == {"kv_cache": True}
 
 
 def test_a_head_keeps_only_the_last_token_of_a_slot_that_is_used_twice_in_one_batch(rig):

@@ -7,7 +7,7 @@ import pytest
 from sglang_spec.config.metrics import MAX_PEER_LABELS
 from sglang_spec.config.options import Options
 from sglang_spec.policy.stats import Stats
-from sglang_spec.policy.target.pool import Pool
+from sglang_spec.policy.target.drafters import Drafters
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.srt import guard, telemetry
@@ -34,9 +34,10 @@ class Wire:
 class Target:
     def __init__(self, wire):
         self.wire, self.stats = wire, Stats()
-        pool = Pool(RequestTable(4, 100), m.Hello(0, list(m.VERSIONS), "large", [1]), seed=0)
+        hello = m.Hello(0, [m.VERSION], "large", [1])
+        self._drafters = Drafters(RequestTable(4, 100), hello, (), self.stats, seed=0)
         reporter = telemetry.Telemetry(self.stats, OPTIONS, leader=True)
-        self.network = network.DrafterNetwork(OPTIONS, pool, reporter, leader=True)
+        self.network = network.DrafterNetwork(OPTIONS, self._drafters, reporter, leader=True)
 
     def hears(self, *events):
         self.wire.events += events
@@ -51,8 +52,8 @@ class Target:
         self.hears(Received(Peer(name), m.Trees(session, 0, 0, 0.001, 0, room, 100, limit)))
 
     def drafters(self):
-        controller = types.SimpleNamespace(options=OPTIONS, latest=None)
-        return self.network.status(controller)["drafters"]
+        planner = types.SimpleNamespace(options=OPTIONS, latest=None, drafters=self._drafters)
+        return self.network.status(planner)["drafters"]
 
 
 @pytest.fixture

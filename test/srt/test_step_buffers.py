@@ -1,6 +1,7 @@
 """Adapters and recurrent layers at every width of step. `buffers.py` says what is real here."""
 
 import contextlib
+import itertools
 
 import pytest
 from srt import process
@@ -31,9 +32,10 @@ def test_sglangs_kernels_give_our_logits_and_keep_our_states(tmp_path):
             assert [rows for _, rows in steps] == [[4 * 1], [2 * 2], [4 * 4], [2 * 8]]
 
 
-def test_a_drafters_trees_leave_the_graphs_of_its_users_adapters_alone(tmp_path):
+def test_draft_rows_beside_users_with_adapters_are_right_and_read_once(tmp_path):
     with rig_of(tiny_models.qwen3(tmp_path), tmp_path) as rig:
-        passes, captures = rig("buffers:draft", "csgmv", [(3, 2), (2, 4)])
-    assert passes["graphs"]
-    assert max(passes["drafts"]) < TOLERANCE
-    assert captures == 1
+        found = rig("buffers:draft", "csgmv")
+        assert max(found["drafts"] + found["users"]) < TOLERANCE
+        assert found["graphs"] == [16] * 8
+        for backend, users in itertools.product(("csgmv", "triton"), (0, 2)):
+            assert rig("buffers:draft_syncs", backend, users) == ["an event"]

@@ -55,7 +55,7 @@ def crowded(name, most_rows):
     from sglang_spec.policy.target.budget import Budget
     from sglang_spec.srt.step import graphs
 
-    profile, steps = rig.scheduler.spectre._controller.cost.profile, {}
+    profile, steps = rig.scheduler.spectre._planner.cost.profile, {}
     with (
         mock.patch.object(graphs, "VERIFY_ROWS", most_rows),
         rig.target(name, graphs=[1, 2, 4, 8, 16]) as verify,

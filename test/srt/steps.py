@@ -1,0 +1,98 @@
+"""In the rig's process: a drafter's steps on the fake device.
+
+SGLang's FlashInfer backend and FlashInfer's own `plan` run for each, down to the compiled part.
+"""
+
+import contextlib
+from unittest import mock
+
+import flashinfer
+import numpy as np
+import torch
+from srt import drafts, on_cuda, rig
+
+from sglang_spec.protocol.messages import MAX_PATH, Sampling
+
+STEPS, WIDTH = 4, 4
+
+
+def _plan_with_flashinfer(device, patch):
+    """Each size of step gets a graph's wrapper when it first comes, which is not counted."""
+    from sglang.srt.layers.attention import flashinfer_backend as module
+
+    patch(
+        module, "BatchDecodeWithPagedKVCacheWrapper", flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    )
+    patch(module, "fast_decode_plan", flashinfer.fast_decode_plan)
+    patch(module, "should_use_tensor_core", lambda **_: True)
+    patch(flashinfer.decode, "get_batch_prefill_module", mock.Mock())
+    patch(torch.cuda, "device", contextlib.nullcontext)
+    patch(module, "get_buffer", lambda *_: torch.empty(0, dtype=torch.uint8, device="cuda"))
+    patch(rig.runner.req_to_token_pool, "size", 512)
+    translator = on_cuda.translator_of(rig.runner)
+    patch(type(translator), "pack_read_stream", lambda *_, **__: None)  # a Triton kernel
+    backend, model = module.FlashInferAttnBackend(rig.runner), rig.runner.forward
+    backend.init_cuda_graph_state(1, 1)
+
+    def forward(batch):
+        counts = device.take_counts()
+        if batch.batch_size not in backend.decode_cuda_graph_metadata:
+            backend.init_forward_metadata_out_graph(batch, in_capture=True)
+            assert "a read" in device.take_counts().syncs  # so the device does see into `plan`
+        backend.init_forward_metadata_out_graph(batch)
+        counts.syncs += device.counts.syncs
+        device.counts, rig.runner.shared_read_done_event = counts, "set by a graph"
+        return model(batch)
+
+    patch(rig.runner, "forward", forward)
+
+
+@contextlib.contextmanager
+def _drafting(requests, context, sampling=None, backend="flashinfer", more=None):
+    """Yields the device, the service, and its requests, of which all but a token is read."""
+    with (
+        rig.drafter(backend, lanes=512, context=context + MAX_PATH) as service,
+        on_cuda.scheduler(real_size=True) as (device, patch),
+    ):
+        shape = 512, context + MAX_PATH
+        patch(service._runner, "_lanes", torch.zeros(shape, dtype=torch.int32, device="cuda"))
+        _plan_with_flashinfer(device, patch)
+        if more:
+            more(patch)
+        own = drafts.Requests(service, [[7] * context] * requests, np.arange(1, 4096), sampling)
+        own.reqs["cached"][own.entries] = context - 1
+        yield device, service, own
+
+
+def _users_step(count, adapters=()):
+    rows = torch.arange(count, device="cuda")
+    return drafts.users_batch(
+        rows, np.full(count, 99), adapters, input_ids=rows, out_cache_loc=rows
+    )
+
+
+def count(requests, *, sampled, users=0, context=1000, adapters=(), more=None):
+    """The counts of the last step for requests that were served before, and its rows."""
+    sampling = Sampling(1, 0.7, 20, 0.9, 0.0) if sampled else None
+    with _drafting(requests, context, sampling, more=more) as (device, _, own):
+        batch, unread = users and _users_step(users, adapters), []
+        for _ in range(STEPS):
+            device.take_counts()
+            if len(unread) > 1:
+                own.finish(unread.pop(0))
+            unread.append(last := own.lay_out(WIDTH))
+            own.runner.join(last, batch, rig.runner.forward) if users else own.runner.launch(last)
+        return device.counts, len(last.tokens)
+
+
+def beside_users(backend):
+    """A step alone, and then one of the users'. Returns the waits before that is planned, those
+    until ours is read, and what ours left for SGLang to fence the users' next writes with."""
+    with _drafting(1, 10, backend=backend) as (device, service, own):
+        batch = _users_step(1)
+        device.take_counts()
+        own.runner.launch(own.lay_out(1))
+        fence = rig.runner.shared_read_done_event
+        before = service.forward(batch, lambda _batch: list(device.counts.syncs))
+        own.runner.read()
+        return before, device.counts.syncs, fence
