@@ -7,7 +7,6 @@ import pytest
 from policy.drafter.toy import ToyDrafter, ToyTarget, chunks_of, flat_until, random_text
 
 from sglang_spec.config.limits import OF_A_DRAFTER
-from sglang_spec.policy.drafter.scheduler import MEMORY_S
 from sglang_spec.protocol.draft_reqs import MOST_UNREAD
 
 
@@ -50,10 +49,10 @@ def test_what_one_target_does_not_want_goes_to_the_others():
     assert greedy > 20 * modest > 0
 
 
-def test_a_target_that_was_idle_does_not_shut_the_others_out_for_long():
-    drafter = crowded(step_s=MEMORY_S / 64)  # so that four rounds last as long as its memory
+def test_a_target_that_was_idle_does_not_shut_the_others_out():
+    drafter = crowded()
     steady, idle = connected(drafter, [30, 30])
-    contend(drafter, [steady], rounds=8)
+    contend(drafter, [steady], rounds=30)
     contend(drafter, [steady, idle], rounds=4)
     rows = contend(drafter, [steady, idle], rounds=4)
     assert rows.min() > 0.7 * rows.max()

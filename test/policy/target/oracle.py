@@ -41,7 +41,10 @@ def offers(sources):
             yield token, source, standing, confidence
 
 
-def label(named_by):
+def label(sources, token):
+    named_by = {source: tree[token][0] for source, tree in sources.items() if token in tree}
+    if max(named_by) == HEAD:
+        return NAMES[max(sorted(named_by), key=named_by.get)]
     is_both = max(named_by) == LOOKUP and len(named_by) > 1
     return "both" if is_both else NAMES[max(named_by)]
 
@@ -59,7 +62,7 @@ def grow(sources, chance, *, size, room, model_depth, floor, branch):
             if (survival := row.survival * chances[token]) >= floor:
                 rest = below(live, token)
                 waiting.append(
-                    Row(survival, token, len(rows) - 1, row.depth + 1, label(rest), rest)
+                    Row(survival, token, len(rows) - 1, row.depth + 1, label(live, token), rest)
                 )
         is_tip = (row.depth == 0 or REMOTE in live) and not live.get(REMOTE)
         is_open = is_tip and size > 0 and row.depth < room

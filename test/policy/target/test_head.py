@@ -58,8 +58,7 @@ def test_beside_a_drafter_a_weak_head_does_no_harm_and_a_strong_one_leads():
     weak, strong = WithHead(case, reach=1), WithHead(case, reach=5)
     without = Target(scenario(hit_rate=0.8, options={"lookup": "off"}, tokens=900))
     assert speedup(weak) >= 0.97 * speedup(without)
-    # A token that both name counts for the head, so the drafter has only what lies beyond those.
-    assert weak.accepted("remote") > weak.accepted("head") > 0
+    assert weak.accepted("remote") > 2 * weak.accepted("head") > 0
     assert speedup(strong) > 3.5
     assert strong.accepted("head") > 2 * strong.accepted("remote")
 

@@ -21,7 +21,7 @@ def test_it_follows_the_interference_there_and_back():
     for slowdown, rounds_to_notice, share in (
         (0.6, 16, 0),
         (0, 400, 1),
-        (0.6, LONGEST_GAP + 32, 0),
+        (0.6, 200, 0),
     ):
         overlapped_share(overlap, slowdown, rounds_to_notice)
         assert overlapped_share(overlap, slowdown, 500) == pytest.approx(share, abs=0.03)

@@ -96,15 +96,11 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
             pick.worth = weights[req.account] * (1 + READING_WORTH * (pick.rows - 1))
             continue
         weigh(req, arena[entry])
-        unseen = 0.0  # the last outcome is kept for a likelier one, below a pending node
-        for node in arena[entry, 1 : req.size * (req.outcomes_begun + 1 == req.outcomes)]:
-            unseen = max(unseen, node.reach * (node.is_pending and node.slot == NO_SLOT))
         for index in range(1, req.size if req.size + CANDIDATES <= m.MAX_NODES else 0):
             node = arena[entry, index]
             is_wanted = node.level < req.depth and node.survival >= req.floor
             is_wanted = is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
             is_outcome = node.level == 0 and not node.is_pending
-            is_wanted = is_wanted and not (is_outcome and node.reach < unseen)
             if (
                 is_wanted
                 and node.slot == NO_SLOT
@@ -141,6 +137,7 @@ def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
     chosen, count = np.empty(len(picks), PICK), 0
     rows_of, rows, seconds = np.zeros(len(facts), np.int64), 0, 0.0
     outcomes_left = facts["outcomes"] - facts["outcomes_begun"]
+    keeps_one = np.zeros(len(facts), np.bool_)  # for the outcome below a likelier pending node
     for place in np.argsort(-picks["profit"] / picks["seconds"], kind="mergesort"):
         pick, req = picks[place], facts[picks[place].entry]
         if pick.profit <= 0 or (count and seconds + pick.seconds > terms.most_s):
@@ -149,9 +146,12 @@ def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
         has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
         node = arena[pick.entry, pick.node]
         is_outcome = pick.node > 0 and node.level == 0 and not node.is_pending
-        has_room = has_room and (outcomes_left[pick.entry] > 0 or not is_outcome)
+        has_room = has_room and (
+            outcomes_left[pick.entry] > keeps_one[pick.entry] or not is_outcome
+        )
         if has_room and rows + pick.rows <= terms.most_rows:
             outcomes_left[pick.entry] -= is_outcome
+            keeps_one[pick.entry] |= pick.node > 0 and node.is_pending
             chosen[count], rows_of[pick.entry] = pick, own
             count, rows, seconds = count + 1, rows + pick.rows, seconds + pick.seconds
     return chosen[:count]

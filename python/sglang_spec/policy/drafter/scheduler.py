@@ -24,7 +24,7 @@ BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
 MEMORY_S = 1.0  # for which a measured step, a limit or an account's use counts as current
 NEVER_S = 10.0  # the step time of a drafter that may not draft
-_MOST_WEIGHT = 16.0  # of an account that has had little
+_MOST_WEIGHT, _MOST_OWED_STEPS = 16.0, 2  # of an account that has had little
 
 
 class Device(Protocol):
@@ -201,7 +201,9 @@ class DraftScheduler:
         if len(sessions) > 1 or now - self._weighed_at > MEMORY_S:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
-            own = served[accounts] + 1e-9
+            # One that has lately been idle starts no further behind than a few steps.
+            least = max(1e-9, served[accounts].max() - _MOST_OWED_STEPS * self._step_s)
+            own = served[accounts] = np.maximum(served[accounts], least)
             self._weights[accounts] = np.minimum((own.mean() / own) ** 2, _MOST_WEIGHT)
 
     def run(self) -> bool:

@@ -10,7 +10,7 @@ import math
 # up again only well below that, so that noise does not flip the choice.
 MOST_SLOWDOWN, HARMLESS_SLOWDOWN = 0.2, 0.1
 # In rounds. Trials come sooner after a change or a doubt, so that a mistake is soon undone.
-FIRST_GAP, LONGEST_GAP = 4, 256
+FIRST_GAP, LONGEST_GAP = 4, 128
 STALE_AFTER = 1000  # rounds with no trial, as when load leaves no room for drafts
 _WEIGHT = 0.4
 _MOST = 0.5  # that one trial can claim, since a stall may have hit it

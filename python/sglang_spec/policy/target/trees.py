@@ -74,13 +74,14 @@ def _tally(req: Record, nodes: Array, tallies: Array, at: Array, own: Array, sou
 
 
 @inner
-def _label(own: Array) -> int:
-    """A token counts for the last source that names it. The grammar only repeats most of them."""
-    for source in range(GRAMMAR - 1, -1, -1):
+def _label(nodes: Array, own: Array) -> int:
+    """A token counts for the last known text that names it, or else for the surer model."""
+    has_model = own[REMOTE] != NO_NODE or own[HEAD] != NO_NODE
+    for source in range(GRAMMAR - 1, HEAD, -1):
         if own[source] != NO_NODE:
-            has_model = own[REMOTE] != NO_NODE or own[HEAD] != NO_NODE
             return _BOTH if source == LOOKUP and has_model else _LABELS[source]
-    return _LABELS[GRAMMAR]
+    is_heads = own[REMOTE] == NO_NODE or nodes[own[HEAD]].confidence > nodes[own[REMOTE]].confidence
+    return _LABELS[(HEAD if is_heads else REMOTE) if has_model else GRAMMAR]
 
 
 @compiled
@@ -163,7 +164,7 @@ def grow(
                     count = start
                 child = waiting[count]
                 child.token, child.parent, child.depth = offered[offer], row, draft.depth + 1
-                child.survival, child.label = survival, _label(children[offer])
+                child.survival, child.label = survival, _label(nodes, children[offer])
                 for source in range(SOURCES):
                     cursors[count, source] = children[offer, source]
                 count += 1
