@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 
-import openai
 import pytest
 from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
@@ -175,22 +174,6 @@ def test_sglangs_gauges_hold_for_drafts_of_varying_length(target):
     assert target.metric("sglang:spec_accept_length") == 3
 
 
-def test_the_openai_client_works_unchanged(target, plain):
-    def ask(server):
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-        messages = [{"role": "user", "content": surface.PROMPTS[0]}]
-        stream = client.chat.completions.create(
-            model="default",
-            messages=messages,
-            temperature=0,
-            max_tokens=16,
-            stream=True,
-        )
-        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-
-    assert ask(target) == ask(plain) != ""
-
-
 def test_sglangs_own_load_generator_works_unchanged(target, tmp_path):
     words = f"""--backend sglang --base-url {target.url} --output-file {tmp_path}/result.jsonl
         --dataset-name random-ids --num-prompts 3 --random-input-len 12 --random-output-len 8
@@ -222,8 +205,9 @@ def test_equally_likely_tokens_of_a_prompt_are_listed_by_their_ids(target):
     assert all(first < second for first, second in ties)
 
 
-def test_no_part_of_a_stop_string_is_streamed_when_its_characters_are_split(target, plain):
-    params = {"temperature": 0, "ebnf": 'root ::= "今天天气很好"', "stop": ["天气"]}
+@pytest.mark.parametrize("kind", ["stop", "stop_regex"])
+def test_no_part_of_a_stop_is_streamed_when_its_characters_are_split(target, plain, kind):
+    params = {"temperature": 0, "ebnf": 'root ::= "今天天气很好"', kind: ["天气"]}
     body = {"model": "default", "prompt": STORY, "max_tokens": 24, "stream": True, **params}
     for server in (target, plain):
         assert surface.answer(server, surface.Case("/v1/completions", body))[0]["text"] == "今天"

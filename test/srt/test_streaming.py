@@ -1,8 +1,8 @@
-"""SGLang's own detokenizer and chat stream, fed one text in random blocks of tokens."""
+"""SGLang's own detokenizer, fed one text in random blocks of tokens."""
 
 import asyncio
+import copy
 import functools
-import json
 import random
 import types
 
@@ -15,7 +15,8 @@ from transformers import AutoTokenizer
 from sglang_spec.cli import models
 from sglang_spec.srt.http import stream
 from sglang_spec.srt.releases import version
-from sglang_spec.srt.sampling.streaming import never_resend
+from sglang_spec.srt.sampling.streaming import hold_back_stops, never_resend
+from support import surface
 from support.served import SMALL
 
 TEXT = "今天天气很好，我们去公园散步吧。🍎🍌 naïve 🍇天气"  # noqa: RUF001
@@ -80,50 +81,92 @@ def test_the_patch_is_still_needed(manager):
     assert {streamed(manager, STOCK, seed) for seed in range(200)} != {TEXT}
 
 
-async def chat(manager, generate, outputs, incremental):
-    """The text and the logprob entries of each chunk. An entry is just its token's position."""
-    serving = serving_chat.OpenAIServingChat.__new__(serving_chat.OpenAIServingChat)
-    serving.reasoning_parser = serving.tool_call_parser = serving._encoding_adapter = None
-    serving.tokenizer_manager = manager
-    request = ChatCompletionRequest(model="m", messages=[], logprobs=True)
-    dicts = "stream_offsets reasoning_parser_dict parser_dict has_tool_calls prompt_tokens"
-    state = {name: {} for name in (*dicts.split(), "reasoning_tokens", "completion_tokens")}
-    state |= {"index": 0, "request": request, "created": 0, "continuous_usage_stats": False}
-    ids, text, chunks = [], "", []
-    for block, delta, last in outputs:
-        entries = list(range(len(ids), len(ids) + len(block)))
-        ids, text = ids + block, text + delta
-        content = (
-            {"output_ids": block, "text": delta}
-            if incremental
-            else {"output_ids": ids, "text": text}
-        )
-        content["meta_info"] = {"id": "request", "completion_tokens": len(ids)}
-        step = {"content": content, "choice_logprobs": {"content": entries}}
-        async for chunk in generate(
-            serving, finish_reason_type="length" if last else None, **step, **state
-        ):
-            (choice,) = json.loads(chunk.removeprefix("data: "))["choices"]
-            chunks.append((choice["delta"]["content"], choice["logprobs"]["content"]))
-    return chunks
+def outputs(manager, ids, params, serving, seed, most):
+    """What the HTTP process has of an answer whose tokens came in blocks of up to `most`.
+
+    The ends of its blocks are held back as the scheduler does, and its text is SGLang's.
+    """
+    rng, text_of = random.Random(seed), decoder(manager, functools.partial(never_resend, STOCK))
+    stops = types.SimpleNamespace(stop_strs=params.get("stop", []), stop_regex_strs=[])
+    req = types.SimpleNamespace(
+        sampling_params=stops, tail_str=lambda: manager.tokenizer.decode(ids[:count])
+    )
+    sent, count, text = 0, 0, ""
+    while count < len(ids):
+        count = min(len(ids), count + rng.randint(1, most))
+        end = {"type": "length"} if count == len(ids) else None
+        is_due = not sent or count - sent >= serving.stream_interval
+        if end or (is_due and not hold_back_stops(None, req)):
+            text += (new := text_of(ids[sent:count], end))
+            first, shown = (sent, new) if serving.incremental_streaming_output else (0, text)
+            meta = {
+                "finish_reason": end,
+                "completion_tokens": count,
+                "reasoning_tokens": min(count, 9),
+            }
+            meta["output_token_logprobs"] = meta["output_top_logprobs"] = [*range(first, count)]
+            meta["output_token_logprobs_length"] = sent = count
+            yield {"text": shown, "output_ids": ids[first:count], "meta_info": meta}
+
+
+def request_on(path, **state):
+    scope = {"route": types.SimpleNamespace(path=path)}
+    return types.SimpleNamespace(scope=scope, state=types.SimpleNamespace(**state))
+
+
+def as_routes_get(manager, given, params, request):
+    obj = types.SimpleNamespace(stream=True, sampling_params=params)
+    owner = types.SimpleNamespace(tokenizer=manager.tokenizer, preferred_sampling_params=None)
+    return stream.token_by_token(lambda *_: given, owner, obj, request)
+
+
+async def read(manager, given, params):
+    async def source():
+        for output in given:
+            yield output
+
+    split = as_routes_get(manager, source(), params, request_on("/a/route/of/the/future"))
+    return [copy.deepcopy(output) async for output in split]
 
 
 @pytest.mark.parametrize("incremental", [False, True])
-@pytest.mark.parametrize("text", [TEXT, "Repeat: 😀🎉😀🎉😀🎉 你好世界"])
-def test_a_chat_streams_the_chunks_and_logprobs_of_plain_decoding(
-    manager, monkeypatch, text, incremental
+@pytest.mark.parametrize(
+    ("params", "interval"),
+    [({}, 1), ({"stop": ["天气不", "ve gone", "at: no"]}, 1), ({}, 3)],
+    ids=str,
+)
+@pytest.mark.parametrize("text", [TEXT, "Repeat: 😀🎉😀🎉😀🎉 你好<|im_end|>世界, as we have said"])
+def test_a_route_gets_the_outputs_of_plain_decoding(
+    manager, monkeypatch, text, params, interval, incremental
 ):
-    settings = types.SimpleNamespace(incremental_streaming_output=incremental)
-    for module in (serving_chat, stream):
-        monkeypatch.setattr(module, "get_serving", lambda: settings)
-    stock = serving_chat.OpenAIServingChat._generate_stream_content
-    ours, decode = (
-        functools.partial(stream.token_by_token, stock),
-        functools.partial(never_resend, STOCK),
+    serving = types.SimpleNamespace(
+        incremental_streaming_output=incremental, stream_interval=interval
     )
+    monkeypatch.setattr(stream, "get_serving", lambda: serving)
     whole = manager.tokenizer.encode(text)
-    for seed in range(100):
-        ids = whole[: len(whole) - seed % 4]  # an answer may end inside a character too
-        plain = asyncio.run(chat(manager, stock, blocks(manager, decode, ids, 0, 1), incremental))
-        outputs = blocks(manager, decode, ids, seed, 6)
-        assert asyncio.run(chat(manager, ours, outputs, incremental)) == plain
+    for cut in range(4):  # an answer may end inside a character too
+        ids = whole[: len(whole) - cut]
+        plain = list(outputs(manager, ids, params, serving, 0, 1))
+        for seed in range(12):
+            given = outputs(manager, ids, params, serving, seed, (3, 6, 32)[seed % 3])
+            assert asyncio.run(read(manager, given, params)) == plain
+
+
+@pytest.mark.parametrize("request_", [None, request_on("/generate"), request_on("/v1/completions")])
+def test_a_stream_that_only_joins_its_text_keeps_its_blocks(manager, request_):
+    assert as_routes_get(manager, given := object(), {}, request_) is given
+
+
+def test_so_does_a_chat_with_no_parser_and_no_logprobs(manager):
+    serving = serving_chat.OpenAIServingChat.__new__(serving_chat.OpenAIServingChat)
+    serving.reasoning_parser, serving.tool_call_parser = None, "hermes"
+    serving._encoding_adapter = None
+
+    def takes_blocks(**fields):
+        request, body = request_on("/"), ChatCompletionRequest(model="m", messages=[], **fields)
+        stream.spare_plain_chat(lambda *_: None, serving, None, body, request)
+        return request.state.spectre_takes_blocks
+
+    assert takes_blocks()
+    assert not takes_blocks(logprobs=True)
+    assert not takes_blocks(tools=surface.TOOLS)

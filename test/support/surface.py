@@ -43,7 +43,7 @@ def random_case(rng):
     path, prompt, stream = rng.choice(PATHS), rng.choice(PROMPTS), rng.random() < 0.5
     params = {"max_new_tokens": rng.choice((1, 2, 3, *range(8, 28)))}
     params |= _sampling(rng) | _penalties(rng)
-    params |= _grammar(rng) if rng.random() < 0.2 else _stops(rng, params, stream)
+    params |= _grammar(rng) if rng.random() < 0.2 else _stops(rng, params)
     if path.endswith("chat/completions"):
         return Case(path, _chat(rng, prompt, params, stream))
     text = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
@@ -88,7 +88,7 @@ def _penalties(rng):
     return {name: rng.choice(values) for name, values in _some(rng, options, 0.13)}
 
 
-def _stops(rng, params, stream):
+def _stops(rng, params):
     options = {
         "stop": (rng.sample(STOPS, 1), rng.sample(STOPS, 3)),
         "stop_token_ids": (rng.sample(COMMON_TOKENS, 2),),
@@ -96,9 +96,8 @@ def _stops(rng, params, stream):
         "ignore_eos": (True,),
         "no_stop_trim": (True,),
         "skip_special_tokens": (False,),
+        "stop_regex": (r"[a-z]{6} ", "of the"),
     }
-    if not stream:  # SGLang streams the start of a match, as far as its timing happens to allow
-        options["stop_regex"] = (r"[a-z]{6} ",)
     return {name: rng.choice(values) for name, values in _some(rng, options, 0.25)}
 
 
@@ -154,7 +153,7 @@ def answer(server, case):
         return {e.get("index", 0) if streamed else i: _native(e) for i, e in enumerate(events)}
     whole = {}
     for event in events:
-        _merge(whole, {choice["index"]: choice for choice in event["choices"]})
+        merge(whole, {choice["index"]: choice for choice in event["choices"]})
         whole["usage"] = event.get("usage") or whole.get("usage")
     return whole
 
@@ -165,7 +164,7 @@ def _native(event):
     return {"text": event["text"], "output_ids": event["output_ids"], **meta}
 
 
-def _merge(whole, delta):
+def merge(whole, delta):
     """Joins streamed pieces, as an OpenAI client does."""
     for key, value in delta.items():
         if key in ("id", "index", "type") or value in (None, "", []):
@@ -173,6 +172,6 @@ def _merge(whole, delta):
         if key == "tool_calls":
             value = {call.get("index", i): call for i, call in enumerate(value)}
         if isinstance(value, dict):
-            _merge(whole.setdefault(key, {}), value)
+            merge(whole.setdefault(key, {}), value)
         else:
             whole[key] = whole[key] + value if key in whole else value

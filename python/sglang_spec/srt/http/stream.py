@@ -1,80 +1,130 @@
-"""Hands a chat stream's parsers one token at a time, as plain decoding does.
+"""Hands each route the outputs that plain decoding would have streamed, one for each token.
 
-They take at most one step for each chunk, and so lose text when a whole block arrives at once.
-With no parser, SGLang sends logprobs only for a chunk that has text, so each token needs its own.
+Parsers take at most one step for each output, and so lose tool calls that come in a block. A chat
+drops the logprobs of an output that has no text, and Ollama's routes drop the text of the last.
 """
 
-import dataclasses
-from collections.abc import AsyncIterator, Callable
+import collections
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from sglang.srt.runtime_context import get_serving
 
 from sglang_spec.srt.releases.current import find_printable_text
+from sglang_spec.srt.sampling.streaming import INCOMPLETE, may_begin_stop
 
-_CONTEXT = 6  # a token's spelling can depend on the few before it
-_INCOMPLETE = "\ufffd"
+Original = Callable[..., Any]
+Output = dict[str, Any]
 
-
-@dataclasses.dataclass
-class _Held:
-    """One choice's tokens, of which `done` have been handed on, and what came with the rest."""
-
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    done: int = 0
-    logprobs: list[Any] = dataclasses.field(default_factory=list)
-    text: str = ""
+# These only join what they are given, as do callers that come by no route.
+_TAKE_BLOCKS = ("/generate", "/v1/completions", None)
+_LOGPROBS = ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
 
 
-async def token_by_token(
-    original: Callable[..., AsyncIterator[str]], serving: Any, **arguments: Any
-) -> AsyncIterator[str]:
-    request = arguments["request"]
-    parsed = serving.reasoning_parser or serving._tool_call_parsing_active(request)
-    wanted = (parsed or request.logprobs) and serving._encoding_output() is None
-    for step in _steps(serving.tokenizer_manager.tokenizer, arguments) if wanted else [arguments]:
-        async for chunk in original(serving, **step):
-            yield chunk
+def token_by_token(
+    original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any
+) -> Any:
+    """For each sample of a request."""
+    outputs = original(manager, obj, request, **kwargs)
+    if not getattr(obj, "stream", False) or _takes_blocks(request):
+        return outputs
+    params = (manager.preferred_sampling_params or {}) | obj.sampling_params
+    return _split(outputs, _Splitter(manager.tokenizer, params))
 
 
-def _steps(tokenizer: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-    """The calls that would have been made, had the chunk's tokens come singly."""
-    content, index, offsets = (arguments[key] for key in ("content", "index", "stream_offsets"))
-    request, finish = arguments["request"], arguments["finish_reason_type"]
-    incremental = get_serving().incremental_streaming_output
-    # The offsets live exactly as long as the stream, so they hold our note of it too.
-    held: _Held = offsets.setdefault(("held", index), _Held())
-    ids, total = content.get("output_ids") or [], content["meta_info"].get("completion_tokens")
-    held.tokens += ids if incremental else ids[len(held.tokens) : total]
-    held.logprobs += (arguments["choice_logprobs"] or {}).get("content", [])
-    held.text = held.text + content["text"] if incremental else content["text"]
+def spare_plain_chat(
+    original: Original, serving: Any, adapted: Any, body: Any, request: Any, *args: Any, **kw: Any
+) -> Any:
+    _note_parsers(serving, request, serving._tool_call_parsing_active(body) or body.logprobs)
+    return original(serving, adapted, body, request, *args, **kw)
 
-    def spell(count: int) -> str:
-        tokens = held.tokens[max(0, held.done - _CONTEXT) : held.done + count]
-        return str(tokenizer.decode(tokens, skip_special_tokens=request.skip_special_tokens))
 
-    size = len(held.tokens) - held.done
-    if not finish and spell(size).endswith(_INCOMPLETE):
-        return []  # the detokenizer is keeping back text, also of this block's earlier tokens
-    start, whole = 0 if incremental else offsets.get(index, 0), len(spell(0))
-    shift, first, steps = start - whole, 0, []
-    for count in range(1, size + 1) if size else [0]:
-        end = len(held.text)
-        if count < size:
-            if not (text := spell(count)).endswith(_INCOMPLETE):
-                whole = len(text)
-            elif request.stop:
-                continue  # the scheduler holds such a token back: it may be part of a stop
-            end = max(start, shift + whole + len(find_printable_text(text[whole:])))
-        logprobs = held.logprobs[first : count if count < size else None]
-        steps.append(
-            arguments
-            | {
-                "content": {**content, "text": held.text[start if incremental else 0 : end]},
-                "choice_logprobs": {"content": logprobs} if logprobs else None,
-            }
-            | {key: None for key in arguments if key.startswith("finish_reason") and count < size}
-        )
-        start, first = end, count
-    held.done, held.logprobs, held.text = len(held.tokens), [], ""
-    return steps
+def spare_plain_response(original: Original, serving: Any, body: Any, request: Any = None) -> Any:
+    _note_parsers(serving, request, serving.tool_call_parser or serving.use_harmony or body.tools)
+    return original(serving, body, request)
+
+
+def _note_parsers(serving: Any, request: Any, has_own: object) -> None:
+    if request is not None:
+        is_parsed = has_own or serving.reasoning_parser or serving._encoding_output()
+        request.state.spectre_takes_blocks = not is_parsed
+
+
+def _takes_blocks(request: Any) -> bool:
+    path = getattr(getattr(request, "scope", {}).get("route"), "path", None)
+    return getattr(getattr(request, "state", None), "spectre_takes_blocks", path in _TAKE_BLOCKS)
+
+
+class _Splitter:
+    """Decodes tokens only to find where to cut. The text itself is always the detokenizer's."""
+
+    def __init__(self, tokenizer: Any, params: dict[str, Any]) -> None:
+        self._is_incremental = get_serving().incremental_streaming_output
+        self._interval = params.get("stream_interval") or get_serving().stream_interval
+        stops = (params.get("stop") or [], params.get("stop_regex") or [])
+        self._stops = [s for own in stops for s in ([own] if isinstance(own, str) else own)]
+        spelling = ("skip_special_tokens", "spaces_between_special_tokens")
+        options = {name: params.get(name) is not False for name in spelling}
+        self._spell = functools.partial(tokenizer.decode, **options)
+        # What has come and what has gone on: lists with a value for each token, and the text.
+        self._came: dict[str, list[Any]] = collections.defaultdict(list)
+        self._gone: dict[str, list[Any]] = collections.defaultdict(list)
+        self._text, self._text_gone, self._tried = "", 0, 0
+        # The tokens and the characters up to the last cut after a whole character.
+        self._whole_tokens = self._whole_text = 0
+        # A token's spelling can depend on those before it, and any word will do for the prompt's.
+        self._context: list[int] = tokenizer.encode("a", add_special_tokens=False)
+
+    def split(self, block: Output) -> Iterator[Output]:
+        meta, tokens = block["meta_info"], self._came["output_ids"]
+        total, is_last = meta["completion_tokens"], meta["finish_reason"] is not None
+        self._take(block, total)
+        for count in range(self._tried + 1, total + 1 - is_last):
+            unread, gone = tokens[self._whole_tokens : count], len(self._gone["output_ids"])
+            new = self._spell(self._context + unread)[len(self._spell(self._context)) :]
+            if (not gone or count - gone >= self._interval) and not may_begin_stop(
+                new, self._stops
+            ):
+                is_whole = new and not new.endswith(INCOMPLETE)
+                end = self._whole_text + len(new if is_whole else find_printable_text(new))
+                if is_whole and count == total:
+                    end = len(self._text)  # so that an error in one cut does not shift the rest
+                if end > len(self._text) and not is_last:
+                    return  # the detokenizer keeps text back until a later character is whole
+                if is_whole:
+                    self._context, self._whole_tokens, self._whole_text = unread, count, end
+                so_far = {"finish_reason": None, "completion_tokens": count}
+                so_far["reasoning_tokens"] = min(count, meta.get("reasoning_tokens", 0))
+                if "output_token_logprobs_length" in meta:
+                    so_far["output_token_logprobs_length"] = count
+                yield self._up_to(count, end, block | {"meta_info": meta | so_far})
+            self._tried = count
+        if is_last:
+            yield self._up_to(total, len(self._text), block)
+
+    def _take(self, block: Output, total: int) -> None:
+        self._text = self._text + block["text"] if self._is_incremental else block["text"]
+        lists = {key: values for key, values in block["meta_info"].items() if key in _LOGPROBS}
+        for key, values in (lists | {"output_ids": block["output_ids"]}).items():
+            came = self._came[key]
+            came += values if self._is_incremental else values[len(came) : total]
+
+    def _up_to(self, count: int, end: int, block: Output) -> Output:
+        lists = {}
+        for key, came in self._came.items():
+            gone = self._gone[key]
+            gone += (new := came[len(gone) : count])
+            lists[key] = new if self._is_incremental else gone
+        start, self._text_gone = self._text_gone, max(self._text_gone, end)
+        text = self._text[start if self._is_incremental else 0 : self._text_gone]
+        tokens = lists.pop("output_ids")
+        return block | {"text": text, "output_ids": tokens, "meta_info": block["meta_info"] | lists}
+
+
+async def _split(blocks: Any, splitter: _Splitter) -> AsyncIterator[Output]:
+    async with contextlib.aclosing(blocks):
+        async for block in blocks:
+            for output in splitter.split(block):
+                yield output

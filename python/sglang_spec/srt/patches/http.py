@@ -3,6 +3,7 @@
 from sglang_spec.srt.patches.patch import group
 
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses.create_responses"
 _OLLAMA = "entrypoints.ollama.serving.OllamaServing"
 
 # fmt: off
@@ -58,8 +59,11 @@ PATCHES = (
          "SGLang's usage has no fields for a prediction."),
     ),
     *group("target", "tokenizer", "http.stream",
-        ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_stream_content",
-         "token_by_token", "Tool-call and reasoning parsers lose text that comes in blocks."),
+        (f"{_TOKENIZER}._wait_one_response", "token_by_token",
+         "Most routes lose text, tool calls or logprobs that come in blocks."),
+        ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_chat_stream",
+         "spare_plain_chat", "Only the route knows that a request has no parser."),
+        (_RESPONSES, "spare_plain_response", "The same holds here."),
     ),
     *group("parse", "tokenizer", "http.parse",
         (f"{_TOKENIZER}.generate_request", "generate_request",

@@ -181,5 +181,9 @@ PATCHES = (
         (f"{_COMPONENTS}.pool_stats_observer.SchedulerPoolStatsObserver._get_token_info",
          "token_info", "Draft KV would count as the owner's load, and as a leak when idle."),
     ),
+    *group("sampling", "scheduler", "sampling.streaming",
+        (f"{_COMPONENTS}.output_streamer.SchedulerOutputStreamer._stream_output_generation",
+         "hold_back_unstreamed", "An answer keeps the start of a stop that spans its 50th token."),
+    ),
 )
 # fmt: on

@@ -1,9 +1,14 @@
-"""Keeps a stream's text the same, however its tokens are grouped."""
+"""Keeps an answer's text the same, however its tokens are grouped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from sglang.srt.environ import envs
+
 from sglang_spec.srt.releases.current import stream_states
+
+INCOMPLETE = "\ufffd"
+_UNSTREAMED_INTERVAL = envs.SGLANG_FORCE_STREAM_INTERVAL.get()
 
 
 def never_resend(
@@ -21,7 +26,31 @@ def never_resend(
     return texts
 
 
-def hold_back_stops(original: Callable[[Any], bool], req: Any) -> bool:
-    """An incomplete character at the end may be the next one of a stop string."""
-    incomplete = req.sampling_params.stop_strs and req.tail_str().endswith("\ufffd")
-    return bool(incomplete) or original(req)
+def may_begin_stop(text: str, stops: Sequence[str]) -> bool:
+    """An incomplete character at the end may be the next one of a stop."""
+    return any(
+        text.endswith(INCOMPLETE) or stop.startswith(text[-length:])
+        for stop in stops
+        for length in range(1, min(len(text), len(stop)) + 1)
+    )
+
+
+def hold_back_stops(_original: Callable[[Any], bool], req: Any) -> bool:
+    """SGLang also cuts an answer at a `stop_regex`, if the answer spells that pattern out."""
+    stops = [*req.sampling_params.stop_strs, *req.sampling_params.stop_regex_strs]
+    return bool(stops) and may_begin_stop(req.tail_str(), stops)
+
+
+def hold_back_unstreamed(
+    original: Callable[..., None], streamer: Any, reqs: list[Any], *args: Any, **kwargs: Any
+) -> None:
+    """An answer that is not streamed leaves the scheduler in parts too, and none is taken back."""
+    ready = [
+        req
+        for req in reqs
+        if req.stream
+        or len(req.output_ids) % _UNSTREAMED_INTERVAL
+        or req.finished()
+        or not req.check_match_stop_str_prefix()
+    ]
+    original(streamer, ready, *args, **kwargs)
