@@ -135,6 +135,8 @@ def check_prompt(
     if isinstance(obj, GenerateReqInput):
         stops = obj.sampling_params.get("stop_token_ids") or []
         _convert("stop_token_ids", stops, list[Annotated[int, in_vocabulary] | None])
+        if obj.sampling_params.get("min_new_tokens"):
+            _require_a_token(manager, stops)
         _convert("top_logprobs_num", obj.top_logprobs_num, Annotated[int, in_vocabulary])
         _convert("logprob_start_len", obj.logprob_start_len, Annotated[int, Meta(ge=-1)])
         # Only now, since an audio model's processor takes keys of its own from the parameters.
@@ -145,6 +147,14 @@ def check_prompt(
                 "custom_labels", obj.custom_labels or {}, manager.metrics_collector.labels
             )
     original(manager, obj, input_ids, **kwargs)
+
+
+def _require_a_token(manager: Any, stops: list[int | None]) -> None:
+    config, tokenizer = manager.model_config, manager.tokenizer
+    ends = {getattr(tokenizer, "eos_token_id", None), *(config.hf_eos_token_id or ())}
+    ends.update(stops, getattr(tokenizer, "additional_stop_token_ids", None) or ())
+    if len(ends - {None}) >= config.vocab_size:
+        raise ValueError("min_new_tokens: stop_token_ids leaves it no token to go on with.")
 
 
 def _require_known(name: str, given: dict[str, Any], known: dict[str, Any]) -> None:

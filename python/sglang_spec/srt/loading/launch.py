@@ -58,7 +58,7 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     _register_algorithm(options)
     context = original(server_args, **kwargs)
     if kwargs.get("role") in ("scheduler", "tokenizer", "detokenizer"):
-        register.require(scopes := _scopes(options), kwargs["role"])
+        register.require(scopes := _scopes(options, server_args), kwargs["role"])
         if "sampling" in scopes and kwargs["role"] == "scheduler":
             from sglang_spec.srt.sampling import sampler
 
@@ -122,12 +122,14 @@ def _check_model(server_args: Any, options: Options) -> None:
         raise SystemExit(f"sglang-spec: {error}") from None
 
 
-def _scopes(options: Options) -> set[Scope]:
+def _scopes(options: Options, server_args: Any) -> set[Scope]:
     scopes: set[Scope] = {"cpu"} if platform.is_active() else set()
     if options.role is not None:
         scopes |= {"roles", options.role}
     if scopes:
         scopes.add("requests")
+        if server_args.grammar_backend == "outlines":
+            scopes.add("outlines")
     if options.dspark_path or options.record_path:
         scopes.add("features")
     if options.parse != "off":

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Literal
 
 Scope = Literal[
-    "always", "cpu", "requests", "sampling", "roles", "target", "features", "parse", "draft"
-]
+    "always", "cpu", "requests", "sampling", "roles", "target", "features", "parse", "draft",
+    "outlines",
+]  # fmt: skip
 Process = Literal["every", "scheduler", "tokenizer", "detokenizer"]
 
 

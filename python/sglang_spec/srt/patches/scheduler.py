@@ -185,5 +185,17 @@ PATCHES = (
         (f"{_COMPONENTS}.output_streamer.SchedulerOutputStreamer._stream_output_generation",
          "hold_back_unstreamed", "An answer keeps the start of a stop that spans its 50th token."),
     ),
+    *group("requests", "scheduler", "sampling.grammars",
+        ("constrained.xgrammar_backend.XGrammarGrammar.apply_vocab_mask", "keep_a_token",
+         "With `min_new_tokens`, a grammar that has ended leaves the sampler no token."),
+        ("constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask", "keep_a_token",
+         "The same holds for strict thinking's masks."),
+        ("constrained.llguidance_backend.GuidanceGrammar.apply_vocab_mask", "keep_a_token",
+         "The same holds for this backend."),
+    ),
+    *group("outlines", "scheduler", "sampling.grammars",
+        ("constrained.outlines_backend.OutlinesGrammar.apply_vocab_mask", "keep_a_token",
+         "The same holds for this backend, which is too slow to import where it is not used."),
+    ),
 )
 # fmt: on
