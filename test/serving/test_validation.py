@@ -64,6 +64,9 @@ def test_no_value_in_any_field_does_harm(request, trio, tight_pair, name):
         ("/generate", "positional_embed_overrides", 1),
         ("/generate", "session_params", {"id": [1]}),
         ("/generate", "sampling_params.n", 2**31 - 1),
+        ("/generate", "sampling_params.top_k", 0.5),
+        ("/generate", "sampling_params.ignore_eos", "please"),
+        ("/generate", "lora_id", "another's"),
         ("/generate", "sampling_params.temperature", 1e300),
         ("/generate", "sampling_params.stop_token_ids", [-1]),
         ("/generate", "sampling_params.stop_regex", "(?<=a*)b"),
@@ -109,6 +112,25 @@ def test_a_number_is_taken_as_it_is_meant(tight_target):
     params = {"temperature": 0.7, "sampling_seed": 3}
     huge, unlimited = (tight_target.generate("Once", 8, top_k=k, **params) for k in (2**31, -1))
     assert huge["text"] == unlimited["text"]
+    assert (
+        tight_target.generate("Once", 8.0, top_k=40.0, **params)["text"]
+        == (tight_target.generate("Once", 8, top_k=40, **params)["text"])
+    )
+
+
+@pytest.mark.parametrize("name", ["tight_target", "drafter", "plain"])
+def test_a_grammar_may_end_an_answer_before_its_least_length(request, name):
+    def ask(params):
+        answer = request.getfixturevalue(name).generate("Yes?", 12, min_new_tokens=6, **params)
+        return answer["text"], answer["meta_info"]["finish_reason"]["type"]
+
+    assert ask({"regex": "7"}) == ask({"regex": "7", "temperature": 1, "top_k": 5}) == ("7", "stop")
+    assert len(ask({"regex": "7+", "logit_bias": {"2": 100}})[0]) == 6
+
+
+def test_a_least_length_with_every_token_a_stop_is_refused(drafter):
+    response = send(drafter, "/generate", {"sampling_params.stop_token_ids": [*range(49152)]})
+    assert (response.status_code, "min_new_tokens" in response.text) == (400, True)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=("whole", "streamed"))

@@ -15,6 +15,7 @@ from msgspec import Meta
 from msgspec.structs import fields
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
+from sglang.srt.utils.field_validators import validate_optional_list_i64_1d_2d
 
 from sglang_spec.srt.http import custom_params, prediction
 from sglang_spec.srt.http.bodies import body_of
@@ -48,6 +49,44 @@ _INTERNAL = """lora_id http_worker_ipc positional_embed_overrides multi_item_del
     token_indices_to_pool need_wait_for_mm_inputs num_items_assigned encoder_urls"""
 
 
+def check_contract(original: Callable[[Any], str | None], body: Any) -> str | None:
+    """`/generate`'s own check of the JSON. Only a body that fails it is read again, by fields."""
+    if (error := original(body)) is None or not isinstance(body, dict):
+        return error
+    parts = []
+    for name, value in body.items():
+        each = value if isinstance(value, list) else [value]
+        if name == "sampling_params" and all(isinstance(own, dict) for own in each):
+            parts += [(key, {name: {key: v}}) for own in each for key, v in own.items()]
+        else:
+            parts.append((name, {name: value}))
+    errors = ((name, original(_whole_numbers(part))) for name, part in parts)
+    return next((f"{name}: {error}" for name, error in errors if error), None)
+
+
+async def read_json(original: Original, request: Any) -> Any:
+    if isinstance(body := await original(request), dict):
+        _make_ids_whole(body)
+    return body
+
+
+def _make_ids_whole(given: dict[str, Any]) -> None:
+    """SGLang checks these at a glance, and so takes only integers."""
+    try:
+        validate_optional_list_i64_1d_2d(given.get("input_ids"))
+    except ValueError:
+        given["input_ids"] = _whole_numbers(given["input_ids"])
+
+
+def _whole_numbers(value: Any, depth: int = 4) -> Any:
+    """No number of the contract lies deeper than `depth`."""
+    if depth and isinstance(value, list):
+        return [_whole_numbers(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {name: _whole_numbers(item, depth - 1) for name, item in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def check_request(original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
     if isinstance(obj, GenerateReqInput):
         body = body_of(request)
@@ -72,6 +111,7 @@ def _check_fields(obj: Any, body: dict[str, Any]) -> None:
     for name in _INTERNAL.split():
         if name in given and (name in body or "instances" in body):  # the latter is Vertex's
             raise ValueError(f"{name}: only SGLang itself may set it.")
+    _make_ids_whole(given)
     try:
         vars(obj).update(vars(_REQUEST.validate_python(given)))
     except pydantic.ValidationError as error:
@@ -106,6 +146,8 @@ def _check_lists(obj: Any) -> None:
     """Refuses a list where one value belongs, and one that is too short for its batch."""
     whole = copy.copy(obj)  # normalizing twice would repeat the samples
     whole.normalize_batch_and_arguments()
+    if not whole.is_single and whole.input_ids and not isinstance(whole.input_ids[0], list):
+        raise ValueError("input_ids: a batch needs a list of them for each prompt.")
     names = _PER_PROMPT.split() if whole.is_single else vars(whole)
     for name in names:
         value = getattr(whole, name)

@@ -13,6 +13,10 @@ PATCHES = (
          "All routes pass through it, and some pass on values that would end the scheduler."),
         (f"{_TOKENIZER}._validate_one_request", "check_prompt",
          "It lets through an empty prompt, and token ids that the model does not have."),
+        ("entrypoints.api_contract.generate_contract_error", "check_contract",
+         "It refuses 40.0 for 40, and does not say in which field."),
+        ("entrypoints.http_server.ORJSONRequest.json", "read_json",
+         "Token ids that are written as floats are refused before the contract is checked."),
     ),
     *group("requests", "tokenizer", "http.ollama",
         *((f"{_OLLAMA}.{handler}", "report_errors", "A bad request gets a 500, or a cut stream.")
