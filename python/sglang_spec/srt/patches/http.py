@@ -1,6 +1,7 @@
 """The patches of the HTTP process and of the detokenizer."""
 
 from sglang_spec.srt.patches.patch import group
+from sglang_spec.srt.releases.targets import LOGGED_EVENTS
 
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 _RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses.create_responses"
@@ -46,7 +47,13 @@ PATCHES = (
     ),
     *group("roles", "tokenizer", "http.keys",
         ("sampling.watermarking.core.redact_watermark_secrets", "redact",
-         "`/server_info` would give the admin key to whoever has the API key."),
+         "`/server_info` would show the admin key to any client, and a dump each request's salts."),
+    ),
+    *group("roles", "tokenizer", "http.logs",
+        *((f"utils.request_logger.RequestLogger.log_{event}", "hide_salts",
+           "It writes a request's salts at every level.") for event in LOGGED_EVENTS),
+        ("observability.request_metrics_exporter.RequestMetricsExporter._format_output_data",
+         "hide_salts", "It writes them too."),
     ),
     *group("roles", "tokenizer", "http.workers",
         ("managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler", "spare_scheduler",

@@ -6,6 +6,9 @@ from sglang_spec.srt.releases import version
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _SIZING = "mem_cache.allocation_sizing"
+_REDACT = "redact_watermark_secrets"
+_LOG = "request_logger.RequestLogger.log_"
+LOGGED_EVENTS = ("received_request", "openai_received_request", "finished_request")
 
 
 class Release(NamedTuple):
@@ -34,7 +37,8 @@ RELEASES = {
             "managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler": None,
             "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
             ".get_spec_info": None,
-            "sampling.watermarking.core.redact_watermark_secrets": None,
+            f"sampling.watermarking.core.{_REDACT}": f"sampling.watermarking.redaction.{_REDACT}",
+            **{f"utils.{_LOG}{event}": f"observability.{_LOG}{event}" for event in LOGGED_EVENTS},
         },
         refused={
             "cp_kv_layout": "its KV cannot be addressed token by token",
