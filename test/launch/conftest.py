@@ -44,6 +44,8 @@ def pair(request, folder, link, model):
     small, config = tiny_models.qwen3(folder / "small"), ["--config", str(folder / "drafter.yaml")]
     flags = [*role("target", link), "--spectre-parse", "request", "--tokenizer-worker-num", "2"]
     flags += ["--spectre-cost-profile", str(folder / "cost.json"), *SMALL_POOL]
+    flags += ["--enable-streaming-session", "--enable-response-store"]
+    flags += ["--export-metrics-to-file", "--export-metrics-to-file-dir", str(folder / "exports")]
     env = {"OMP_NUM_THREADS": "1"}  # the two share their cores
     with (
         Served(model, flags, log=folder / "target.log", env=env) as target,

@@ -30,7 +30,9 @@ def test_openais_usage_sums_the_samples(target, bias, n, stream):
 
     def details(reply):
         found = (list(reply)[-1] if stream else reply).usage.completion_tokens_details
-        return found and found.to_dict()
+        counts = found.to_dict() if found else {}
+        assert counts.pop("reasoning_tokens", 0) == 0  # only SGLang 1.0.1 has it here
+        return counts or None
 
     def chat(**fields):
         return details(client.chat.completions.create(messages=HELLO, **asked, **fields))

@@ -11,7 +11,12 @@ _over_grpc: ContextVar[dict[str, Any]] = ContextVar("body")
 
 def body_of(request: Any) -> dict[str, Any]:
     """Empty for a request that came in no JSON."""
-    return getattr(request, "_json", None) or _over_grpc.get({})
+    if body := getattr(request, "_json", None):
+        return body  # type: ignore[no-any-return]
+    if raw := getattr(request, "_body", None):  # a route may have let go of what it parsed
+        with contextlib.suppress(ValueError):
+            return json.loads(raw)  # type: ignore[no-any-return]
+    return _over_grpc.get({})
 
 
 async def keep_grpc_body(

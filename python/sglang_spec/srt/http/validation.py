@@ -4,9 +4,11 @@ SGLang's scheduler trusts what it is sent, and an error there ends the server. A
 a 400. Its message names the field and never quotes the value, which may be a prompt.
 """
 
+import asyncio
+import contextlib
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -19,7 +21,7 @@ from sglang.srt.utils.field_validators import validate_optional_list_i64_1d_2d
 
 from sglang_spec.srt.http import custom_params, prediction
 from sglang_spec.srt.http.bodies import body_of
-from sglang_spec.srt.options import options_of
+from sglang_spec.srt.http.opt_outs import is_kept_back
 
 Original = Callable[..., Any]
 
@@ -88,22 +90,47 @@ def _whole_numbers(value: Any, depth: int = 4) -> Any:
 
 
 def check_request(original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
-    if isinstance(obj, GenerateReqInput):
-        body = body_of(request)
-        try:
-            _check_fields(obj, body)
-            params = obj.sampling_params or {}
-            each = [_sampling(own) for own in (params if isinstance(params, list) else [params])]
-            for own in each:
-                custom_params.normalize(own, body, manager.preferred_sampling_params or {})
-            if options_of(manager.server_args).role == "target":
-                prediction.tokenize(manager, each, body)
-            obj.sampling_params = each if isinstance(params, list) else each[0]
-            _check_lists(obj)
-        except ValueError:
-            obj.is_single, obj.rid = False, []  # a stream's clean-up reads these
-            raise
-    return original(manager, obj, request)
+    if not isinstance(obj, GenerateReqInput):
+        return original(manager, obj, request)
+    with _refusing(obj):
+        _check_fields(obj, body := body_of(request))
+        is_batch = isinstance(params := obj.sampling_params or {}, list)
+        each = [_sampling(own) for own in (params if is_batch else [params])]
+        # In a list, each prompt's parameters speak for that prompt alone.
+        kept_back = is_kept_back(request, _without_sampling(body) if is_batch else body)
+        defaults = manager.preferred_sampling_params or {}
+        for own in each:
+            custom_params.normalize(own, body, defaults, kept_back or custom_params.opts_out(own))
+        predictions = prediction.take(manager, each, body)
+        obj.sampling_params = each if is_batch else each[0]
+        _check_lists(obj)
+    outputs = original(manager, obj, request)
+    return _once_tokenized(manager, obj, predictions, outputs) if predictions else outputs
+
+
+async def _once_tokenized(
+    manager: Any, obj: Any, predictions: list[prediction.PredictedText], outputs: Any
+) -> AsyncIterator[Any]:
+    """The `predictions` live as long as this does."""
+    async with contextlib.aclosing(outputs):
+        with _refusing(obj):
+            for own in predictions:
+                await asyncio.to_thread(own.tokenize, manager)  # or every stream would stand still
+        async for output in outputs:
+            yield output
+
+
+@contextlib.contextmanager
+def _refusing(obj: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        obj.is_single, obj.rid = False, []  # a stream's clean-up reads these
+        raise
+
+
+def _without_sampling(body: dict[str, Any]) -> dict[str, Any]:
+    return body | {"sampling_params": None, "parameters": None}  # the latter is Vertex's
 
 
 def _check_fields(obj: Any, body: dict[str, Any]) -> None:
