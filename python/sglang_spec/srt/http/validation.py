@@ -4,9 +4,11 @@ SGLang's scheduler trusts what it is sent, and an error there ends the server. A
 a 400. Its message names the field and never quotes the value, which may be a prompt.
 """
 
+import asyncio
+import contextlib
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -15,10 +17,11 @@ from msgspec import Meta
 from msgspec.structs import fields
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
+from sglang.srt.utils.field_validators import validate_optional_list_i64_1d_2d
 
 from sglang_spec.srt.http import custom_params, prediction
 from sglang_spec.srt.http.bodies import body_of
-from sglang_spec.srt.options import options_of
+from sglang_spec.srt.http.opt_outs import is_kept_back
 
 Original = Callable[..., Any]
 
@@ -48,23 +51,86 @@ _INTERNAL = """lora_id http_worker_ipc positional_embed_overrides multi_item_del
     token_indices_to_pool need_wait_for_mm_inputs num_items_assigned encoder_urls"""
 
 
+def check_contract(original: Callable[[Any], str | None], body: Any) -> str | None:
+    """`/generate`'s own check of the JSON. Only a body that fails it is read again, by fields."""
+    if (error := original(body)) is None or not isinstance(body, dict):
+        return error
+    parts = []
+    for name, value in body.items():
+        each = value if isinstance(value, list) else [value]
+        if name == "sampling_params" and all(isinstance(own, dict) for own in each):
+            parts += [(key, {name: {key: v}}) for own in each for key, v in own.items()]
+        else:
+            parts.append((name, {name: value}))
+    errors = ((name, original(_whole_numbers(part))) for name, part in parts)
+    return next((f"{name}: {error}" for name, error in errors if error), None)
+
+
+async def read_json(original: Original, request: Any) -> Any:
+    if isinstance(body := await original(request), dict):
+        _make_ids_whole(body)
+    return body
+
+
+def _make_ids_whole(given: dict[str, Any]) -> None:
+    """SGLang checks these at a glance, and so takes only integers."""
+    try:
+        validate_optional_list_i64_1d_2d(given.get("input_ids"))
+    except ValueError:
+        given["input_ids"] = _whole_numbers(given["input_ids"])
+
+
+def _whole_numbers(value: Any, depth: int = 4) -> Any:
+    """No number of the contract lies deeper than `depth`."""
+    if depth and isinstance(value, list):
+        return [_whole_numbers(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {name: _whole_numbers(item, depth - 1) for name, item in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def check_request(original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
-    if isinstance(obj, GenerateReqInput):
-        body = body_of(request)
-        try:
-            _check_fields(obj, body)
-            params = obj.sampling_params or {}
-            each = [_sampling(own) for own in (params if isinstance(params, list) else [params])]
-            for own in each:
-                custom_params.normalize(own, body, manager.preferred_sampling_params or {})
-            if options_of(manager.server_args).role == "target":
-                prediction.tokenize(manager, each, body)
-            obj.sampling_params = each if isinstance(params, list) else each[0]
-            _check_lists(obj)
-        except ValueError:
-            obj.is_single, obj.rid = False, []  # a stream's clean-up reads these
-            raise
-    return original(manager, obj, request)
+    if not isinstance(obj, GenerateReqInput):
+        return original(manager, obj, request)
+    with _refusing(obj):
+        _check_fields(obj, body := body_of(request))
+        is_batch = isinstance(params := obj.sampling_params or {}, list)
+        each = [_sampling(own) for own in (params if is_batch else [params])]
+        # In a list, each prompt's parameters speak for that prompt alone.
+        kept_back = is_kept_back(request, _without_sampling(body) if is_batch else body)
+        defaults = manager.preferred_sampling_params or {}
+        for own in each:
+            custom_params.normalize(own, body, defaults, kept_back or custom_params.opts_out(own))
+        predictions = prediction.take(manager, each, body)
+        obj.sampling_params = each if is_batch else each[0]
+        _check_lists(obj)
+    outputs = original(manager, obj, request)
+    return _once_tokenized(manager, obj, predictions, outputs) if predictions else outputs
+
+
+async def _once_tokenized(
+    manager: Any, obj: Any, predictions: list[prediction.PredictedText], outputs: Any
+) -> AsyncIterator[Any]:
+    """The `predictions` live as long as this does."""
+    async with contextlib.aclosing(outputs):
+        with _refusing(obj):
+            for own in predictions:
+                await asyncio.to_thread(own.tokenize, manager)  # or every stream would stand still
+        async for output in outputs:
+            yield output
+
+
+@contextlib.contextmanager
+def _refusing(obj: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        obj.is_single, obj.rid = False, []  # a stream's clean-up reads these
+        raise
+
+
+def _without_sampling(body: dict[str, Any]) -> dict[str, Any]:
+    return body | {"sampling_params": None, "parameters": None}  # the latter is Vertex's
 
 
 def _check_fields(obj: Any, body: dict[str, Any]) -> None:
@@ -72,6 +138,7 @@ def _check_fields(obj: Any, body: dict[str, Any]) -> None:
     for name in _INTERNAL.split():
         if name in given and (name in body or "instances" in body):  # the latter is Vertex's
             raise ValueError(f"{name}: only SGLang itself may set it.")
+    _make_ids_whole(given)
     try:
         vars(obj).update(vars(_REQUEST.validate_python(given)))
     except pydantic.ValidationError as error:
@@ -106,6 +173,8 @@ def _check_lists(obj: Any) -> None:
     """Refuses a list where one value belongs, and one that is too short for its batch."""
     whole = copy.copy(obj)  # normalizing twice would repeat the samples
     whole.normalize_batch_and_arguments()
+    if not whole.is_single and whole.input_ids and not isinstance(whole.input_ids[0], list):
+        raise ValueError("input_ids: a batch needs a list of them for each prompt.")
     names = _PER_PROMPT.split() if whole.is_single else vars(whole)
     for name in names:
         value = getattr(whole, name)
@@ -135,6 +204,8 @@ def check_prompt(
     if isinstance(obj, GenerateReqInput):
         stops = obj.sampling_params.get("stop_token_ids") or []
         _convert("stop_token_ids", stops, list[Annotated[int, in_vocabulary] | None])
+        if obj.sampling_params.get("min_new_tokens"):
+            _require_a_token(manager, stops)
         _convert("top_logprobs_num", obj.top_logprobs_num, Annotated[int, in_vocabulary])
         _convert("logprob_start_len", obj.logprob_start_len, Annotated[int, Meta(ge=-1)])
         # Only now, since an audio model's processor takes keys of its own from the parameters.
@@ -145,6 +216,14 @@ def check_prompt(
                 "custom_labels", obj.custom_labels or {}, manager.metrics_collector.labels
             )
     original(manager, obj, input_ids, **kwargs)
+
+
+def _require_a_token(manager: Any, stops: list[int | None]) -> None:
+    config, tokenizer = manager.model_config, manager.tokenizer
+    ends = {getattr(tokenizer, "eos_token_id", None), *(config.hf_eos_token_id or ())}
+    ends.update(stops, getattr(tokenizer, "additional_stop_token_ids", None) or ())
+    if len(ends - {None}) >= config.vocab_size:
+        raise ValueError("min_new_tokens: stop_token_ids leaves it no token to go on with.")
 
 
 def _require_known(name: str, given: dict[str, Any], known: dict[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """The patches of the HTTP process and of the detokenizer."""
 
 from sglang_spec.srt.patches.patch import group
+from sglang_spec.srt.releases.targets import LOGGED_EVENTS
 
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses.create_responses"
 _OLLAMA = "entrypoints.ollama.serving.OllamaServing"
 
 # fmt: off
@@ -12,6 +14,10 @@ PATCHES = (
          "All routes pass through it, and some pass on values that would end the scheduler."),
         (f"{_TOKENIZER}._validate_one_request", "check_prompt",
          "It lets through an empty prompt, and token ids that the model does not have."),
+        ("entrypoints.api_contract.generate_contract_error", "check_contract",
+         "It refuses 40.0 for 40, and does not say in which field."),
+        ("entrypoints.http_server.ORJSONRequest.json", "read_json",
+         "Token ids that are written as floats are refused before the contract is checked."),
     ),
     *group("requests", "tokenizer", "http.ollama",
         *((f"{_OLLAMA}.{handler}", "report_errors", "A bad request gets a 500, or a cut stream.")
@@ -41,7 +47,13 @@ PATCHES = (
     ),
     *group("roles", "tokenizer", "http.keys",
         ("sampling.watermarking.core.redact_watermark_secrets", "redact",
-         "`/server_info` would give the admin key to whoever has the API key."),
+         "`/server_info` would show the admin key to any client, and a dump each request's salts."),
+    ),
+    *group("roles", "tokenizer", "http.logs",
+        *((f"utils.request_logger.RequestLogger.log_{event}", "hide_salts",
+           "It writes a request's salts at every level.") for event in LOGGED_EVENTS),
+        ("observability.request_metrics_exporter.RequestMetricsExporter._format_output_data",
+         "hide_salts", "It writes them too."),
     ),
     *group("roles", "tokenizer", "http.workers",
         ("managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler", "spare_scheduler",
@@ -51,15 +63,23 @@ PATCHES = (
         (f"{_TOKENIZER}._calculate_spec_decoding_metrics", "correct_meta_info",
          "Its figures assume drafts of one fixed length."),
     ),
+    *group("target", "tokenizer", "http.opt_outs",
+        (_RESPONSES, "follow_responses", "It puts earlier turns' text into a request."),
+    ),
     *group("target", "tokenizer", "http.prediction",
+        (f"{_TOKENIZER}._create_tokenized_object", "attach",
+         "Until here a request is logged, with its sampling parameters."),
         (f"{_TOKENIZER}._wait_one_response", "add_to_meta_info",
          "It has both a sample's tokens and the HTTP request whose usage they count in."),
         ("entrypoints.openai.serving_base.OpenAIServingBase.handle_request", "add_to_usage",
          "SGLang's usage has no fields for a prediction."),
     ),
     *group("target", "tokenizer", "http.stream",
-        ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_stream_content",
-         "token_by_token", "Tool-call and reasoning parsers lose text that comes in blocks."),
+        (f"{_TOKENIZER}._wait_one_response", "token_by_token",
+         "Most routes lose text, tool calls or logprobs that come in blocks."),
+        ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_chat_stream",
+         "spare_plain_chat", "Only the route knows that a request has no parser."),
+        (_RESPONSES, "spare_plain_response", "The same holds here."),
     ),
     *group("parse", "tokenizer", "http.parse",
         (f"{_TOKENIZER}.generate_request", "generate_request",
