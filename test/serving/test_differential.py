@@ -27,7 +27,7 @@ def compare(plain, references, request):
     def run(server, share=1.0, **fixed):
         seed, count = request.config.getoption("--seed"), request.config.getoption("--requests")
         cases_rng, rng, differences = random.Random(seed), random.Random(seed + 1), []
-        cases = [surface.random_case(cases_rng) for _ in range(round(share * count))]
+        cases = [_random_case(cases_rng, number) for number in range(round(share * count))]
         for start in range(len(references), len(cases), 3 * WAVE):
             answers = at_once(functools.partial(surface.answer, plain), cases[start:][: 3 * WAVE])
             references.update(enumerate(answers, start))
@@ -43,7 +43,7 @@ def compare(plain, references, request):
                         number,
                         cases[number],
                         settings,
-                        *_first_difference(answer, references[number]),
+                        *surface.first_difference(answer, references[number]),
                     )
                     for number, answer in enumerate(answers, start)
                     if answer != references[number]
@@ -55,13 +55,10 @@ def compare(plain, references, request):
     return run
 
 
-def _first_difference(ours, theirs, path=()):
-    if type(ours) is type(theirs) is list and len(ours) == len(theirs):
-        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
-    if type(ours) is type(theirs) is dict and ours.keys() == theirs.keys():
-        key = next(key for key in ours if ours[key] != theirs[key])
-        return _first_difference(ours[key], theirs[key], (*path, key))
-    return path, ours, theirs
+def _random_case(rng, number):
+    if number % 5 < 4:
+        return surface.random_case(rng)
+    return surface.random_conversation(rng, is_streaming=number % 15 != 9)
 
 
 def _random_settings(rng):

@@ -1,6 +1,7 @@
 """SGLang's own machinery keeps working on both servers while drafts flow."""
 
 import contextlib
+import hashlib
 import json
 
 import pytest
@@ -96,6 +97,54 @@ def test_the_prefix_cache_hits_as_often_as_without_a_drafter(target, plain):
     assert cached > 24
 
 
+@pytest.mark.parametrize("name", ["target", "tight_target"])
+def test_the_prefix_cache_keeps_only_kv_that_was_written(request, plain, name):
+    """Each turn ends inside a right prediction. The next reads all that it may have left."""
+    server, fields = request.getfixturevalue(name), {"return_logprob": True}
+    prompt = list(range(500, 508))
+    whole = plain.generate(prompt, 16, **NO_END)
+    tokens, right = whole["output_ids"], {"spectre_prediction": whole["text"]}
+    expected = plain.generate(prompt + tokens, 1, fields)["meta_info"]["output_token_logprobs"]
+    for end in ({"max_new_tokens": 8}, {"max_new_tokens": 9}, {"stop_token_ids": tokens[9:10]}):
+        server.flush()
+        with server.settings(**CHAINS):
+            ended = server.generate(prompt, 16, custom_params=right, **NO_END, **end)["output_ids"]
+        meta = server.generate(prompt + tokens, 1, fields)["meta_info"]
+        assert meta["output_token_logprobs"] == expected
+        assert meta["cached_tokens"] >= (len(prompt) + len(ended) - 1) // 4 * 4  # whole pages
+
+
+@pytest.mark.parametrize("state", ["on", "paused"])
+@pytest.mark.parametrize("name", ["target", "tight_target"])
+def test_a_streaming_session_keeps_only_kv_that_was_written(request, plain, name, state):
+    params = {"temperature": 0, "ignore_eos": True}
+    turns = [
+        {"input_ids": [token], "sampling_params": params | {"max_new_tokens": count}}
+        for token, count in ((500, 2), (600, 8))
+    ]
+    conversation, server = surface.Conversation(True, turns), request.getfixturevalue(name)
+    with server.settings(state=state):
+        answers = surface.converse(server, conversation)
+    assert answers == surface.converse(plain, conversation)
+    assert answers[1][1] == 2
+
+
+@pytest.mark.usefixtures("waiting")
+def test_both_servers_may_sleep_and_wake_in_the_middle_of_an_answer(target, drafter, plain):
+    old, stream = logprobs(drafter), Endless(target, drafter)
+    with target.asleep(), drafter.asleep():
+        assert not drafter.status()["kv_tokens"]
+    woken = stream.read_until(lambda event: event["meta_info"]["num_retractions"])
+    stream.read_until(lambda _: drafter.status()["kv_tokens"])
+    last = stream.read_until(lambda event: len(event["output_ids"]) > len(woken["output_ids"]) + 8)
+    stream.response.close()
+    tokens = last["output_ids"]
+    assert tokens == plain.generate(CHATS[0], len(tokens), ignore_eos=True)["output_ids"]
+    assert logprobs(drafter) == old
+    drafter.assert_nothing_leaked()
+    target.assert_nothing_leaked()
+
+
 @pytest.mark.usefixtures("waiting")
 def test_an_aborted_or_dropped_request_frees_both_servers(target, drafter):
     stream = Endless(target, drafter, rid="doomed")
@@ -141,6 +190,14 @@ def test_a_target_takes_new_weights_and_goes_on_speculating(target, tmp_path):
         assert_uses_new_weights_only(target, old)
         eventually(lambda: target.generate(CHATS[0])["meta_info"]["spec_num_correct_drafts"])
     assert logprobs(target) == old
+
+
+def test_the_weights_checksums_are_those_of_the_stored_weights(drafter):
+    name = "model.layers.0.mlp.down_proj.weight"
+    (rank,) = drafter.admin("/weights_checker", {"action": "checksum"}).json()["ranks"]
+    with safe_open(cached_file(drafter.model, "model.safetensors"), "pt") as weights:
+        stored = weights.get_tensor(name).view(torch.uint8).numpy()
+    assert rank["checksums"][name] == hashlib.sha256(stored).hexdigest()[:16]
 
 
 def test_requests_retracted_for_lack_of_kv_end_as_if_nothing_had_happened(

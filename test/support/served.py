@@ -61,8 +61,11 @@ class Served(Server):
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=TIMEOUT_S, **options)
 
+    def as_admin(self, path, body=None):
+        return self.post(path, body, headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+
     def admin(self, path, body=None):
-        response = self.post(path, body, headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+        response = self.as_admin(path, body)
         assert response.ok, response.text
         return response
 
@@ -75,6 +78,20 @@ class Served(Server):
 
     def flush(self):
         self.admin("/flush_cache?timeout=120")
+
+    @contextlib.contextmanager
+    def asleep(self, weights=None):
+        """As between the rollouts of RL. It wakes with the `weights` in that folder, if any."""
+        self.admin("/pause_generation", {"mode": "retract"})
+        self.admin("/release_memory_occupation", {})
+        try:
+            yield
+        finally:
+            self.admin("/resume_memory_occupation", {"tags": ["weights"]})
+            if weights:
+                self.admin("/update_weights_from_disk", {"model_path": str(weights)})
+            self.admin("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
+            self.admin("/continue_generation", {})
 
     def status(self):
         return self.get("/spectre").json()

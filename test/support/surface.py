@@ -1,5 +1,6 @@
 """Seeded random requests over SGLang's whole request surface, and what of an answer must match."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -37,6 +38,25 @@ PATHS = ("/generate", "/v1/completions", "/v1/chat/completions")
 class Case:
     path: str
     body: dict
+
+
+@dataclasses.dataclass
+class Conversation:
+    """Turns on /generate, in one of SGLang's sessions. A streaming one keeps their KV."""
+
+    is_streaming: bool
+    turns: list[dict]
+
+
+def random_conversation(rng, is_streaming):
+    turns = []
+    for opening in ("", "<|im_end|>\n", "")[: rng.choice((2, 3))]:
+        params = {"max_new_tokens": rng.choice((1, 2, *range(5, 12)))} | _sampling(rng)
+        params |= _penalties(rng) | _stops(rng, params, stream := rng.random() < 0.3) | {"n": 1}
+        text = f"<|im_start|>user\n{rng.choice(PROMPTS[:3])}<|im_end|>\n<|im_start|>assistant\n"
+        body = {"text": " And" if turns and not opening else opening + text, "stream": stream}
+        turns.append(body | {"sampling_params": params, "return_logprob": True})
+    return Conversation(is_streaming, turns)
 
 
 def random_case(rng):
@@ -140,6 +160,41 @@ def _openai(params, stream):
 
 def answer(server, case):
     """All that a user can tell of the answer, apart from ids, times and how it was chunked."""
+    if isinstance(case, Conversation):
+        return [turn for turn, _ in converse(server, case)]
+    events = _events(server, case)
+    if case.path == "/generate":
+        streamed = case.body.get("stream")
+        return {e.get("index", 0) if streamed else i: _native(e) for i, e in enumerate(events)}
+    whole = {}
+    for event in events:
+        _merge(whole, {choice["index"]: choice for choice in event["choices"]})
+        whole["usage"] = event.get("usage") or whole.get("usage")
+    return whole
+
+
+def converse(server, conversation):
+    """Each turn's answer, with the number of its prompt's tokens that were cached."""
+    turns = []
+    with _session(server, conversation.is_streaming) as place:
+        for body in conversation.turns:
+            last = _events(server, Case("/generate", body | {"session_params": place}))[-1]
+            place = place | {"rid": last["meta_info"]["id"]}
+            turns.append((_native(last), last["meta_info"]["cached_tokens"]))
+    return turns
+
+
+@contextlib.contextmanager
+def _session(server, is_streaming):
+    opening = {"capacity_of_str_len": 10**4, "streaming": is_streaming}
+    name = server.admin("/open_session", opening).json()
+    try:
+        yield {"id": name}
+    finally:
+        server.admin("/close_session", {"session_id": name})
+
+
+def _events(server, case):
     response = server.post(case.path, case.body)
     assert response.ok, (case, response.text)
     if case.body.get("stream"):
@@ -149,14 +204,33 @@ def answer(server, case):
     else:
         events = response.json() if isinstance(response.json(), list) else [response.json()]
     assert not any("error" in event for event in events), (case, events)
-    if case.path == "/generate":
-        streamed = case.body.get("stream")
-        return {e.get("index", 0) if streamed else i: _native(e) for i, e in enumerate(events)}
-    whole = {}
+    is_native_stream = case.path == "/generate" and case.body.get("stream")
+    return accumulated(server, events) if is_native_stream else events
+
+
+def accumulated(server, events):
+    """Those of a stream on /generate, each with all that came before it, as it has by default."""
+    if "--incremental-streaming-output" not in server.flags:
+        return events
+    latest = {}
     for event in events:
-        _merge(whole, {choice["index"]: choice for choice in event["choices"]})
-        whole["usage"] = event.get("usage") or whole.get("usage")
-    return whole
+        if before := latest.get(index := event.get("index", 0)):
+            for name in ("text", "output_ids"):
+                event[name] = before[name] + event[name]
+            for name, value in before["meta_info"].items():
+                if name.startswith("output_") and isinstance(value, list):
+                    event["meta_info"][name] = value + event["meta_info"].get(name, [])
+        latest[index] = event
+    return events
+
+
+def first_difference(ours, theirs, path=()):
+    if type(ours) is type(theirs) is list and len(ours) == len(theirs):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if type(ours) is type(theirs) is dict and ours.keys() == theirs.keys():
+        key = next(key for key in ours if ours[key] != theirs[key])
+        return first_difference(ours[key], theirs[key], (*path, key))
+    return path, ours, theirs
 
 
 def _native(event):
