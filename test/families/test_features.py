@@ -173,7 +173,32 @@ class Recurrent(Combined):
         eventually(ends_while_another_is_read)
 
 
-class TestQwen35WithAnAdapterAsOnAGpu(Recurrent):
+class Adapted(Recurrent):
+    def test_an_adapter_that_does_not_fit_is_refused_as_it_is_loaded(self, target, tmp_path):
+        """SGLang applies one to values only together with one to queries."""
+        adapter, _ = tiny_models.adapter_for(target.model, tmp_path / "values", "v_proj", rank=4)
+        response = target.as_admin("/load_lora_adapter", {"lora_name": "v", "lora_path": adapter})
+        assert (response.status_code, "cannot apply the adapter v" in response.text) == (400, True)
+        assert ask(target, 1)[0] == ask(target.plain, 1)[0]
+
+    @pytest.mark.slow
+    def test_adapters_come_and_go_while_others_decode(self, target, drafter):
+        def swap(server):
+            (adapter,) = (flag[4:] for flag in server.flags if flag.startswith("own="))
+            server.admin("/load_lora_adapter", {"lora_name": "copy", "lora_path": adapter})
+            answers = [ask(server, 0, lora_path=name)[0] for name in ("copy", "own")]
+            server.admin("/unload_lora_adapter", {"lora_name": "copy"})
+            assert answers[0] == answers[1]
+
+        with ThreadPoolExecutor(1) as pool:
+            others = pool.submit(at_once, lambda case: ask(target, case)[0], range(6), 2)
+            while not others.done():
+                swap(drafter)
+                swap(target)
+        assert others.result() == [ask(target.plain, case)[0] for case in range(6)]
+
+
+class TestQwen35WithAnAdapterAsOnAGpu(Adapted):
     """With the overlap scheduler, SGLang caches states that it has saved along the way."""
 
     model, as_gpu = staticmethod(tiny_models.qwen3_5), "1"
@@ -195,10 +220,11 @@ class TestQwen35WithAnAdapterAsOnAGpu(Recurrent):
 
 
 @pytest.mark.slow
-class TestQwen3Next(Recurrent):
+class TestQwen3Next(Adapted):
     """Without it, SGLang caches the state that a request has ended with."""
 
     model = staticmethod(tiny_models.qwen3_next)
+    adapted = "q_proj k_proj v_proj o_proj in_proj_qkvz out_proj embed_tokens lm_head"
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""A model that cannot be served stops the launch in our words, before its weights are read."""
+"""A model or an option that cannot be served stops the launch in our words, before any weight."""
+
+import os
+from unittest import mock
 
 import pytest
 import transformers
@@ -29,3 +32,24 @@ def test_the_cause_is_named(tmp_path, family, config, name, cause):
         with pytest.raises(ServerError):
             server.wait_ready()
         assert cause in server.log_tail(1)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--cpu-offload-gb 1",
+        "--disaggregation-decode-retraction-backup host_pool --disaggregation-mode decode",
+        "--enable-deterministic-inference",
+        "--enable-hierarchical-cache",
+        "--enable-memory-saver",
+        "--enable-return-routed-experts",
+        "--offload-group-size 2",
+    ],
+)
+def test_the_cpu_platform_names_an_option_that_needs_a_gpu(tmp_path, flags):
+    from sglang.srt.server_args import prepare_server_args
+
+    transformers.Qwen3Config(**SHAPE, architectures=["Qwen3ForCausalLM"]).save_pretrained(tmp_path)
+    refusal = f"remove {flags.split()[0]}, which needs a GPU"
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit, match=refusal):
+        prepare_server_args(["--model-path", str(tmp_path), *flags.split()]).resolve_once()

@@ -41,6 +41,7 @@ LINEAR_ATTENTION = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 16,
 }
+VISION_TOKENS = {"image": 3, "video": 4, "vision_start": 5, "vision_end": 6}
 PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
 
 
@@ -68,15 +69,23 @@ def qwen3_next(folder, seed=4):
 
 def qwen3_5(folder, seed=5):
     """As it is published: with a vision tower, and so with positions in three dimensions."""
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
-    rope |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-    marks = ("image", "video", "vision_start", "vision_end")
-    config = transformers.Qwen3_5Config(
-        text_config=SHAPE | LINEAR_ATTENTION | {"rope_parameters": rope},
+    rope = {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+    return _with_vision(transformers.Qwen3_5Config, LINEAR_ATTENTION, rope, {}, folder, seed)
+
+
+def qwen3_vl(folder, seed=6):
+    rope, vision = {"mrope_section": [12, 10, 10]}, {"deepstack_visual_indexes": [0]}
+    return _with_vision(transformers.Qwen3VLConfig, {}, rope, vision, folder, seed)
+
+
+def _with_vision(kind, text, rope, vision, folder, seed):
+    rope |= {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+    vision |= {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = kind(
+        text_config=SHAPE | text | {"rope_parameters": rope},
         vision_config=vision | {"out_hidden_size": SHAPE["hidden_size"]},
         dtype=SHAPE["dtype"],
-        **{f"{mark}_token_id": 3 + place for place, mark in enumerate(marks)},
+        **{f"{mark}_token_id": token for mark, token in VISION_TOKENS.items()},
     )
     processor = {"processor_class": "Qwen3VLProcessor", "patch_size": 16}
     for name, kind in (("", "Qwen2VLImageProcessor"), ("video_", "Qwen3VLVideoProcessor")):
@@ -86,7 +95,7 @@ def qwen3_5(folder, seed=5):
     return _save(config, folder, seed, auto=transformers.AutoModelForImageTextToText)
 
 
-def adapter_for(model, folder, modules=PROJECTIONS, rank=5):
+def adapter_for(model, folder, modules=PROJECTIONS, rank=5, spread=0.03):
     """A LoRA adapter in PEFT's format. Also returns what it adds to each weight."""
     base, random = transformers.AutoModelForCausalLM.from_pretrained(model), torch.Generator()
     random.manual_seed(rank)
@@ -96,7 +105,7 @@ def adapter_for(model, folder, modules=PROJECTIONS, rank=5):
             embeds = kind == "embed_tokens"
             outputs, inputs = module.weight.T.shape if embeds else module.weight.shape
             down = torch.randn(rank, inputs, generator=random) * (1 if embeds else inputs**-0.5)
-            up = torch.randn(outputs, rank, generator=random) * 0.03
+            up = torch.randn(outputs, rank, generator=random) * spread
             keys = "lora_embedding_{}" if embeds else "lora_{}.weight"
             for letter, tensor in (("A", down), ("B", up)):
                 tensors[f"base_model.model.{name}.{keys.format(letter)}"] = tensor

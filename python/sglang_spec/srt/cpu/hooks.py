@@ -55,6 +55,12 @@ def without_accelerator(original: Original, *args: Any) -> Any:
         return original(*args)
 
 
+def apply_mask(_original: Original, logits: torch.Tensor, vocab_mask: torch.Tensor) -> None:
+    import xgrammar
+
+    xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
 def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> Any:
     if (config := hybrid_gdn_config(runner.model_config)) is None:
         return original(runner, full_attn_backend)
@@ -67,5 +73,6 @@ def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> 
 
 
 def with_stored_layout(original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
-    with stored_layout(owner.get_model()):
+    get_model = getattr(owner, "get_model", None) or owner._get_model
+    with stored_layout(get_model()):
         return original(owner, *args, **kwargs)

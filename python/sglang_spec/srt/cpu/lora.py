@@ -13,6 +13,7 @@ from sglang.srt.lora.backend.base_backend import BaseLoRABackend
 from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.lora.layers import ParallelLMHeadWithLoRA, VocabParallelEmbeddingWithLoRA
 from sglang.srt.lora.utils import generate_sequence_lengths, get_lm_head_pruned_lens
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -42,6 +43,12 @@ class CpuLoraBackend(BaseLoRABackend):
         has_experts = any(isinstance(module, FusedMoE) for module in base_model.modules())
         if has_experts and {"gate_up_proj", "down_proj"} <= target_modules:
             raise ConfigError("The CPU platform of sglang-spec cannot apply adapters to experts.")
+        is_split = "in_proj_qkvz" in target_modules and get_parallel().tp_size > 1
+        if is_split and _is_qwen3_next(base_model):
+            raise ConfigError(
+                "SGLang splits Qwen3-Next's in_proj_qkvz among ranks in one order, and an adapter "
+                "on it in another: use --tp-size 1."
+            )
 
     def prepare_lora_batch(
         self,
@@ -108,12 +115,42 @@ class _Unpinned(torch.overrides.TorchFunctionMode):
 def wrap_layers(original: Callable[..., None], runner: Any) -> None:
     register_lora_backend(LORA_BACKEND)(lambda: CpuLoraBackend)
     ignore_pinning()
+    if _is_qwen3_next(runner.model):
+        from sglang.srt.models.qwen3_5 import Qwen3_5ForCausalLM
+
+        # SGLang would guess the sizes of its layers, and miss its queries' gates.
+        sizes = Qwen3_5ForCausalLM.get_hidden_dim
+        runner.model.get_hidden_dim = functools.partial(sizes, runner.model)
     with _Unpinned():
         original(runner)
+    for adapter in runner.lora_manager.lora_refs.values():
+        if misfit := _misfit(runner.lora_manager, adapter):
+            raise ConfigError(misfit)
     for head in runner.model.modules():
         if isinstance(head, ParallelLMHeadWithLoRA):
             packed = (w for w in runner.model.packed_weights if w.tensor is head.weight)
             head.forward = functools.partial(_logits, head, next(packed, ops.Weight(head.weight)))
+
+
+def load_if_it_fits(original: Callable[..., Any], manager: Any, adapter: Any, *args: Any) -> Any:
+    result = original(manager, adapter, *args)
+    if result.success and (misfit := _misfit(manager, adapter)):
+        manager.unload_lora_adapter(adapter)
+        return manager.create_lora_update_result(success=False, error_message=misfit)
+    return result
+
+
+def _misfit(manager: Any, adapter: Any) -> str | None:
+    """Copies it to the layers' buffers, as its first request would. Each batch fetches its own."""
+    try:
+        manager.fetch_new_loras({adapter.lora_id})
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return f"SGLang cannot apply the adapter {adapter.lora_name} to this model: {error}"
+    return None
+
+
+def _is_qwen3_next(model: Any) -> bool:
+    return type(model).__name__ == "Qwen3NextForCausalLM"
 
 
 def _logits(head: Any, weight: ops.Weight, x: Tensor) -> Tensor:

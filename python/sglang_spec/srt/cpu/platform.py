@@ -14,12 +14,31 @@ ATTENTION_BACKEND = "sglang_spec_cpu"
 LORA_BACKEND = ATTENTION_BACKEND
 # SGLang would take nearly all of RAM, but a CPU is shared, and too slow to fill much of a pool.
 KV_POOL_BYTES = 2**28
+# SGLang would set aside what a GPU needs for a prefill, which for a long one is more than all RAM.
+MEMORY_SHARE = 0.85
 MAX_DEFAULT_CONTEXT = 32768
 MAX_RUNNING_REQUESTS = 256
 # A recurrent state takes 20 MB or more. SGLang wants five for each request, and a verify its own.
 RECURRENT_RUNNING_REQUESTS, STATES_PER_REQUEST = 4, 5
 # A prefill chunk stops everyone else's decoding, and larger ones are no faster on a CPU.
 PREFILL_CHUNK = 512
+# SGLang's options that pin memory or call CUDA or Triton, each with the values that do not.
+GPU_OPTIONS: dict[str, tuple[object, ...]] = {
+    "cpu_offload_gb": (0,),
+    "disaggregation_decode_enable_offload_kvcache": (),
+    "disaggregation_decode_host_receive_threshold": (1.0,),
+    "disaggregation_decode_retraction_backup": ("cpu_tensor", "none"),
+    "enable_deterministic_inference": (),
+    "enable_flexkv": (),
+    "enable_hierarchical_cache": (),
+    "enable_lmcache": (),
+    "enable_memory_saver": (),
+    "enable_return_indexer_topk": (),
+    "enable_return_routed_experts": (),
+    "kv_canary": ("none",),
+    "offload_group_size": (-1,),
+    "rl_on_policy_target": (),
+}
 
 
 class CpuPlatform(CpuSRTPlatform):
@@ -32,6 +51,7 @@ class CpuPlatform(CpuSRTPlatform):
         from sglang_spec.srt import register
         from sglang_spec.srt.models import is_recurrent
 
+        _refuse_gpu_options(args)
         library()
         model = model_config_of(args._cfg)
         _refuse_missing_kernels(model)
@@ -43,6 +63,8 @@ class CpuPlatform(CpuSRTPlatform):
             args.disable_overlap_schedule = True
         args.disable_hybrid_swa_memory = True
         args.sleep_on_idle = True
+        if args.disaggregation_decode_retraction_backup is None:
+            args.disaggregation_decode_retraction_backup = "cpu_tensor"
         if args.chunked_prefill_size is None:
             args.chunked_prefill_size = PREFILL_CHUNK
         args.lora_backend, args.enable_lora_overlap_loading = LORA_BACKEND, False
@@ -58,6 +80,8 @@ class CpuPlatform(CpuSRTPlatform):
             token_bytes = 2 * heads * model.head_dim * model.dtype.itemsize
             context = args.context_length or min(model.context_len, MAX_DEFAULT_CONTEXT)
             args.max_total_tokens = max(context, min(KV_POOL_BYTES // token_bytes, 2**16))
+        if args.mem_fraction_static is None:
+            args.mem_fraction_static = MEMORY_SHARE
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
         from sglang_spec.srt.cpu.pool import CpuKvPool
@@ -70,6 +94,12 @@ class CpuPlatform(CpuSRTPlatform):
         attention.register(ATTENTION_BACKEND)
         layers.adopt(model)
         footprint.shrink()
+
+
+def _refuse_gpu_options(args: Any) -> None:
+    for name, fine in GPU_OPTIONS.items():
+        if (value := getattr(args, name)) is not False and value not in (None, *fine):
+            raise SystemExit(f"sglang-spec: remove --{name.replace('_', '-')}, which needs a GPU.")
 
 
 def _refuse_missing_kernels(model: Any) -> None:

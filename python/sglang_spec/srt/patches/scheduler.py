@@ -14,6 +14,7 @@ _WEIGHT_ACCESS = (
     f"{_WEIGHTS}.weight_exporter.WeightExporter.save_sharded_model",
     f"{_WEIGHTS}.weight_exporter.WeightExporter.save_remote_model",
     f"{_WEIGHTS}.weight_exporter.WeightExporter.send_weights_to_remote_instance",
+    "utils.weight_checker.WeightChecker.handle",
 )
 
 # fmt: off
@@ -49,6 +50,8 @@ PATCHES = (
          "Qwen3-Next asks for the current device of whatever accelerator torch was built for."),
         ("layers.attention.attention_registry.attn_backend_wrapper", "with_delta_rule",
          "Its linear attention needs Triton, or the operators of SGLang's CPU build."),
+        ("constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask", "apply_mask",
+         "Strict thinking masks tokens with this, which knows only accelerators."),
         *((f"{_COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager.{verb}_memory_occupation",
            "without_accelerator", "It waits for whatever accelerator torch was built for.")
           for verb in ("release", "resume")),
@@ -65,6 +68,9 @@ PATCHES = (
     *group("cpu", "scheduler", "cpu.lora",
         ("model_executor.model_runner.ModelRunner.init_lora_manager", "wrap_layers",
          "Its layers pin memory, and its output head reads a weight that our kernels reorder."),
+        *((f"lora.lora_manager.LoRAManager.load_lora_adapter{source}", "load_if_it_fits",
+           "An adapter that does not fit the model would end the scheduler at its first request.")
+          for source in ("", "_from_tensors")),
     ),
     *group("cpu", "scheduler", "cpu.tree_sampling",
         ("speculative.eagle_utils.eagle_sample", "sample_rows",
@@ -113,6 +119,14 @@ PATCHES = (
          "It carries our status to the HTTP process."),
         (f"{_SCHEDULER}.set_internal_state", "set_internal_state",
          "It carries changed settings to every rank."),
+    ),
+    *group("roles", "scheduler", "releases.v1_0",
+        (f"{_COMPONENTS}.checkpoint_manager.SchedulerCheckpointManager.handle", "refuse_checkpoint",
+         "It would declare a process ready for a checkpoint while it is connected to peers."),
+    ),
+    *group("roles", "scheduler", "models",
+        ("model_executor.forward_batch_info.ForwardBatch.compute_spec_mrope_positions",
+         "place_rows", "It takes every request of a step to have the same number of rows."),
     ),
     *group("roles", "scheduler", "memory",
         ("distributed.bootstrap.measure_pre_model_load_memory", "require_room",

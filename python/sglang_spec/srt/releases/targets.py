@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sglang_spec.srt.releases import version
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_CHECKER = "model_executor.weight_checker.WeightChecker"
 _SIZING = "mem_cache.allocation_sizing"
 
 
@@ -30,6 +31,8 @@ RELEASES = {
             f"{_SIZING}.get_alloc_reserve_per_decode": f"{_SIZING}.get_decode_ahead",
             "utils.common.get_free_cpu_memory": "utils.device.get_free_cpu_memory",
             "utils.common.is_shm_available": "utils.device.is_shm_available",
+            "utils.weight_checker.WeightChecker.handle": f"{_CHECKER}.handle",
+            "constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask": None,
             "entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": None,
             "managers.multi_tokenizer_mixin.TokenizerWorker._dispatch_to_scheduler": None,
             "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"

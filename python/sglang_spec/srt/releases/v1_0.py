@@ -8,6 +8,7 @@ from sglang.srt.layers import logprob_processor
 from sglang.srt.layers.dp_attention import require_mlp_sync as require_mlp_sync
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather as require_mlp_tp_gather
 from sglang.srt.managers.incremental_detokenize import find_printable_text as find_printable_text
+from sglang.srt.managers.io_struct import CheckpointReqOutput
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.custom_logit_processor import (
     apply_custom_logit_processor as apply_custom_logit_processor,
@@ -157,6 +158,11 @@ def widen_table(original: Callable[[int], int], context_len: int) -> int:
 def pass_ragged_layout(original: Original, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
     layout = getattr(batch.spec_info, "ragged_verify_layout", None)
     return original(cls, batch, *args, **{"ragged_verify_layout": layout} | kwargs)
+
+
+def refuse_checkpoint(_original: Original, manager: Any, _request: Any) -> Any:
+    message = "A server with a --spectre-role has connections to peers, which cannot be restored."
+    return CheckpointReqOutput(success=False, message=message, state=manager.state)
 
 
 def seed_every_row(_original: Original) -> bool:

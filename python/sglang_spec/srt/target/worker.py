@@ -138,6 +138,9 @@ class SpectreWorker(BaseSpecWorker):
         if self._recurrent:
             self._recurrent.release(req)
 
+    def insert_prompt_tails(self, batch: Any) -> None:
+        """A decode server calls this of NGRAM's worker. We meet a request in its first round."""
+
     def clear_cache_pool(self) -> None:
         self.coordinator.forget_answers()
 
