@@ -14,7 +14,7 @@ import torch
 from sglang_spec.srt.cpu import stand_in
 
 GIB = 2**30
-GPUS = {"H100": ((9, 0), 80 * GIB), "B200": ((10, 0), 179 * GIB)}
+GPUS = {"H100": ((9, 0), 80 * GIB), "B200": ((10, 0), 179 * GIB), "RTX": ((12, 0), 96 * GIB)}
 _gpu = types.SimpleNamespace(name="H100")
 
 
@@ -85,6 +85,16 @@ def sizes(model, flags):
         context.get_schedule().max_running_requests,
         context.get_spec().speculative_num_draft_tokens,
     )
+
+
+def takes_trees(model, flags):
+    from sglang_spec.srt.target import backends
+
+    context = _publish("H100", model, flags)
+    lacking = dict.fromkeys(("lora_manager", "sliding_window_size", "use_mla_backend"))
+    runner = mock.Mock(prefill_attention_backend_str=context.attention_backends()[0], **lacking)
+    with mock.patch.object(backends, "is_recurrent", return_value=False):
+        return backends.abilities_of(runner).trees
 
 
 def share(model, flags, free_gib):

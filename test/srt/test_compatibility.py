@@ -1,6 +1,8 @@
 import argparse
 import contextlib
+import os
 import types
+from unittest import mock
 
 import pytest
 from sglang.srt import runtime_context
@@ -8,17 +10,43 @@ from sglang.srt import runtime_context
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import Options
 from sglang_spec.srt.loading.compatibility import adapt_server_args, check_backends
+from sglang_spec.srt.target import backends as target_backends
 
 UNSET = ("speculative_num_steps", "speculative_num_draft_tokens", "attention_backend")
 UNSET += ("chunked_prefill_size", "max_running_requests", "moe_dense_tp_size")
 DEFAULTS = {"dp_size": 1, "attn_dp_size": 1, "dwdp_size": 1, "disaggregation_mode": "null"}
 DEFAULTS |= {"moe_a2a_backend": "none"}
+RESIZES = "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"
 
 
-def adapted(role, parse="off", **flags):
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def adapted(role, parse="off", record_path=None, **flags):
     args = argparse.Namespace(**dict.fromkeys(UNSET) | DEFAULTS | flags)
-    adapt_server_args(args, Options(role=role, parse=parse), on_cpu=False)
+    options = Options(role=role, parse=parse, record_path=record_path)
+    adapt_server_args(args, options, on_cpu=False)
     return args
+
+
+@pytest.mark.parametrize(
+    "flags", [{"enable_hierarchical_cache": True}, {"disaggregation_mode": "decode"}]
+)
+def test_states_are_recorded_only_where_all_kv_is_computed(flags):
+    assert adapted("target", record_path="here")
+    with pytest.raises(ConfigError, match="cannot go with --spectre-record-path"):
+        adapted("target", record_path="here", **flags)
+
+
+def test_the_kv_pool_is_not_sized_again_after_the_graphs():
+    adapted("draft")
+    assert os.environ[RESIZES] == "False"
+    os.environ[RESIZES] = "1"
+    with pytest.raises(ConfigError, match=f"unset {RESIZES}"):
+        adapted("draft")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +107,7 @@ def test_a_backend_is_refused_from_the_options_alone(
 ):
     resolved = types.SimpleNamespace(page_size=page_size, speculative_attention_mode="prefill")
     monkeypatch.setattr(runtime_context, "attention_backends", lambda: backends)
+    monkeypatch.setattr(target_backends, "require_same_results", lambda _verifier: None)
     for name in ("get_schedule", "get_spec"):
         monkeypatch.setattr(runtime_context, name, lambda: resolved)
     with pytest.raises(ConfigError, match=advice) if advice else contextlib.nullcontext():

@@ -12,6 +12,17 @@ from support.tiny_models import LINEAR_ATTENTION, SHAPE
 LINK = "zmq://127.0.0.1:1"
 TARGET, DRAFTER = (" ".join(role(name, LINK)) for name in ("target", "draft"))
 PARSE = f"{TARGET} --spectre-parse all"
+FOR_NO_ROLE = (
+    *("--kv-canary log", "--elastic-ep-backend nixl", "--enable-flexkv", "--enable-mis"),
+    *("--enable-unified-cache-external-linker", "--radix-cache-backend other", "--encoder-only"),
+    *("--enable-lmcache", "--enable-prefill-cp", "--attn-cp-size 2", "--enable-layernorm-sp"),
+    *("--decoupled-spec-role verifier", "--enable-deterministic-inference"),
+    *("--disaggregation-decode-enable-offload-kvcache", "--enable-encoder-swa-bounded-replay"),
+    *("--enable-int8-mamba-checkpoint", "--enable-mamba-cache-stochastic-rounding"),
+    *("--enable-return-indexer-topk", "--rl-on-policy-target fsdp"),
+    *("--enable-amd-monokernel", "--enable-nvidia-megakernel"),
+)
+FP4_BACKENDS = "--prefill-attention-backend flashinfer --decode-attention-backend trtllm_mha"
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +77,42 @@ def test_a_recurrent_target_holds_few_states_unless_asked_and_refuses_parse(gpus
     assert launch("gpus:sizes", flags=larger) == (99, 32)
     assert launch("gpus:resolve", "H100", flags=TARGET)["overlap"]
     assert "remove --spectre-parse" in launch("gpus:resolve", "H100", flags=PARSE)
+    flag = "--enable-streaming-session"
+    assert f"remove {flag}" in launch("gpus:resolve", "H100", flags=f"{TARGET} {flag}")
+
+
+@pytest.mark.parametrize(
+    ("flag", "refused"),
+    [
+        *((flag, [TARGET, DRAFTER]) for flag in FOR_NO_ROLE),
+        ("--sampling-backend ascend", [TARGET]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_option_that_cannot_serve_a_role_is_named(gpus, flag, refused):
+    for own in refused:
+        assert f"remove {flag.split()[0]}, " in gpus("gpus:resolve", "H100", flags=f"{own} {flag}")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flag", "fine", "wrong", "advice"),
+    [
+        ("H100", "--enable-return-routed-experts", "", "--chunked-prefill-size 512", "of 2048"),
+        ("RTX", "--kv-cache-dtype", "fp8_e4m3", f"nvfp4 {FP4_BACKENDS}", "stale KV"),
+    ],
+)
+def test_a_target_takes_an_option_only_where_a_verify_keeps_its_promise(
+    gpus, gpu, flag, fine, wrong, advice
+):
+    assert gpus("gpus:resolve", gpu, flags=f"{TARGET} {flag} {fine}")["device"] == "cuda"
+    assert advice in gpus("gpus:resolve", gpu, flags=f"{TARGET} {flag} {wrong}")
+    assert gpus("gpus:resolve", gpu, flags=f"{DRAFTER} {flag} {fine}")["device"] == "cuda"
+
+
+def test_routed_experts_leave_a_target_only_chains(gpus):
+    flags = f"{TARGET} --attention-backend flashinfer"
+    assert gpus("gpus:takes_trees", flags=flags)
+    assert not gpus("gpus:takes_trees", flags=f"{flags} --enable-return-routed-experts")
 
 
 @pytest.mark.parametrize(
@@ -76,6 +123,8 @@ def test_a_recurrent_target_holds_few_states_unless_asked_and_refuses_parse(gpus
         ("--enable-mixed-chunk", "--spectre-parse all"),
         ("--return-hidden-states-mode last", "--spectre-parse all"),
         ("--enable-return-hidden-states", "--spectre-dspark-path ."),
+        ("--enable-return-routed-experts", "--spectre-parse all"),
+        ("--enable-strict-thinking", "--spectre-parse request"),
     ],
 )
 def test_two_features_that_cannot_go_together_are_both_named(gpus, theirs, ours):

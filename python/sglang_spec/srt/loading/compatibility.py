@@ -29,6 +29,8 @@ _NO_DRAFT_MODEL = "the draft model runs in another server; name that with --spec
 _NO_STEP_ALONE = "its groups step together, so none can take a draft step alone"
 _NO_RING = "steps with and without drafts take turns, and would keep recurrent state differently"
 _NO_RELAXING = "a draft token counts only if it is the target's own token"
+_OTHER_CACHE = "another cache would manage the KV that drafts borrow and move"
+_UNTRIED = "it needs a GPU, and no test has shown that answers stay the same with drafts"
 
 # SGLang's option: (the values that are fine, the role it is refused for or None for both, why).
 _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
@@ -56,7 +58,32 @@ _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
     "enable_watermark": ((), "target", "its state advances by one token a step"),
     "enable_linear_replayssm": ((), "target", _NO_RING),
     "enable_linear_replayssm_spec": ((), "target", _NO_RING),
-    "rl_on_policy_target": ((), "target", "it has a sampler of its own"),
+    "rl_on_policy_target": ((), None, "it has a sampler of its own"),
+    "sampling_backend": (
+        ("flashinfer", "pytorch", "intel_xpu"),
+        "target",
+        "it bypasses our sampler",
+    ),
+    "kv_canary": (("none",), None, "it takes moved and borrowed KV for corruption"),
+    "elastic_ep_backend": (("none",), None, "ranks that come and go cannot share a round's plan"),
+    "enable_flexkv": ((), None, _OTHER_CACHE),
+    "enable_unified_cache_external_linker": ((), None, _OTHER_CACHE),
+    "radix_cache_backend": ((), None, _OTHER_CACHE),
+    "enable_lmcache": ((), None, _OTHER_CACHE),
+    "enable_mis": ((), None, "it is for scoring, which has no tokens to draft"),
+    "encoder_only": ((), None, "an encoder generates no tokens"),
+    "decoupled_spec_role": (("null",), None, "it is another way to pair servers"),
+    "attn_cp_size": ((1,), None, _UNTRIED),
+    "disaggregation_decode_enable_offload_kvcache": ((), None, _UNTRIED),
+    "enable_amd_monokernel": ((), None, _UNTRIED),
+    "enable_deterministic_inference": ((), None, _UNTRIED),
+    "enable_encoder_swa_bounded_replay": ((), None, _UNTRIED),
+    "enable_int8_mamba_checkpoint": ((), None, _UNTRIED),
+    "enable_layernorm_sp": ((), None, _UNTRIED),
+    "enable_mamba_cache_stochastic_rounding": ((), None, _UNTRIED),
+    "enable_nvidia_megakernel": ((), None, _UNTRIED),
+    "enable_prefill_cp": ((), None, _UNTRIED),
+    "enable_return_indexer_topk": ((), None, _UNTRIED),
 }
 
 # SGLang's options that a target cannot combine with some of ours: (its, ours, why).
@@ -76,6 +103,17 @@ _CLASHES = (
         ("parse", "dspark_path", "record_path"),
         "clients would get the states of other layers, or of only some tokens",
     ),
+    (("enable_return_routed_experts",), ("parse",), "judged tokens' experts are not kept"),
+    (
+        ("enable_strict_thinking",),
+        ("parse",),
+        "it gives every request a grammar, so none is judged",
+    ),
+    (
+        ("enable_hierarchical_cache", "disaggregation_mode"),
+        ("record_path",),
+        "KV that is loaded or transferred comes without its hidden states",
+    ),
 )
 
 
@@ -91,6 +129,7 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
         if role in (None, options.role) and getattr(args, name, None) not in (None, False, *fine):
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"remove {flag}, which cannot go with this --spectre-role: {why}.")
+    _keep_kv_size()
     groups = args.dp_size if getattr(args, "enable_dp_attention", False) else 1
     groups = max(groups, args.attn_dp_size, args.dwdp_size)
     # With DP attention, a group that slept would hold up one that has work.
@@ -125,10 +164,21 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     return options
 
 
+def _keep_kv_size() -> None:
+    from sglang.srt.environ import envs
+
+    if (resizes := envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING).get():
+        raise ConfigError(
+            f"unset {resizes.name}: the KV pool would take the room of our graphs and buffers."
+        )
+    resizes.set(False)  # or some models turn it on
+
+
 def _refuse_clashes(args: argparse.Namespace, options: Options) -> None:
     for theirs, ours, why in _CLASHES:
         for name, own in itertools.product(theirs, ours):
-            if getattr(args, name, None) and getattr(options, own) not in (None, "off"):
+            is_given = (value := getattr(args, name, None)) and value != "null"
+            if is_given and getattr(options, own) not in (None, "off"):
                 flags = f"--{name} cannot go with --spectre-{own}".replace("_", "-")
                 raise ConfigError(f"{flags}: {why}.")
 
@@ -144,7 +194,7 @@ def check_backends(options: Options) -> None:
     """Call once SGLang has resolved its options, and before it reads a weight."""
     from sglang.srt.runtime_context import attention_backends, get_schedule, get_spec
 
-    from sglang_spec.srt.target.backends import require_verifier
+    from sglang_spec.srt.target.backends import require_same_results, require_verifier
 
     prefill, decode = attention_backends()
     if options.role == "draft":
@@ -153,6 +203,7 @@ def check_backends(options: Options) -> None:
         return
     verifier = decode if get_spec().speculative_attention_mode == "decode" else prefill
     require_verifier(verifier)
+    require_same_results(verifier)
     if options.parse != "off" and verifier not in (ATTENTION_BACKEND, "flashinfer"):
         raise ConfigError("PARSE needs masks of any size: use --attention-backend flashinfer.")
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from sglang_spec.config.declare import ConfigError
@@ -14,6 +14,8 @@ from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_syn
 _MASKED = ("flashinfer", "triton", "aiter")
 _RAGGED = ("fa3", "fa4")
 _CAUSAL = (*_RAGGED, "trtllm_mha", "trtllm_mla", "cutedsl_mla", "flashmla", "dsa", "nsa")
+# SGLang's least default chunk. A verify has about half as many rows at most.
+_ROUTED_ROWS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,21 @@ def require_verifier(name: str) -> None:
             f"The attention backend {name} cannot verify drafts. On a GPU use "
             "--attention-backend flashinfer or fa3. On a CPU leave that flag out; "
             "latent-attention models cannot be targets there."
+        )
+
+
+def require_same_results(verifier: str) -> None:
+    """Refuses the options under which a verify would not give what a decode step gives."""
+    if verifier == "flashinfer" and get_model().kv_cache_dtype == "nvfp4":
+        raise ConfigError(
+            "FlashInfer unpacks nvfp4 KV only for a prefill, so a verify would read stale KV: "
+            "use another --kv-cache-dtype."
+        )
+    is_routed = get_exec().features.enable_return_routed_experts
+    if is_routed and get_schedule().chunked_prefill_size < _ROUTED_ROWS:
+        raise ConfigError(
+            f"--enable-return-routed-experts needs a --chunked-prefill-size of {_ROUTED_ROWS} or "
+            "more on a target, since SGLang has room for the experts of only so many rows."
         )
 
 
@@ -64,5 +81,7 @@ def abilities_of(runner: Any) -> Abilities:
     chains_only = recurrent or runner.use_mla_backend or runner.sliding_window_size
     chains_only = chains_only or get_parallel().attn_dcp_size > 1
     chains_only = chains_only or name == "aiter" or is_gfx95_supported()
+    # Routed experts are kept by KV slot, and would stay behind when a tree's KV is moved.
+    chains_only = chains_only or get_exec().features.enable_return_routed_experts
     masked = name in _MASKED
     return Abilities(trees=masked and not chains_only, needs_mask=masked, ragged=ragged)
