@@ -3,17 +3,25 @@
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
-from families.answers import assert_drafts_change_nothing
+from families.answers import (
+    CHAINS,
+    SAMPLINGS,
+    ask,
+    assert_computes_what_transformers_does,
+    assert_drafts_change_nothing,
+)
 from families.servers import SMALL_POOL, drafter_of, target_flags, target_of
 from sglang_spec.cli.servers import HOST, Server, free_port
-from support import tiny_models
-from support.served import Served, eventually
+from support import plugins, tiny_models
+from support.served import NO_END, Served, at_once, eventually
 
 pytestmark = pytest.mark.slow
+RUNNING = "num_running_reqs"
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +62,54 @@ def test_a_decode_server_behind_the_router(drafter, model, tmp_path):
     port = str(free_port())
     transfer = ["--disaggregation-transfer-backend", "mooncake_tcp"]
     transfer += ["--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
-    small = ["--disaggregation-decode-retraction-backup", "cpu_tensor"]  # the default wants 10 GiB
+    small = ["--max-total-tokens", "256", "--num-reserved-decode-tokens", "4"]
+    small += ["--disaggregation-decode-polling-interval", "2"]
     flags = [*SMALL_POOL, "--spectre-invariant-sampling", *transfer, "prefill"]
+    poison = plugins.environment(tmp_path, "support.poison")
     with (
         Server(model, flags, log=tmp_path / "prefill.log") as prefill,
-        target_of(model, drafter, tmp_path, *transfer, "decode", *small) as decode,
+        Served(model, SMALL_POOL, log=tmp_path / "plain.log") as plain,
+        target_of(model, drafter, tmp_path, *transfer, "decode", *small, env=poison) as decode,
     ):
         prefill.wait_ready()
         workers = ["--pd-disaggregation", "--prefill", prefill.url, port, "--decode", decode.url]
         with router(tmp_path / "router.log", *workers) as front:
             assert_drafts_change_nothing(decode, front)
+            plain.wait_ready()
+            with decode.settings(**CHAINS):
+                assert_retractions_change_nothing(decode, front, plain)
         decode.check_alive()
+
+
+def assert_retractions_change_nothing(decode, front, plain):
+    """First for lack of KV, which is backed up and restored, and then for a pause."""
+    kinds = [*SAMPLINGS, {"regex": "[a-z ]{900}"}]
+
+    def answer(server, params):
+        reply = server.generate(list(range(500, 520)), 100, **NO_END, **params)
+        return reply["output_ids"], reply["meta_info"]["num_retractions"]
+
+    expected = [answer(plain, params)[0] for params in kinds]
+
+    def runs_short():
+        tokens, retractions = zip(
+            *at_once(lambda params: answer(front, params), kinds), strict=True
+        )
+        assert list(tokens) == expected
+        return any(retractions)
+
+    def is_paused_midway():
+        with ThreadPoolExecutor(1) as pool:
+            asked = pool.submit(answer, front, {})
+            eventually(lambda: asked.done() or decode.get("/v1/loads").json()["loads"][0][RUNNING])
+            decode.admin("/pause_generation", {"mode": "retract"})
+            decode.admin("/continue_generation", {})
+        tokens, retractions = asked.result()
+        assert tokens == expected[0]
+        return retractions
+
+    eventually(runs_short)
+    eventually(is_paused_midway)
 
 
 def test_each_replica_is_a_client_of_its_own(drafter, model, tmp_path):
@@ -82,3 +127,21 @@ def test_a_target_on_two_nodes(drafter, model, tmp_path):
         target_of(model, drafter, tmp_path, *flags) as target,
     ):
         assert_drafts_change_nothing(target)
+
+
+def test_a_drafter_with_its_experts_on_two_nodes(model, tmp_path):
+    flags = ["--tp-size", "2", "--ep-size", "2", "--nnodes", "2"]
+    flags += ["--dist-init-addr", f"{HOST}:{free_port()}"]
+    experts = tiny_models.qwen3_moe(tmp_path / "experts")
+    drafter = drafter_of(experts, f"zmq://{HOST}:{free_port()}", tmp_path, *flags)
+    with (
+        drafter,
+        Server(experts, [*drafter.flags, "--node-rank", "1"], log=tmp_path / "second.log"),
+        target_of(model, drafter, tmp_path) as target,
+    ):
+        assert_computes_what_transformers_does(drafter)
+        alone = [ask(drafter, case)[0] for case in range(2)]
+        assert_drafts_change_nothing(target)
+        jobs = [(server, case) for case in range(2) for server in (drafter, target)]
+        with target.settings(**CHAINS):
+            assert at_once(lambda job: ask(*job)[0], jobs)[::2] == alone

@@ -1,9 +1,11 @@
 """SGLang's own gRPC listener, `--grpc-port`, which stands beside its HTTP server."""
 
+import contextlib
 import json
 
 import grpc
 import pytest
+import requests
 from google.protobuf.wrappers_pb2 import BytesValue
 
 from families.servers import SMALL_POOL
@@ -17,13 +19,12 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def chat(model, folder):
-    flags = [*role("target", f"zmq://{HOST}:{free_port()}"), *SMALL_POOL]
+@contextlib.contextmanager
+def listening(name, model, folder, *flags):
+    flags = [*role(name, f"zmq://{HOST}:{free_port()}"), *SMALL_POOL, *flags]
     flags += ["--grpc-port", str(port := free_port())]
-    flags += ["--spectre-cost-profile", str(folder / "cost.json")]
     with (
-        Server(model, flags, log=folder / "grpc.log") as server,
+        Server(model, flags, log=folder / f"grpc-{name}.log") as server,
         grpc.insecure_channel(f"{HOST}:{port}") as channel,
     ):
         server.wait_ready()
@@ -39,7 +40,23 @@ def chat(model, folder):
             chunks = call(BytesValue(value=json.dumps(body).encode()), timeout=TIMEOUT_S)
             return json.loads(b"".join(chunk.value for chunk in chunks))
 
+        yield server, ask
+
+
+@pytest.fixture(scope="module")
+def chat(model, folder):
+    profile = ["--spectre-cost-profile", str(folder / "cost.json")]
+    with listening("target", model, folder, *profile) as (_, ask):
         yield ask
+
+
+def test_a_drafters_own_users_get_what_they_get_over_http(model, folder):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "temperature": 0}
+    with listening("draft", model, folder) as (server, ask):
+        url = f"{server.url}/v1/chat/completions"
+        expected = requests.post(url, json=body, timeout=TIMEOUT_S).json()["choices"][0]
+        assert ask(**body)["choices"][0]["message"]["content"] == expected["message"]["content"]
+        assert "stop_token_ids" in ask(stop_token_ids=[10**8])["message"]
 
 
 def test_a_prediction_is_read(chat):

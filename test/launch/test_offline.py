@@ -1,4 +1,4 @@
-"""`sglang_spec.Engine` as a target, for offline batches and RL rollouts."""
+"""`sglang_spec.Engine` as a target, for offline batches and RL rollouts, and as a drafter."""
 
 import json
 import os
@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import rollouts
+from launch import drafting, rollouts
 
-from support.served import TIMEOUT_S
+from families.answers import assert_drafts_change_nothing
+from families.servers import SMALL_POOL
+from sglang_spec.cli.servers import HOST, free_port
+from support.served import TIMEOUT_S, Served, eventually, role
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +56,22 @@ def test_rollouts_are_a_servers_plain_answers_with_the_latest_weights(seen, targ
 
 def test_a_prediction_is_counted(seen):
     assert seen["at_first"][0]["rejected_prediction_tokens"] == 2
+
+
+def test_an_engine_drafts_and_answers_its_own_program(drafter, model, folder):
+    link, env = f"zmq://{HOST}:{free_port()}", {"OMP_NUM_THREADS": "1"}
+    flags = [*role("target", link), *SMALL_POOL, "--spectre-lookup", "off"]
+    flags += ["--spectre-cost-profile", str(folder / "cost.json")]
+    command = [sys.executable, drafting.__file__, drafter.model, link]
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with (
+        subprocess.Popen(command, text=True, env=os.environ | env, **pipes) as program,
+        Served(model, flags, log=folder / "drafted.log", env=env) as target,
+    ):
+        target.wait_ready()
+        eventually(target.drafters_up)
+        assert_drafts_change_nothing(target)
+        asked = {"input_ids": rollouts.PROMPT, "sampling_params": rollouts.SAMPLING}
+        printed, _ = program.communicate(json.dumps(asked), TIMEOUT_S)
+    expected = drafter.generate(rollouts.PROMPT, **rollouts.SAMPLING)["output_ids"]
+    assert json.loads(printed.splitlines()[-1]) == expected

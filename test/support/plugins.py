@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 
-def environment(folder, module):
-    """That of a server which calls `load` of this module, in each of its processes."""
-    name = module.rpartition(".")[2]
+def environment(folder, *modules):
+    """That of a server which calls `load` of these modules, in each of its processes."""
+    entries = {module.rpartition(".")[2]: module for module in modules}
+    name = "_".join(["tests", *entries])
     (package := folder / name / f"{name}-0.dist-info").mkdir(parents=True, exist_ok=True)
     (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{name} = {module}:load\n")
+    lines = "".join(f"{entry} = {module}:load\n" for entry, module in entries.items())
+    (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{lines}")
     paths = [str(package.parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
