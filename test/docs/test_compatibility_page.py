@@ -24,10 +24,10 @@ def test_every_test_and_option_that_it_names_exists():
     ("before", "outcomes", "word"),
     [
         (False, [""], "[run]"),
-        (False, ["<skipped/>"], "read"),
+        (False, ["<skipped/>"], "not run"),
         (True, ["<skipped/>"], "[run]"),
-        (True, ["", "<failure/>"], "read"),
-        (True, ["<error/>"], "read"),
+        (True, ["", "<failure/>"], "not run"),
+        (True, ["<error/>"], "not run"),
     ],
 )
 def test_only_a_pass_on_that_release_counts_as_run(monkeypatch, tmp_path, before, outcomes, word):
