@@ -186,8 +186,7 @@ def cell(option, test, role, release):
         return f"refused: {why}"
     if test and test not in TESTS:
         return test
-    # The tests run on the oldest release unless they are told otherwise.
-    if test and (release == SUPPORTED[0] or test in json.loads(PASSED.read_text())[release]):
+    if test in json.loads(PASSED.read_text())[release]:
         return f"[run](../test/{test.partition('::')[0]})"
     return "not run"
 
@@ -247,7 +246,7 @@ def note_results(release, report):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--run", choices=SUPPORTED[1:])
+    parser.add_argument("--run", choices=SUPPORTED)
     if release := parser.parse_args().run:
         with tempfile.NamedTemporaryFile() as report:
             pytest = [sys.executable, "-m", "pytest", "--slow", "-n", "2", "--sglang", release]
