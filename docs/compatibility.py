@@ -40,7 +40,7 @@ of torch, FlashInfer and xgrammar that {oldest} installs. With its own, only the
 
 {features}
 
-HiCache runs with its host tier only, and with stand-ins for pinned memory and for its copy kernel.
+HiCache's test has the host tier only, and stand-ins for pinned memory and for its copy kernel.
 The tests of sessions, the prefix cache, retraction, HiCache and disaggregation fill each KV slot
 with NaN until it is written.
 
