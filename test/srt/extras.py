@@ -129,6 +129,17 @@ def kv_move_variants():
     return at_launch, variants
 
 
+def blocks_with_logarithms(blocks):
+    """Of a draw over so many of the kernel's blocks, from a distribution with a long tail."""
+    from sglang_spec.verify import kernels
+
+    probs = (1 / torch.arange(1.0, blocks * kernels.DRAW_BLOCK + 1) ** 2)[None] / 1.65
+    settings = map(torch.tensor, ([3], [9], [2**30], [1.0], [0.0]))
+    with mock.patch.object(kernels, "_exponential", wraps=kernels._exponential) as exact:
+        kernels.draw(probs, *settings)
+    return exact.call_count
+
+
 def failed_launch(error, own_gib):
     """What a scheduler's start says of that error, on a GPU of 80 GiB of which one is free."""
     from sglang.srt.runtime_context import get_device

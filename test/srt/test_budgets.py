@@ -71,6 +71,10 @@ def test_accepting_the_widest_drafts_of_many_requests_waits_for_nothing(rig):
     assert rig("rounds:syncs_of_accepting", 64, 16) == []
 
 
+def test_a_draw_takes_64_bit_logarithms_only_where_a_token_could_win(rig):
+    assert 1 <= rig("extras:blocks_with_logarithms", 8) <= 2
+
+
 def test_a_prefill_is_launched_without_a_wait(rig):
     assert rig("rounds:syncs_of_a_prefill", PARAMS["sampled"]) == []
 
