@@ -19,9 +19,9 @@ from sglang_spec.protocol.slots import NO_SLOT
 
 MIN_WORTH = 0.005
 MIN_WINDOW = 128
-# The share of its worth that a row loses, times the root of its window. docs/benchmarks.md has the
-# measurement. A miss also costs the drafts below it, which this allows for.
-FORGETTING = 4.0
+# A row loses this much of its worth, times the root of the share of the text that it leaves out.
+# docs/benchmarks.md has the measurement. A miss also costs the drafts below it, which is added.
+FORGETTING = 0.5
 # A row makes the step longer, and so delays all later ones. It must bring this share of what the
 # step brings for its time.
 LEAST_SHARE = 0.4
@@ -118,7 +118,7 @@ def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
     pick.profit, window, length = -np.inf, req.length, req.length
     while True:
         seconds = pick.rows * (terms.row_s + window * terms.key_s)
-        worth = pick.worth * (1 - FORGETTING * (1 / np.sqrt(window) - 1 / np.sqrt(length)))
+        worth = pick.worth * (1 - FORGETTING * np.sqrt(1 - window / length))
         if worth - price * seconds > pick.profit:
             pick.window, pick.seconds, pick.profit = window, seconds, worth - price * seconds
         # A target that takes drafts at any price gets them at their best.
