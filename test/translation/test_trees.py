@@ -5,16 +5,21 @@ import pytest
 from protocol.world import paths_in
 from translation import families
 
-from sglang_spec.protocol.forest import Forest
-from sglang_spec.translation.trees import retokenize
+from sglang_spec.protocol import messages as m
+from sglang_spec.protocol.arena import Forest
+from sglang_spec.translation.trees import Retokenizer
+from sglang_spec.translation.vocabulary import Vocabulary
 
 
-def translated(nodes, into="smollm", most=512):
+def translated(nodes, into="smollm", most=512, least=0.0):
     """From (parent, spelling, confidence) to the confidence of each path of spellings."""
     parents, spellings, confidences = zip(*nodes, strict=True)
-    zeros, vocabulary = np.zeros(len(nodes), int), families.vocabulary(into)
-    forest = Forest.at(zeros[:1], zeros, np.array(parents), zeros, np.array(confidences))
-    paths = paths_in(retokenize(forest, list(spellings), vocabulary, most), 0)
+    source, vocabulary = Vocabulary(list(spellings), []), families.vocabulary(into)
+    columns = np.add(parents, 1), range(len(nodes)), confidences
+    kinds = m.PARENT, m.TOKEN, m.CONFIDENCE
+    forest = Forest(np.array([len(nodes)]), *map(np.array, columns, kinds))
+    retokenize = Retokenizer(source, vocabulary, covers_tails=True, least=least)
+    paths = paths_in(retokenize(forest, [b""], most))
     return {tuple(vocabulary.spellings[t] for t in path): c for path, c in paths.items()}
 
 
@@ -34,6 +39,11 @@ def test_the_parts_of_a_word_become_one_token():
 def test_a_word_that_may_end_or_go_on_gives_both_tokens():
     tree = translated([(-1, b" in", 1.0), (0, b" a", 0.5), (0, b"to", 0.25)])
     assert tree == pytest.approx({(b" in",): 0.75, (b" into",): 0.25, (b" in", b" a"): 2 / 3})
+
+
+def test_an_unlikely_word_is_not_encoded_and_nothing_follows_it():
+    nodes = [(-1, b" in", 0.5), (-1, b" at", 0.0625), (0, b" a", 0.5), (1, b" the", 1.0)]
+    assert translated(nodes, least=0.1) == pytest.approx({(b" in",): 0.5, (b" in", b" a"): 0.5})
 
 
 @pytest.mark.parametrize("into", families.NAMES)

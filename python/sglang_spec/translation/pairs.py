@@ -14,6 +14,7 @@ from sglang_spec.translation.vocabulary import MARKER, Vocabulary, spellings_in
 
 MAX_VOCABULARIES = 8
 LEARNING_PERIOD_S = 5.0  # learning one holds up the server, so they come no faster than this
+LEAST_REACH = 0.01  # of a draft token whose word is new. Encoding rarer ones would take most time.
 DIRECT = 0  # the number of a vocabulary that needs no translation
 UNWANTED = -1
 
@@ -74,7 +75,7 @@ class Pairs:
         number = min(set(range(len(taken) + 1)) - taken)
         theirs = Vocabulary(spellings, data.sample)
         inward = Retokenizer(theirs, self.own, covers_tails=False)
-        outward = Retokenizer(self.own, theirs, covers_tails=True)
+        outward = Retokenizer(self.own, theirs, covers_tails=True, least=LEAST_REACH)
         pair = Pair(number, theirs, np.frombuffer(data.lengths, "u1"), inward, outward)
         words = [self._in(pair.theirs, text) for text in self.own.spellings]
         if self._stop is not None:

@@ -30,9 +30,12 @@ class TranslatedTexts:
     def extend(self, entry: int, added: bytes, max_context: int) -> bool:
         """False, and nothing is added, if the text would grow too long."""
         reqs, own, length = self._reqs, self._own, int(self._reqs["length"][entry])
-        old = self._last_word(reqs.texts[entry, max(0, length - WINDOW) : length].tolist())
-        tokens = own.encode(own.spell(old) + self.tails.pop(entry, b"") + added)
-        same = sum(itertools.takewhile(bool, map(int.__eq__, old, tokens)))
+        added, old = self.tails.pop(entry, b"") + added, []
+        if not (added[:1] == b" " and added[1:2].isalpha()):  # a new word leaves the last as it is
+            old = self._last_word(reqs.texts[entry, max(0, length - WINDOW) : length].tolist())
+            added = own.spell(old) + added
+        tokens = own.encode(added)
+        same = sum(itertools.takewhile(bool, map(int.__eq__, old, tokens))) if old else 0
         if fits := 0 < length - len(old) + len(tokens) <= max_context:
             reqs.rewrite(entry, length - len(old) + same, tokens[same:])
         return fits

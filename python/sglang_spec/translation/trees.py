@@ -1,9 +1,10 @@
 """Spells trees of one vocabulary's tokens in another's.
 
 Two nodes may become one token and one node several, and paths that then begin alike are joined. So
-each node stands for its *word* so far. A word is encoded once, in Python, and is a number after that.
+each node stands for its *word* so far. A word is encoded once, in Python, and then has a number.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arena import Confidences, Forest, Parents, Tokens
-from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.protocol.compiled import Ints, array_of, compiled, inner, record
 from sglang_spec.translation.vocabulary import Vocabulary, starts_word
 
@@ -25,10 +26,16 @@ _NODE = record(token="i8", parent="i8", child="i8", sibling="i8", ended="f8", un
 
 
 class Retokenizer:
-    def __init__(self, source: Vocabulary, into: Vocabulary, *, covers_tails: bool) -> None:
+    def __init__(
+        self, source: Vocabulary, into: Vocabulary, *, covers_tails: bool, least: float = 0.0
+    ) -> None:
         """The source's text may have a *tail* that its tree has no node for. A tree that
-        `covers_tails` spells that again in its first tokens, and any other follows it."""
+        `covers_tails` spells that again in its first tokens, and any other follows it.
+
+        A node is left out if its word is new, and the chance of reaching it is below `least`.
+        """
         self._source, self._into, self._covers_tails = source, into, covers_tails
+        self._least = least
         # By token: its length, which is negative if it starts a word.
         self._sizes = np.array([len(s) * (-1 if starts_word(s) else 1) for s in source.spellings])
         self._forget(_WORDS)
@@ -44,29 +51,37 @@ class Retokenizer:
         """
         if len(self._texts) + (needed := len(forest.tokens) + len(tails)) > len(self._words):
             self._forget(max(_WORDS, 2 * needed))
-        roots = np.fromiter(map(self._word_for, tails), np.int64, len(tails))
-        known, tables = len(self._texts), (self._words, self._index, self._sizes)
-        words, anchors, count = _name_words(*tables, known, *forest[:3], roots, self._covers_tails)
-        for prefix, token in self._words[known:count][["prefix", "token"]].tolist():
-            [spelling], before = self._source.spell_each([token]), self._texts[prefix]
+        new_tails = [tail for tail in dict.fromkeys(tails) if tail not in self._tails]
+        for tail in new_tails:
+            self._tails[tail], self._words["size"][len(self._texts)] = len(self._texts), len(tail)
+            self._texts.append(tail)
+        self._learn([b""] * len(new_tails) if self._covers_tails else new_tails)
+        roots, texts = look_up(self._tails, list(tails)), self._texts
+        known, tables = len(texts), (self._words, self._index, self._sizes)
+        terms = roots, self._covers_tails, self._least
+        words, anchors, confidences, count = _name_words(*tables, known, *forest, *terms)
+        new = self._words[known:count]
+        spellings = self._source.spell_each(new["token"].tolist())
+        for prefix, spelling in zip(new["prefix"].tolist(), spellings, strict=True):
+            before = texts[prefix]
             covers = self._covers_tails and self._tails.get(before) == prefix
-            self._learn(spelling.removeprefix(before) if covers else before + spelling)
+            texts.append(spelling.removeprefix(before) if covers else before + spelling)
+        self._learn(texts[known:])
+        forest = forest._replace(confidences=confidences)
         return Forest(*_spell(self._words, self._encodings, *forest, words, anchors, most))
 
-    def _word_for(self, tail: bytes) -> int:
-        if tail not in self._tails:
-            self._tails[tail], self._words["size"][len(self._texts)] = len(self._texts), len(tail)
-            self._learn(tail, is_spelled=not self._covers_tails)
-        return self._tails[tail]
-
-    def _learn(self, text: bytes, *, is_spelled: bool = True) -> None:
-        tokens, number = self._into.encode_word(text) * is_spelled, len(self._texts)
-        end = (start := self._words["end"][number - 1]) + len(tokens)
-        if end > len(self._encodings):
-            self._encodings = np.resize(self._encodings, 2 * end)
-        self._encodings[start:end] = tokens
-        self._words["start"][number], self._words["end"][number] = start, end
-        self._texts.append(text)
+    def _learn(self, texts: list[bytes]) -> None:
+        """Encodes the latest words, which spell these."""
+        if not texts:
+            return
+        encodings, first = list(map(self._into.encode, texts)), len(self._texts) - len(texts)
+        start = int(self._words["end"][first - 1])
+        ends = list(itertools.accumulate(map(len, encodings), initial=start))
+        if ends[-1] > len(self._encodings):
+            self._encodings = np.resize(self._encodings, 2 * ends[-1])
+        self._encodings[start : ends[-1]] = list(itertools.chain.from_iterable(encodings))
+        new = self._words[first : len(self._texts)]
+        new["start"], new["end"] = ends[:-1], ends[1:]
 
 
 @compiled
@@ -78,12 +93,17 @@ def _name_words(
     counts: Ints,
     parents: Parents,
     tokens: Tokens,
+    confidences: Confidences,
     roots: Ints,
     covers_tails: bool,
-) -> tuple[Array, Array, int]:
-    """For each tree's root and then its nodes: the word, and the node that this follows."""
+    least: float,
+) -> tuple[Array, Array, Array, int]:
+    """For each tree's root and then its nodes: the word, and the node that this follows.
+
+    Also returns the confidences, with 0 for a node that is left out, and the number of words.
+    """
     words, anchors = np.empty((2, len(counts) + len(tokens)), np.int64)
-    root = 0
+    reach, kept, root = np.ones(len(words)), confidences.copy(), 0
     for tree in range(len(counts)):
         words[root], anchors[root] = roots[tree], _TEXT
         for node in range(root + 1, root + 1 + counts[tree]):
@@ -98,12 +118,15 @@ def _name_words(
                 token,
             ):
                 place = (place + 1) % len(index)
-            if not index[place]:
+            reach[node] = reach[root + parent] * kept[node - tree - 1]
+            if not index[place] and reach[node] < least:
+                reach[node] = kept[node - tree - 1] = 0.0
+            elif not index[place]:
                 word, index[place], count = known[count], count, count + 1
                 word.prefix, word.token, word.size = prefix, token, known[prefix].size + abs(size)
             words[node] = index[place]
         root += 1 + counts[tree]
-    return words, anchors, count
+    return words, anchors, kept, count
 
 
 @compiled
@@ -181,13 +204,17 @@ def _write(nodes: Array, parents: Array, tokens: Array, confidences: Array, most
         while child:
             # Where all known children go on with a word, the unknown ones are not taken to end it.
             node, place = nodes[child], count
-            if node.ended > 0 and count < most:
+            if node.ended > 0:
                 share = min(1.0, (node.ended + node.unknown) / (parent.ended + parent.unknown))
                 while place > first and confidences[place - 1] <= share:
-                    tokens[place], confidences[place] = tokens[place - 1], confidences[place - 1]
-                    order[place + 1], place = order[place], place - 1
-                parents[count], tokens[place], confidences[place] = done, node.token, share
-                order[place + 1], count = child, count + 1
+                    place -= 1
+                count = min(count + 1, most)  # in a full tree, the least likely sibling gives way
+                for later in range(count - 1, place, -1):
+                    tokens[later], confidences[later] = tokens[later - 1], confidences[later - 1]
+                    order[later + 1] = order[later]
+                if place < count:
+                    parents[count - 1], tokens[place], confidences[place] = done, node.token, share
+                    order[place + 1] = child
             child = node.sibling
         done += 1
     return count

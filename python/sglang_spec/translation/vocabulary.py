@@ -7,6 +7,7 @@ that it gives spell the text that it was given. Only bytes that no token has are
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,6 +20,7 @@ Tokens = tuple[int, ...]
 # How special tokens are spelled, such as `<|im_end|>`, `</think>` and `[INST]`.
 MARKER = regex.compile(rb"<(?=[^<>]{0,8}[A-Za-z])[^<>\s]{1,62}>|\[[A-Z/_]{3,62}\]")
 _CACHED = 2**15
+_PLAIN_WORD = re.compile(rb" ?[A-Z]?[a-z]{1,100}")  # which no splitter cuts
 
 _RUN = "{1,128}"  # so that no piece takes long to encode
 _LETTER = r"\p{L}\udc80-\udcff"  # the bytes of an unfinished character count as letters
@@ -111,9 +113,11 @@ class Vocabulary:
     def encode(self, text: bytes) -> Tokens:
         if text in self.ids:
             return (self.ids[text],)
+        if _PLAIN_WORD.fullmatch(text):
+            return self.encode_piece(text)
         tokens: list[int] = []
         start = 0
-        for marker in MARKER.finditer(text):
+        for marker in MARKER.finditer(text) if b"<" in text or b"[" in text else ():
             if marker[0] in self.ids:
                 tokens += (*self._encode_plain(text[start : marker.start()]), self.ids[marker[0]])
                 start = marker.end()
@@ -129,4 +133,4 @@ class Vocabulary:
             return (self.ids[piece],)
         # tiktoken's public methods take only whole characters.
         ranks = self._merger._encode_single_piece(piece)
-        return tuple(token for rank in ranks for token in self._by_rank[rank])
+        return tuple(itertools.chain.from_iterable(map(self._by_rank.__getitem__, ranks)))
