@@ -15,11 +15,11 @@ from srt.shapes import random_layout
 TRACK_EVERY = 64
 
 
-def start(model, adapter, profile, link):
+def start(model, adapter, profile, link, requests):
     flags = ["--spectre-role", "target", "--spectre-drafters", link, "--lora-paths", adapter]
     flags += ["--spectre-cost-profile", profile, "--mamba-track-interval", str(TRACK_EVERY)]
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
-    rig.launch(model, "SPECTRE", *flags, "--max-running-requests", str(rig.REQUESTS), cache=True)
+    rig.launch(model, "SPECTRE", *flags, "--max-running-requests", str(requests), cache=True)
 
 
 class _Graphs(rig._Graphs):

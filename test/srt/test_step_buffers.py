@@ -14,11 +14,11 @@ TOLERANCE = 2e-4
 
 
 @contextlib.contextmanager
-def rig_of(model, folder):
+def rig_of(model, folder, requests=16):
     adapter, _ = tiny_models.adapter_for(model, folder / "adapter")
     with process.spawn() as call:
         link = f"zmq://{HOST}:{free_port()}"
-        call("buffers:start", model, adapter, str(folder / "cost.json"), link)
+        call("buffers:start", model, adapter, str(folder / "cost.json"), link, requests)
         yield call
 
 
@@ -33,7 +33,7 @@ def test_sglangs_kernels_give_our_logits_and_keep_our_states(tmp_path):
 
 
 def test_draft_rows_beside_users_with_adapters_are_right_and_read_once(tmp_path):
-    with rig_of(tiny_models.qwen3(tmp_path), tmp_path) as rig:
+    with rig_of(tiny_models.qwen3(tmp_path), tmp_path, requests=64) as rig:
         found = rig("buffers:draft", "csgmv")
         assert max(found["drafts"] + found["users"]) < TOLERANCE
         assert found["graphs"] == [16] * 8
