@@ -15,6 +15,8 @@ from sglang_spec.protocol.arrays import Array, ragged
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout
 
+_LEAST_LISTED = 4096  # few answers have more distinct tokens, so a round's cost seldom grows
+
 
 class Penalties(NamedTuple):
     """Of one request."""
@@ -94,7 +96,8 @@ class Penalizer:
         self._seen[tuple(cells)] = self._seen.new_ones(())  # a number would wait for the device
         on_paths = _scaled(logits[path_rows, path_tokens] - path_amounts, path_scales)
         self._listed[listed[:, 0], listed[:, 1]] = listed[:, 2]
-        columns = self._listed[:, : max(len(self._distinct[slot]) for slot in slots)][row_slots]
+        longest = max(_LEAST_LISTED, *(len(self._distinct[slot]) for slot in slots))
+        columns = self._listed[:, :longest][row_slots]
         in_step, in_tables = (step_rows[:, None], columns), (row_slots[:, None], columns)
         scores = logits[in_step] - self._amounts[in_tables]
         logits[in_step] = torch.where(self._seen[in_tables], _scaled(scores, scales), scores)
