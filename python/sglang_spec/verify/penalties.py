@@ -43,7 +43,7 @@ class Penalizer:
     def clear(self) -> None:
         self._slots: dict[Hashable, int] = {}
         self._counted: dict[Hashable, int] = {}  # tokens of each output
-        self._distinct: dict[int, set[int]] = {}  # the tokens that have come, by slot
+        self._distinct: dict[int, dict[int, int]] = {}  # by slot: each token's place in its list
         self._tallies = np.zeros((0, 0), np.float32)  # [slots, vocabulary]: sums, or else counts
         # Likewise, on the device: what is taken off each logit, and whether the token has come.
         self._amounts = self._seen = torch.zeros(0)
@@ -95,7 +95,7 @@ class Penalizer:
         self._amounts[tuple(cells)] = updates
         self._seen[tuple(cells)] = self._seen.new_ones(())  # a number would wait for the device
         on_paths = _scaled(logits[path_rows, path_tokens] - path_amounts, path_scales)
-        self._listed[listed[:, 0], listed[:, 1]] = listed[:, 2]
+        self._listed[cells[0], listed] = cells[1]
         longest = max(_LEAST_LISTED, *(len(self._distinct[slot]) for slot in slots))
         columns = self._listed[:, :longest][row_slots]
         in_step, in_tables = (step_rows[:, None], columns), (row_slots[:, None], columns)
@@ -104,14 +104,12 @@ class Penalizer:
         logits[path_rows, path_tokens] = on_paths
 
     def _list(self, slots: Array, new: list[Array]) -> Array:
-        """[tokens that come for the first time, 3]: the slot, the place in its list, the token."""
-        found = []
+        """Each new token's place in the list of its slot."""
+        places = []
         for slot, tokens in zip(slots.tolist(), new, strict=True):
             known = self._distinct[slot]
-            first = set(tokens.tolist()) - known
-            found += [(slot, place, token) for place, token in enumerate(first, len(known))]
-            known |= first
-        return np.array(found, np.int64).reshape(-1, 3)
+            places += [known.setdefault(token, len(known)) for token in tokens.tolist()]
+        return np.array(places, np.int64)
 
     def _place(self, requests: Sequence[Penalties], logits: Tensor) -> Array:
         """Each one's slot in the tables. A request that is not among them loses its own."""
@@ -125,7 +123,7 @@ class Penalizer:
         free = iter(set(range(len(self._tallies))) - set(kept.values()))
         if new := {r.key: next(free) for r in requests if r.key not in kept}:
             self._tallies[list(new.values())] = 0
-            self._distinct |= {slot: set() for slot in new.values()}
+            self._distinct |= {slot: {} for slot in new.values()}
             [slots] = upload((np.array(list(new.values())),), logits.device)
             self._amounts.index_fill_(0, slots, 0)
             self._seen.index_fill_(0, slots, 0)
