@@ -13,7 +13,8 @@ HIT_RATE = float(np.mean(_FIRST_CHANCES))
 _SPACING = (0, 101, 211, 307)  # of its three best tokens, and of one that it does not think of
 _TEMPERATURE = 1.5  # a real drafter's softmax is so much flatter than its chances
 # By how many tokens of a long text a drafter sees: the share of its right guesses that it loses.
-_FORGOTTEN = {0: 0.5, 64: 0.25, 128: 0.17, 256: 0.1, 512: 0.04, 1000: 0.0}
+# They are from `benchmark/excerpts.py`.
+_FORGOTTEN = {64: 0.33, 128: 0.29, 256: 0.22, 512: 0.08, 1000: 0.0}
 
 
 class Language:

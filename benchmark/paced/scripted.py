@@ -46,7 +46,6 @@ class ScriptedForward:
                 ends = batch.extend_seq_lens.numpy().cumsum()
                 tokens, places = tokens[ends - 1], places[ends - 1]
             else:
-                places = lengths - 1 if mode.is_decode() else places  # a row may see only a window
                 rows = self.backend.rows(rows, len(lengths), self._width(batch))
         logits = torch.from_numpy(self._logits(tokens, places))
         step_s = device.step_s(rows, int(lengths.sum()))

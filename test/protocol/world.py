@@ -110,7 +110,7 @@ class Target:
 class Device:
     """`kv` has the text that each slot was last computed from."""
 
-    vocab_size, takes_windows = 2**18, False
+    vocab_size = 2**18
 
     def __init__(self, reqs, model, lag, most_rows):
         self._reqs, self._model, self.lag, self.most_rows = reqs, model, lag, most_rows
@@ -151,7 +151,7 @@ class Device:
         self._write(step.cells)
         shape = len(step.tokens), m.POOL
         tokens, chances = np.zeros(shape, np.int64), np.full(shape, 1e-30)
-        rows = step.lanes, step.positions, step.tokens, step.slots, step.sources
+        rows = step.lanes, step.lengths - 1, step.tokens, step.slots, step.sources
         for row, (lane, position, token, slot, source) in enumerate(np.transpose(rows).tolist()):
             token = token if source < 0 else int(self._last_tokens.flat[source])
             text = self._compute(lane, position, token, slot)

@@ -9,7 +9,7 @@ from srt import rig
 from transformers import AutoModelForCausalLM
 
 from sglang_spec.policy.drafter.choice import PICK
-from sglang_spec.policy.drafter.steps import WINDOW_HEAD, Steps
+from sglang_spec.policy.drafter.steps import Steps
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.slots import NO_SLOT
 from sglang_spec.verify import candidates
@@ -23,13 +23,8 @@ def _dense_model():
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
-def _dense_logits(text, left_out=()):
-    """`left_out` has for each token how many it does not see, after the text's first few."""
-    mask = torch.full((len(text), len(text)), -torch.inf).triu(1)
-    for row, count in enumerate(left_out):
-        mask[row, WINDOW_HEAD : WINDOW_HEAD + count] = -torch.inf
-    inputs = {"input_ids": torch.tensor([text]), "attention_mask": mask[None, None]}
-    return _dense_model()(**inputs, logits_to_keep=1).logits[0]
+def _dense_logits(text):
+    return _dense_model()(torch.tensor([text]), logits_to_keep=1).logits[0]
 
 
 class Requests:
@@ -42,7 +37,7 @@ class Requests:
         opens = [m.Open(n, len(text), text, sampling=sampling) for n, text in enumerate(texts)]
         self.entries = np.array([self.reqs.open(opened, 0, 0.0) for opened in opens])
 
-    def lay_out(self, width, window=m.MAX_COUNT):
+    def lay_out(self, width):
         """A text's unread tokens, or else so many of its tree's newest nodes."""
         picks = []
         for entry in self.entries:
@@ -55,7 +50,7 @@ class Requests:
             tips = (nodes["slot"][: req["size"]] == NO_SLOT).nonzero()[0][1:]
             picks += [(entry, node, 1) for node in tips[-m.CANDIDATES :][:width]]
         table = np.zeros(len(picks), PICK)
-        (table["entry"], table["node"], table["rows"]), table["window"] = np.array(picks).T, window
+        table["entry"], table["node"], table["rows"] = np.array(picks).T
         return self.steps.lay_out(table, self._sessions.token_counts, self.runner.vocab_size)
 
     def finish(self, step):
@@ -69,7 +64,7 @@ class Requests:
         self.reqs.follow(self.entries, m.TreeUpdate(0, 0.0, 1.0, **buffers), 0.0)
 
 
-def _errors(reqs, entry, left_out):
+def _errors(reqs, entry):
     """For each node that has children: how far they are from the dense model's."""
     nodes, cached = reqs.nodes[entry, : reqs["size"][entry]], reqs["cached"][entry]
     for node in nodes["child"].nonzero()[0]:
@@ -77,8 +72,7 @@ def _errors(reqs, entry, left_out):
         while node:
             path, node = [node, *path], nodes["parent"][node]
         text = [*reqs.texts[entry, :cached], *nodes["token"][path]]
-        slots = *reqs.slots[entry, :cached], *nodes["slot"][path]
-        logits = _dense_logits(np.array(text).tolist(), [left_out.get(s, 0) for s in slots])
+        logits = _dense_logits(np.array(text).tolist())
         expected = dict(zip(*(t[0].tolist() for t in candidates.propose(logits)), strict=True))
         yield max(abs(expected.get(c["token"], np.inf) - float(c["confidence"])) for c in children)
 
@@ -120,10 +114,10 @@ class _Users:
         self.errors.append(float((output.logits_output.next_token_logits - expected).abs().max()))
 
 
-def compare(name, widths, *, joined, window=m.MAX_COUNT, **options):
+def compare(name, widths, *, joined, **options):
     """Runs a step of each width, and then as many again on new text. Each is launched before the
     last is read."""
-    rng, errors, left_out = random.Random(0), [], {}
+    rng, errors = random.Random(0), []
 
     def text(length):
         return [rng.randrange(49152) for _ in range(length)]
@@ -139,19 +133,17 @@ def compare(name, widths, *, joined, window=m.MAX_COUNT, **options):
         rig.replays.clear()
         for _ in range(2):
             for width in widths:
-                step = drafts.lay_out(width, window)
-                left_out |= zip(step.slots, step.positions + 1 - step.lengths, strict=True)
+                step = drafts.lay_out(width)
                 users.step(runner, step) if users else runner.launch(step)
                 if last:
                     drafts.finish(last)
                 last = step
             last = drafts.finish(last)
-            errors += [e for entry in drafts.entries for e in _errors(reqs, entry, left_out)]
+            errors += [e for entry in drafts.entries for e in _errors(reqs, entry)]
             # The second request's text goes elsewhere, and the others' best drafts come true.
             best = reqs.nodes["token"][drafts.entries, 1]
             drafts.append([best[0], 7, best[2]])
-    facts = {"graphs": list(rig.replays), "left_out": int(max(left_out.values()))}
-    return {"drafts": errors, "users": users and users.errors, **facts}
+    return {"drafts": errors, "users": users and users.errors, "graphs": list(rig.replays)}
 
 
 def lanes():

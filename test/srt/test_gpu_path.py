@@ -50,18 +50,17 @@ def test_a_large_batch_gets_narrower_drafts_that_still_have_graphs(rig):
     ("backend", "options"),
     [
         ("fa3", {"joined": False, "graphs": [16]}),
-        ("fa3", {"joined": True, "graphs": [16], "window": 24}),
+        ("fa3", {"joined": True, "graphs": [16]}),
         ("flashinfer", {"joined": True, "graphs": False}),
-        ("flashinfer", {"joined": False, "graphs": [16], "window": 24}),
+        ("flashinfer", {"joined": False, "graphs": [16]}),
     ],
-    ids=["alone", "with-users-and-a-window", "with-users-eager", "with-a-window"],
+    ids=["alone", "with-users", "with-users-eager", "alone-on-flashinfer"],
 )
 def test_a_drafters_trees_are_those_of_the_dense_model(rig, backend, options):
     found = rig("drafts:compare", backend, [1, 2, 1], **options)
     assert len(found["drafts"]) > 15
     assert max(found["drafts"]) < TOLERANCE
     assert found["graphs"] == [16] * 6 * bool(options["graphs"])
-    assert (found["left_out"] > 10) == ("window" in options)
     if options["joined"]:
         assert found["users"] == pytest.approx([0] * 6, abs=TOLERANCE)
 

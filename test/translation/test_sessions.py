@@ -231,7 +231,7 @@ def first_choices(game, logits):
     tables = game.sessions.aliases, reqs["vocabulary"][entries, None]
     aliases = candidates.Aliases(*map(torch.from_numpy, tables))
     _, tokens = candidates.rank(logits[None], draws, aliases=aliases)
-    return tokens[0, : m.CANDIDATES].tolist(), step.positions[-1]
+    return tokens[0, : m.CANDIDATES].tolist(), step.lengths[-1] - 1
 
 
 @pytest.mark.parametrize("seed", range(4))

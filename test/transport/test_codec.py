@@ -231,7 +231,9 @@ def test_a_message_out_of_bounds_is_refused(encoding, case):
 def test_a_buffer_of_another_length_than_is_stated_is_refused(encoding, message):
     encode, decode = ends(encoding, message)
     assert decode(encode(message)) == message
-    for name in message.__struct_fields__[-4:]:
+    buffers = [name for name in message.__struct_fields__ if type(getattr(message, name)) is bytes]
+    assert len(buffers) == 4
+    for name in buffers:
         data = getattr(message, name)
         for wrong in (b"", data[:-1], data[:-2], data + bytes(4), data * 2):
             with pytest.raises(MalformedError):

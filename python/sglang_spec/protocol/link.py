@@ -30,7 +30,7 @@ class Link:
         self._ids = itertools.count()
         self.entries: dict[int, int] = {}  # by request id
         self.model = ""
-        self.round_trip_s = self.step_s = self.prefill_s = 0.0
+        self.round_trip_s = self.step_s = self.prefill_s = self.key_s = 0.0
         self.reset("no answer yet")
 
     def reset(self, reason: str) -> None:
@@ -141,7 +141,7 @@ class Link:
 
     def _note_load(self, message: m.Trees, arrived_at: float | None) -> None:
         self.step_s, self.prefill_s, self.limit = message.step_s, message.prefill_s, message.limit
-        self.room = min(message.room, m.MAX_REQUESTS // 4)
+        self.room, self.key_s = min(message.room, m.MAX_REQUESTS // 4), message.key_s
         if message.echo >= self._opened_at:
             self.credit = message.credit
         if arrived_at is not None:

@@ -150,6 +150,7 @@ class Trees(Struct, tag=7, array_like=True):
     parents: bytes = b""  # `PARENT`: 0 for the text, else 1 + the parent's place in its tree
     tokens: bytes = b""  # `TOKEN`
     confidences: bytes = b""  # `CONFIDENCE`
+    key_s: Seconds = 0.0  # for each token of text that a draft row reads, queueing included
 
 
 ToDrafter = Hello | TreeUpdate

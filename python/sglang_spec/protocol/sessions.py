@@ -34,6 +34,7 @@ class Capacity:
     step_s: float = 0.0
     prefill_s: float = 0.0
     limit: str = ""
+    key_s: float = 0.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -184,6 +185,11 @@ class DraftSessions(Generic[P]):
     def _held(self) -> dict[int, int]:
         return {n: sum(len(s.entries) for s in sessions) for n, sessions in self._accounts.items()}
 
+    @property
+    def busy_accounts(self) -> int:
+        """That hold a request, or 1."""
+        return max(1, sum(map(bool, self._held().values())))
+
     def _rooms(self) -> dict[Session, int]:
         """All that is free, or else enough to draw level with whoever holds most.
 
@@ -264,6 +270,7 @@ class DraftSessions(Generic[P]):
             room=room,
             credit=min(math.ceil(credit / len(self._accounts[session.account])), m.MAX_COUNT),
             limit=self.capacity.limit,
+            key_s=self.capacity.key_s,
             lost=lost[: m.MAX_REQUESTS],
         )
         records, forest = self.reqs.report(session.open_entries())

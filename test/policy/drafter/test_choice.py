@@ -1,4 +1,4 @@
-"""Which nodes a drafter goes on from, and how much of the text their rows read."""
+"""Which nodes a drafter goes on from."""
 
 import math
 import random
@@ -116,14 +116,9 @@ def test_an_ask_is_met_once_neither_a_row_nor_a_step_pays_unless_it_has_no_floor
     assert set(insistent.picks(**terms)["entry"]) == set(range(6))
 
 
-def test_a_row_reads_less_of_a_long_text_the_more_that_costs():
-    offer = Offer(count=1, length=2000)
-    windows = [offer.picks(price=100.0, key_s=key_s)["window"][0] for key_s in (0, 1e-7, 5e-6)]
-    assert windows == sorted(windows, reverse=True)
-    assert windows[0] == 2000 > windows[-1] >= choice.MIN_WINDOW
-    assert set(offer.picks(price=100.0, key_s=1e-6, least_window=2**31)["window"]) == {2000}
-
-
-def test_an_ask_with_no_floor_gets_the_whole_text_read():
-    offer = Offer(count=1, length=2000, floor=0.0)
-    assert set(offer.picks(price=100.0, key_s=5e-6)["window"]) == {2000}
+def test_a_long_text_gets_fewer_rows_the_more_reading_it_costs():
+    rows = [
+        len(Offer(count=1, length=2000).picks(price=100.0, key_s=key_s))
+        for key_s in (0, 1e-6, 1e-4)
+    ]
+    assert rows[0] > rows[1] > rows[2] == 0

@@ -32,5 +32,5 @@ def test_the_same_text_needs_only_its_last_token_read_even_once_the_first_reques
     drafter.device.give_back()
     target.ask()
     work = drafter.run_all()
-    assert (chunks_of(work), work[0].positions.tolist()) == ([], [99])
+    assert (chunks_of(work), work[0].lengths.tolist()) == ([], [100])
     assert target.trees[1] == target.trees[0]

@@ -11,7 +11,7 @@ from sglang_spec.policy.drafter.steps import LANES
 from sglang_spec.protocol.draft_reqs import MOST_UNREAD
 from sglang_spec.protocol.messages import MAX_DEPTH
 
-DEAR_KEYS = flat_until(8, 0.002, 1e-5, key_s=1e-6)  # so that windows pay
+DEAR_KEYS = flat_until(8, 0.002, 1e-5, key_s=1e-6)
 
 
 def assert_that_slots_are_held_as_counted(drafter):
@@ -52,7 +52,6 @@ def play(seed, lag, users):
         DEAR_KEYS,
         lag=lag,
         most_rows=rng.choice([6, 40, 512]),
-        takes_windows=seed % 4 > 0,
         slots=rng.choice([700, 6000]),
         tenant_slowdown=rng.choice([0.3, 2.0]),
         draft_priority=seed % 3 > 0,
@@ -90,7 +89,7 @@ def play(seed, lag, users):
 def test_rows_read_their_own_text_and_path_and_every_slot_comes_back(lag, users, pytestconfig):
     first = pytestconfig.getoption("--seed")
     seen = sum((play(seed, lag, users) for seed in range(first, first + 8)), collections.Counter())
-    assert min(seen[kind] for kind in ("paths", "windows", "nodes")) > 100
+    assert min(seen[kind] for kind in ("paths", "nodes")) > 100
     assert min(seen["prefills"], seen["shared" if users else "alone"]) > 10
     assert seen["passed"] > 100 if lag else not seen["passed"]
 
@@ -111,7 +110,7 @@ def test_more_requests_than_lanes_take_them_from_each_other(lag):
 
 
 def test_a_request_that_keeps_its_lane_writes_few_cells_however_long_its_text():
-    drafter, rng = ToyDrafter(takes_windows=False), random.Random(0)
+    drafter, rng = ToyDrafter(), random.Random(0)
     target = ToyTarget(drafter)
     target.open(random_text(rng, 2000))
     for _ in range(5):
@@ -129,4 +128,4 @@ def test_the_kv_of_an_accepted_draft_is_kept():
     drafter.run_all()
     target.texts[0].extend(max(target.trees[0], key=len)[:4])
     target.ask(depth=6, floor=0.0, branch=False)
-    assert [step.positions.tolist() for step in drafter.run_all()] == [[8], [9], [10], [11]]
+    assert [step.lengths.tolist() for step in drafter.run_all()] == [[9], [10], [11], [12]]

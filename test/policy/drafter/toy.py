@@ -12,10 +12,9 @@ import numpy as np
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
 from sglang_spec.policy.drafter.allowance import Allowance
-from sglang_spec.policy.drafter.choice import MIN_WINDOW
 from sglang_spec.policy.drafter.prefixes import share_prefixes
 from sglang_spec.policy.drafter.scheduler import DraftScheduler
-from sglang_spec.policy.drafter.steps import LANES, WINDOW_HEAD, Prefill
+from sglang_spec.policy.drafter.steps import LANES, Prefill
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arena import Forest
@@ -66,8 +65,8 @@ class Text:
 class ToyDevice:
     vocab_size = VOCABULARY
 
-    def __init__(self, reqs, text_of, cost, lag, most_rows, takes_windows):
-        self.lag, self.most_rows, self.takes_windows = lag, most_rows, takes_windows
+    def __init__(self, reqs, text_of, cost, lag, most_rows):
+        self.lag, self.most_rows = lag, most_rows
         self._reqs, self._text_of, self.cost, self.clock = reqs, text_of, cost, 1.0
         self.table = np.zeros((LANES, MAX_CONTEXT + m.MAX_PATH), np.int32)
         self._positions, self._states = np.full((2, len(reqs.kv.table)), -1)
@@ -105,7 +104,7 @@ class ToyDevice:
         listed = [self.table[lane, :n] for lane, n in zip(step.lanes, step.lengths, strict=True)]
         for row, slots in enumerate(listed):
             assert slots[-1] == step.slots[row]
-            self._write(slots[-2:], tokens[row], step.positions[row])
+            self._write(slots[-2:], tokens[row], len(slots) - 1)
         for entry, slots, theirs in zip(step.entries, listed, step.their_positions, strict=True):
             self._check(entry, slots)
             assert theirs == self._positions[slots[-1]] + self._text_of(entry).skipped
@@ -144,12 +143,9 @@ class ToyDevice:
         self._positions[slots[-1]], self._states[slots[-1]] = position, state_after(before, token)
 
     def _check(self, entry, slots):
-        """A lane lists the text, or its first tokens and its last ones, and then a node's path."""
+        """A lane lists the text, and then a node's path."""
         positions, text = self._positions[slots], self._text_of(entry)
-        expected, left_out = np.arange(len(slots)), positions[-1] + 1 - len(slots)
-        expected[WINDOW_HEAD:] += left_out
-        assert positions.tolist() == expected.tolist()
-        assert not left_out or (self.takes_windows and len(slots) >= MIN_WINDOW)
+        assert positions.tolist() == list(range(len(slots)))
         assert self._reqs.kv.holders[slots].all()
         own = positions < len(text.tokens)
         assert self._states[slots[own]].tolist() == [text.states[n] for n in positions[own]]
@@ -162,7 +158,7 @@ class ToyDevice:
             assert nodes["token"][child] in (token, UNKNOWN)
             node, state = child, state_after(state, token)
             assert self._states[slot] == state
-        self.seen.update(windows=int(left_out > 0), paths=int(node > 0))
+        self.seen.update(paths=int(node > 0))
 
 
 class ToyDrafter:
@@ -174,7 +170,6 @@ class ToyDrafter:
         *,
         lag=0,
         most_rows=256,
-        takes_windows=True,
         slots=4000,
         requests=16,
         **options,
@@ -182,7 +177,7 @@ class ToyDrafter:
         capacity, cost = Capacity(requests, MAX_CONTEXT, 0, 0, slots + 1), CostModel(profile)
         self.sessions = DraftSessions("toy", FINGERPRINT, capacity)
         self.reqs, self.targets, self.stats = self.sessions.reqs, {}, Stats()
-        self.device = ToyDevice(self.reqs, self._text_of, cost, lag, most_rows, takes_windows)
+        self.device = ToyDevice(self.reqs, self._text_of, cost, lag, most_rows)
         self.allowance = Allowance(Options(**options), 0, cost.time([0], [0]))
         self.scheduler = DraftScheduler(
             self.sessions, cost, self.allowance, self.device, self.stats

@@ -1,9 +1,8 @@
-"""Which nodes the next draft step goes on from, and how much of the text each of them reads.
+"""Which nodes the next draft step goes on from.
 
-One rule decides both. A row is worth the chance that the target's text reaches its node, and costs
-the time that it adds to the step, at a *price* in tokens a second. Most of that time is for reading
-the text's KV. So a row may read only a *window*, the text's first few tokens and its last ones, and
-is then a little less often right.
+One rule decides which requests get drafts, how deep and how branched. A row is worth the chance
+that the target's text reaches its node, and costs the time that it adds to the step, at a *price*
+in tokens a second. Most of that time is for reading the text's KV.
 """
 
 from typing import Annotated
@@ -18,17 +17,13 @@ from sglang_spec.protocol.messages import CANDIDATES
 from sglang_spec.protocol.slots import NO_SLOT
 
 MIN_WORTH = 0.005
-MIN_WINDOW = 128
-# A row loses this much of its worth, times the root of the share of the text that it leaves out.
-# docs/benchmarks.md has the measurement. A miss also costs the drafts below it, which is added.
-FORGETTING = 0.5
 # A row makes the step longer, and so delays all later ones. It must bring this share of what the
 # step brings for its time.
 LEAST_SHARE = 0.4
 READING_WORTH = 0.3  # of a token of the text that has no KV yet. No draft can come before it has.
 
 # A node of 0 stands for the text's next unread tokens, one in each of so many rows.
-PICK = record(entry="i8", node="i8", rows="i8", window="i8", worth="f8", seconds="f8", profit="f8")
+PICK = record(entry="i8", node="i8", rows="i8", worth="f8", seconds="f8", profit="f8")
 Picks = Annotated[Array, array_of(PICK)]
 TERMS = record(
     price="f8",  # the least
@@ -36,7 +31,6 @@ TERMS = record(
     fixed_s="f8",  # of that, what is ours to pay
     row_s="f8",
     key_s="f8",
-    least_window="i8",
     most_rows="i8",
     most_s="f8",  # that the rows may add
     most_unread="i8",  # tokens of a request that rows may catch up with
@@ -114,20 +108,11 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
 
 @inner
 def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
-    """Gives it the window that pays best, and returns its profit."""
-    pick.profit, window, length = -np.inf, req.length, req.length
-    while True:
-        seconds = pick.rows * (terms.row_s + window * terms.key_s)
-        worth = pick.worth * (1 - FORGETTING * np.sqrt(1 - window / length))
-        if worth - price * seconds > pick.profit:
-            pick.window, pick.seconds, pick.profit = window, seconds, worth - price * seconds
-        # A target that takes drafts at any price gets them at their best.
-        if window <= terms.least_window or req.floor == 0:
-            break
-        window = 1 << int(np.log2(window - 1))
-    if req.floor == 0:
-        pick.profit = max(pick.profit, MIN_WORTH + terms.price * terms.fixed_s)
-    profit: float = pick.profit
+    """Gives it its time, and returns its profit. An ask with no floor takes drafts at any price."""
+    pick.seconds = pick.rows * (terms.row_s + req.length * terms.key_s)
+    least = MIN_WORTH + terms.price * terms.fixed_s if req.floor == 0 else -np.inf
+    profit: float = max(least, pick.worth - price * pick.seconds)
+    pick.profit = profit
     return profit
 
 

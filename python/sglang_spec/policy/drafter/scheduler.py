@@ -24,7 +24,7 @@ BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
 MEMORY_S = 1.0  # for which a measured step, a limit or an account's use counts as current
 NEVER_S = 10.0  # the step time of a drafter that may not draft
-_MOST_WEIGHT, _MOST_OWED_STEPS = 16.0, 2  # of an account that has had little
+_MOST_WEIGHT, _MOST_OWED_STEPS = 16.0, 16  # of an account that has had little
 
 
 class Device(Protocol):
@@ -33,7 +33,6 @@ class Device(Protocol):
     lag: int  # 1 if the host can lay out a step while the last one runs, and otherwise 0
     most_rows: int
     vocab_size: int
-    takes_windows: bool
 
     def free_slots(self) -> int:
         """That drafts could have, with the spare ones."""
@@ -75,7 +74,6 @@ class DraftScheduler:
         terms, some = self._terms[0], min(32, device.most_rows)
         row_s = (cost.time([0] * some, [0] * some) - self._least_step_s) / max(1, some - 1)
         terms["row_s"], terms["key_s"] = max(row_s, self._least_step_s / 1000), cost.key_s
-        terms["least_window"] = choice.MIN_WINDOW if device.takes_windows else MAX_COUNT
         self._weights = np.ones(len(sessions.served))
         self._picks = self._none = np.zeros(0, choice.PICK)
         self._prefill: tuple[Array, Array] | None = None
@@ -85,6 +83,7 @@ class DraftScheduler:
         self._has_launched = False  # in the last turn
         self._read_at = self._weighed_at = -math.inf
         self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
+        self._rows_s = 0.0  # of the device, that the latest rows took
         self._limited_at: dict[str, float] = {}
 
     @property
@@ -202,7 +201,7 @@ class DraftScheduler:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
             # One that has lately been idle starts no further behind than a few steps.
-            least = max(1e-9, served[accounts].max() - _MOST_OWED_STEPS * self._step_s)
+            least = max(1e-9, served[accounts].max() - _MOST_OWED_STEPS * self._rows_s)
             own = served[accounts] = np.maximum(served[accounts], least)
             self._weights[accounts] = np.minimum((own.mean() / own) ** 2, _MOST_WEIGHT)
 
@@ -241,11 +240,11 @@ class DraftScheduler:
             or users + sum(self._picks["rows"].tolist()) > self._device.most_rows
         ):
             return None
-        seconds = sum(self._picks["seconds"].tolist())
-        return self._lay_out("shared", 0.0), seconds
+        return self._lay_out("shared", 0.0), self._rows_s
 
     def _lay_out(self, kind: str, now: float) -> Step:
         picks, self._picks = self._picks, self._none
+        self._rows_s = sum(picks["seconds"].tolist())
         step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
         self._in_flight.append((step, now))
         self._has_launched = True
@@ -273,11 +272,13 @@ class DraftScheduler:
             self._step_s = self._quickest_s
         chunk = self._chunk(CHUNK_STEPS * self._least_step_s)
         step_s, prefill_s = self._step_s, float(self._chunk_times[chunk - 1]) / chunk
+        capacity.key_s = self._cost.key_s * self._sessions.busy_accounts
         if allowance.has_users and not allowance.share:
             step_s = NEVER_S
             self.note_limit("users", now)
         elif allowance.has_users:
             step_s, prefill_s = 1.2 * allowance.step_s, prefill_s * (1 + 1 / allowance.share)
+            capacity.key_s /= allowance.share
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1
         if len(reqs) >= capacity.requests:

@@ -1,7 +1,7 @@
 """A draft step: plain decode rows, which can stand alone or beside the server's own users'.
 
 A decode row reads the KV slots that one row of SGLang's request table lists. We have some of those,
-the *lanes*. A draft row's lane lists its window of the text, and then its node's path. A request
+the *lanes*. A draft row's lane lists the text, and then its node's path. A request
 keeps its lanes from step to step, so that only a few cells have to be written.
 
 A step is laid out while the one before is still on the device. So a node's children are there from
@@ -22,13 +22,12 @@ from sglang_spec.protocol.slots import SlotTable, take
 
 MOST_ROWS = 256  # of a step. Each has a vocabulary of logits.
 LANES = 2 * MOST_ROWS
-WINDOW_HEAD = 16  # of a text's first tokens, on which attention leans whatever they say
 # That a target picks a drafter's first candidate, its second, and so on.
 _USUAL_CHANCES = (0.72, 0.12, 0.045, 0.02)
 _PER_STEP = MOST_ROWS * POOL
 
-# `written` positions of one `version` of a text stand in it, from `start` on after its head.
-_LANE = record(version="i8", start="i8", written="i8", used_in="i8")
+# `written` positions of one `version` of a text stand in it.
+_LANE = record(version="i8", written="i8", used_in="i8")
 _Lanes = Annotated[Array, array_of(_LANE)]
 _Scores = Annotated[Array, array_of(np.float32, 2)]
 
@@ -39,7 +38,6 @@ class Step(NamedTuple):
     entries: Array
     tokens: Array
     sources: Array  # of a token that is unknown: its place among the last step's candidates, or -1
-    positions: Array
     their_positions: Array  # in the target's text
     slots: Array
     lanes: Array
@@ -89,13 +87,13 @@ class Steps:
 
 
 @inner
-def _lane_for(req: Record, lanes: Array, start: int, step: int, oldest: Array) -> Any:
-    """One that lists this window already, or else the one that has been unused for longest."""
+def _lane_for(req: Record, lanes: Array, step: int, oldest: Array) -> Any:
+    """One that lists this text already, or else the one that has been unused for longest."""
     place = 0
     for own, number in enumerate(req.lanes):
         lane = lanes[number]
         is_ours = lane.version == req.version
-        if is_ours and lane.start == start and lane.used_in < step:
+        if is_ours and lane.used_in < step:
             lane.used_in = step
             return np.int64(number)
         chosen = lanes[req.lanes[place]]
@@ -105,26 +103,17 @@ def _lane_for(req: Record, lanes: Array, start: int, step: int, oldest: Array) -
         lane = lanes[unused]
         if unused and lane.used_in < step:  # a request lists lane 0 where it has none
             break
-    lane.version, lane.start, lane.written, lane.used_in = req.version, start, 0, step
+    lane.version, lane.written, lane.used_in = req.version, 0, step
     req.lanes[place] = unused
     return unused
 
 
 @inner
-def _write_text(lanes: Array, number: int, slots: Array, end: int, cells: list[Any]) -> int:
-    """Has the lane list its window up to that position. Returns the tokens that it leaves out."""
-    lane = lanes[number]
-    left_out: int = max(0, lane.start - WINDOW_HEAD)
-    position = lane.written
-    while position < end:
-        if position == WINDOW_HEAD:
-            position += left_out
-        cells.extend(
-            (number, position - left_out * (position >= WINDOW_HEAD), np.int64(slots[position]))
-        )
-        position += 1
-    lane.written = end
-    return left_out
+def _write_text(lanes: Array, number: int, slots: Array, end: int, cells: list[Any]) -> None:
+    """Has the lane list the text up to that position."""
+    for position in range(lanes[number].written, end):
+        cells.extend((number, position, np.int64(slots[position])))
+    lanes[number].written = end
 
 
 @compiled
@@ -140,28 +129,25 @@ def _lay_out(
     vocab_size: int,
     step: int,
 ) -> tuple[Array, Array]:
-    rows, row = np.empty((8, picks["rows"].sum()), np.int64), 0
+    rows, row = np.empty((7, picks["rows"].sum()), np.int64), 0
     cells: list[Any] = [0][:0]  # so Numba knows its type
     oldest = np.argsort(lanes["used_in"], kind="mergesort")
     for pick in picks:
         req, nodes, entry = facts[pick.entry], arena[pick.entry], pick.entry
-        # A window moves on in jumps, so that its lane stays good for a while.
-        jump = max(1, pick.window // 8)
-        start = max(0, req.cached - pick.window + WINDOW_HEAD) // jump * jump
-        lane = _lane_for(req, lanes, start * (pick.window < req.length), step, oldest)
+        lane = _lane_for(req, lanes, step, oldest)
         first, source, shift = req.cached, -1, req.skipped - req.tail
         if pick.node == 0:
             for position in range(first, first + pick.rows):
                 slots[entry, position] = take(kv)
             req.cached += pick.rows
-        left_out = _write_text(lanes, lane, slots[entry], req.cached, cells)
+        _write_text(lanes, lane, slots[entry], req.cached, cells)
         if pick.node:
             own, node = nodes[pick.node], pick.node
             own.slot, first = take(kv), first + own.depth - 1
             source = own.candidate % _PER_STEP if own.token == UNKNOWN else -1
             req.outcomes_begun += own.level == 0 and not own.is_pending
             while node:
-                column = req.cached - left_out + nodes[node].depth - 1
+                column = req.cached + nodes[node].depth - 1
                 cells.extend((lane, column, np.int64(nodes[node].slot)))
                 if req.vocabulary and 0 <= nodes[node].token < token_counts.shape[1]:
                     shift += token_counts[req.vocabulary, nodes[node].token] - 1
@@ -170,13 +156,9 @@ def _lay_out(
             token = nodes[pick.node].token if pick.node else texts[entry, position]
             slot = nodes[pick.node].slot if pick.node else slots[entry, position]
             # A target may have added tokens that this model lacks.
-            rows[0, row], rows[1, row], rows[2, row] = (
-                entry,
-                token * (0 <= token < vocab_size),
-                source,
-            )
-            rows[3, row], rows[4, row], rows[5, row] = position, position + shift, slot
-            rows[6, row], rows[7, row] = lane, position - left_out + 1
+            rows[0, row], rows[1, row] = entry, token * (0 <= token < vocab_size)
+            rows[2, row], rows[3, row], rows[4, row] = source, position + shift, slot
+            rows[5, row], rows[6, row] = lane, position + 1
             row += 1
         if req.cached == req.length:
             _add_children(req, nodes, pick.node, step % 2 * _PER_STEP + (row - 1) * POOL)
@@ -216,7 +198,7 @@ def _lay_out_prefill(
             tokens[row], new[row] = texts[entry, position], slots[entry, position]
             row += 1
         req.cached += counts[place]
-        numbers[place] = _lane_for(req, lanes, 0, step, oldest)
+        numbers[place] = _lane_for(req, lanes, step, oldest)
         _write_text(lanes, numbers[place], slots[entry], req.cached, cells)
     return numbers, tokens, new, np.array(cells).reshape(-1, 3).T
 

@@ -26,7 +26,7 @@ READ_PERIOD_S = 0.25  # as in the real drafter
 class SimulatedDevice:
     """It answers from the scripts, when a real one would have."""
 
-    most_rows, vocab_size, takes_windows = 2 * MOST_ROWS, VOCAB_SIZE, True
+    most_rows, vocab_size = 2 * MOST_ROWS, VOCAB_SIZE
 
     def __init__(
         self, scenario: Scenario, scripts: Sequence[Script], sessions: DraftSessions[int]
@@ -61,9 +61,10 @@ class SimulatedDevice:
     def compute(self, step: Step) -> None:
         tokens, chances = np.zeros((2, len(step.tokens), POOL))
         rows = self._reqs["salt"][step.entries], step.their_positions, step.tokens, step.sources
+        seen = (step.lengths / (step.their_positions + 1)).tolist()
         for row, (salt, position, token, source) in enumerate(np.column_stack(rows).tolist()):
             token = token if source < 0 else int(self._last_tokens.flat[source])
-            found = self._scripts[salt].candidates(position, token, int(step.lengths[row]))
+            found = self._scripts[salt].candidates(position, token, seen[row])
             tokens[row, :CANDIDATES], chances[row, :CANDIDATES] = zip(*found, strict=True)
         chances[:, CANDIDATES:] = (1 - chances.sum(1, keepdims=True)) / (POOL - CANDIDATES)
         scores = (np.log(chances.clip(1e-9)) / SHARPNESS).astype(np.float32)

@@ -12,7 +12,7 @@ SPREAD = 1.8
 # What each later choice takes of the chance that is left. With a first choice that is right 74%
 # of the time, two cover 85% and four 92%, as with SmolLM2-135M for SmolLM2-1.7B.
 LATER_CHOICES = (0.45, 0.3, 0.22)
-FORGETTING = 2.0  # the share of guesses that a drafter loses, times the root of the tokens it sees
+FORGETTING = 0.37  # guesses that are lost, over the square of the share of a text that is unseen
 _MATCH = 2  # tokens that must repeat before lookup proposes the next
 _QUANTILES = [statistics.NormalDist(0, SPREAD).inv_cdf((i + 0.5) / 64) for i in range(64)]
 
@@ -71,12 +71,10 @@ class Script:
             self.text.append(tokens[rank])
             self._guesses.append(list(zip(tokens, confidences, strict=False)))
 
-    def candidates(
-        self, position: int, token: int, seen: float = math.inf
-    ) -> list[tuple[int, float]]:
-        """Tokens and their chances, to follow `token` at that position, if so many are `seen`."""
+    def candidates(self, position: int, token: int, seen: float = 1.0) -> list[tuple[int, float]]:
+        """Tokens and their chances, to follow `token` at that position, if that share is `seen`."""
         key = hash((position, token))
-        is_lost = key % 1000 < 1000 * FORGETTING * (seen**-0.5 - (position + 1) ** -0.5)
+        is_lost = key % 1000 < 1000 * FORGETTING * (1 - seen) ** 2
         if (
             self.prompt_length <= position + 1 < len(self.text)
             and self.text[position] == token

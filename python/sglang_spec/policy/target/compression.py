@@ -1,19 +1,29 @@
 """Which part of a long text the drafter reads. The target always sees all of it."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from sglang_spec.protocol.link import Link
 
 MIN_EXCERPT = 384  # a shorter text is never cut
 # Room for the answer, in a drafter's window, before the request is handed over afresh.
 HEADROOM = 0.25
+ROWS_A_ROUND = 6  # with fewer, a shorter excerpt brings more by further rows than it loses
 _FRAME = 16  # tokens of chat template that may stand between the last turn and the answer
 
 
-def excerpt_size(length: int, keep: str | float, link: Link, time_to_read_s: float) -> int:
-    """With `auto`, as much as the drafter can read in the time given, during which it is no use."""
+class Pace(NamedTuple):
+    """The time that a drafter has for one request."""
+
+    prompt_s: float  # to read its prompt, during which it is no use
+    round_s: float  # of each round
+
+
+def excerpt_size(length: int, keep: str | float, link: Link, pace: Pace) -> int:
+    """With `auto`, as much as the drafter can read once, and again for some rows in each round."""
     if isinstance(keep, str):
-        wanted = time_to_read_s / link.prefill_s if link.prefill_s > 1e-9 else length
+        once = pace.prompt_s / max(link.prefill_s, 1e-12)
+        wanted = min(once, pace.round_s / max(ROWS_A_ROUND * link.key_s, 1e-12))
     else:
         wanted = keep * length
     return int(min(length, max(MIN_EXCERPT, wanted), link.max_context * (1 - HEADROOM)))

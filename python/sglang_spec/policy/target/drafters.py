@@ -11,6 +11,7 @@ from sglang_spec.config.parse import is_same_model
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target import compression
 from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.compression import Pace
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
@@ -143,7 +144,7 @@ class Drafters:
         held: Array = chosen[self.requests["link"][entries]]
         return held
 
-    def place(self, entries: Array, keep: str | float, time_to_read_s: float, now: float) -> None:
+    def place(self, entries: Array, keep: str | float, pace: Pace, now: float) -> None:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests = self.requests
         held = requests["length"][entries] - requests["skipped"][entries]
@@ -159,11 +160,11 @@ class Drafters:
         for entry in entries[unplaced & (requests.room(entries) > 0)].tolist():
             if (picked := self.pick(entry)) is None:
                 break
-            self._open(entry, picked.link, keep, time_to_read_s)
+            self._open(entry, picked.link, keep, pace)
 
-    def _open(self, entry: int, link: Link, keep: str | float, time_to_read_s: float) -> None:
+    def _open(self, entry: int, link: Link, keep: str | float, pace: Pace) -> None:
         request, text = self.requests.arrived_as[entry], self.requests.text(entry)
-        if (size := compression.excerpt_size(len(text), keep, link, time_to_read_s)) > 0:
+        if (size := compression.excerpt_size(len(text), keep, link, pace)) > 0:
             excerpt = compression.excerpt(text, request.prompt_length, size, self._markers)
             link.open(entry, excerpt, request.sampling, request.salt)
             self.stats.count("prompt_tokens", "sent", by=size)

@@ -12,6 +12,7 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target import grammar, trees, wait
 from sglang_spec.policy.target.budget import Budget, Choice
+from sglang_spec.policy.target.compression import Pace
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.head import HeadPolicy
 from sglang_spec.policy.target.interference import Interference
@@ -66,10 +67,13 @@ class Planner:
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
 
-    def prepare(self, entries: Array, company: Array, prefill_s: float) -> None:
-        """Lets drafters read new prompts during the prefill. They will be decoded in `company`."""
+    def prepare(self, entries: Array, company: Array, prefill_s: float, queued: int = 0) -> None:
+        """Lets drafters read new prompts during the prefill.
+
+        They will be decoded in `company`, which the `queued` requests are about to join.
+        """
         round_ = self._new_round(entries, self.requests["length"][company], entries)
-        self._ask(round_, entries[self._assign(round_, prefill_s)], ahead=round_.overlaps)
+        self._ask(round_, entries[self._assign(round_, prefill_s, queued)], ahead=round_.overlaps)
 
     def begin(self, entries: Array, kv_limits: Array) -> Round:
         round_ = self.latest = self._new_round(entries, self.requests["length"][entries], kv_limits)
@@ -77,7 +81,7 @@ class Planner:
         for drafter in self.drafters:
             drafter.breaker.note_round()
             drafter.whole_breaker.note_round()
-        self._wanted = self._assign(round_, 0.0)
+        self._wanted = self._assign(round_)
         if round_.wants_drafts:
             self.known.take_in(entries, round_.options)
         return round_
@@ -176,7 +180,7 @@ class Planner:
             overlaps = self._interference.in_next_round
         return Round(options, entries, contexts, kv_limits, plain_s, rate, budget, overlaps)
 
-    def _assign(self, round_: Round, prefill_s: float) -> Array:
+    def _assign(self, round_: Round, prefill_s: float = 0.0, queued: int = 0) -> Array:
         """Places the round's requests with drafters, and says for which of them to ask."""
         entries, drafters, requests = round_.entries, self.drafters, self.requests
         if round_.options.state == "paused":
@@ -186,8 +190,9 @@ class Planner:
         useful = [drafter for drafter in drafters if self._is_useful(drafter, round_)]
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
         placed = entries if useful else entries[requests.room(entries) > 0][: int(is_probe)]
-        time_to_read_s = prefill_s + READING_ROUNDS * round_.plain_s
-        drafters.place(placed, round_.options.prompt_keep, time_to_read_s, self._network.now())
+        each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
+        pace = Pace(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
+        drafters.place(placed, round_.options.prompt_keep, pace, self._network.now())
         wanted = drafters.held_by(useful, entries)
         if is_probe:
             wanted[(~wanted & (requests["link"][entries] != NO_LINK)).nonzero()[0][:1]] = True

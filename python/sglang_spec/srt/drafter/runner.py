@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,8 @@ class DraftRunner:
         graphs, config = runner.decode_cuda_graph_runner, runner.model_config
         self.most_rows: int = graphs.max_bs if graphs else runner.req_to_token_pool.size
         self.vocab_size: int = config.vocab_size
-        # These models find a token's position by the length of what it reads.
+        # Their decode step is more than tokens, lengths and slots.
         self._has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
-        self.takes_windows = not (self._has_extras or runner.sliding_window_size)
         self._precision: Callable[[], Any] = contextlib.nullcontext
         if coarse and platform.is_active():
             keep_coarse_copies(runner.model)
@@ -79,8 +78,7 @@ class DraftRunner:
 
     def launch(self, step: Step) -> None:
         with self._alone():
-            rows, lengths, tokens, slots, positions = self._load(step)
-            batch = self._decode(rows, step.lengths, lengths, tokens, slots, positions)
+            batch = self._decode(step.lengths, *self._load(step))
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
         self._lone_step = self._unread[-1][2] if self._has_one_plan else None
 
@@ -97,10 +95,9 @@ class DraftRunner:
     def join(self, step: Step, users: Any, forward: Forward) -> Any:
         """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
         theirs = users.req_pool_indices, users.seq_lens, users.input_ids, users.out_cache_loc
-        pairs = zip((*theirs, users.positions), self._load(step), strict=True)
-        rows, *inputs = map(torch.cat, pairs)
+        inputs = map(torch.cat, zip(theirs, self._load(step), strict=True))
         lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
-        batch = self._decode(rows, lengths, *inputs, adapters=users.lora_ids)
+        batch = self._decode(lengths, *inputs, adapters=users.lora_ids)
         batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
         started_at, logits = time.monotonic(), (output := forward(batch)).logits_output
         self.launch_s = time.monotonic() - started_at
@@ -134,7 +131,7 @@ class DraftRunner:
         lengths, tokens, positions = upload(parts, rows.device)
         slots = self._table[rows, positions].long()
         with self._precision():
-            batch = self._decode(rows, parts[0], lengths, tokens, slots, positions)
+            batch = self._decode(parts[0], rows, lengths, tokens, slots)
             logits: Tensor = self.model_runner.forward(batch).logits_output.next_token_logits
         return logits
 
@@ -158,8 +155,8 @@ class DraftRunner:
         return uploaded
 
     def _load(self, step: Step) -> list[Tensor]:
-        """Each row's row of the table, length, token, slot and position."""
-        parts = step.lanes, step.lengths, step.tokens, step.slots, step.positions
+        """Each row's row of the table, length, token and slot."""
+        parts = step.lanes, step.lengths, step.tokens, step.slots
         unknown = (step.sources >= 0).nonzero()[0]
         *loaded, places, sources = self._write(step.cells, *parts, unknown, step.sources[unknown])
         if len(unknown):
@@ -167,18 +164,12 @@ class DraftRunner:
         return loaded
 
     def _decode(
-        self,
-        rows: Tensor,
-        lengths: Array,
-        *inputs: Tensor,
-        adapters: list[str | None] | None = None,
+        self, lengths: Array, rows: Tensor, *inputs: Tensor, adapters: Sequence[str | None] = ()
     ) -> Any:
-        runner, (*tensors, positions) = self.model_runner, inputs
-        fields = dict(zip(("seq_lens", "input_ids", "out_cache_loc"), tensors, strict=True))
-        batch = bare_batch(runner, ForwardMode.DECODE, rows, lengths, adapters or (), **fields)
-        forward = to_forward(batch, runner)
-        forward.positions = positions  # a window is shorter than its text
-        return forward
+        """`inputs` are the rows' lengths, tokens and slots."""
+        fields = dict(zip(("seq_lens", "input_ids", "out_cache_loc"), inputs, strict=True))
+        batch = bare_batch(self.model_runner, ForwardMode.DECODE, rows, lengths, adapters, **fields)
+        return to_forward(batch, self.model_runner)
 
     def _rank(self, step: Step, logits: Tensor) -> None:
         reqs, entries, device = self._sessions.reqs, step.entries, logits.device

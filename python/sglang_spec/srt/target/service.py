@@ -122,7 +122,9 @@ class TargetService:
                 entries, held = self._admit(new), self._parse.queue if self._parse else ()
                 if len(exact := entries[[req not in held for req in new]]):
                     company = np.fromiter(self._entries.values(), np.int64)
-                    planner.prepare(exact, company, planner.cost.time([0], [unread]))
+                    room = self._scheduler.max_running_requests - len(company)
+                    queued = max(0, min(room, len(self._scheduler.waiting_queue)))
+                    planner.prepare(exact, company, planner.cost.time([0], [unread]), queued)
             self._network.send(prefill_s)
         return prefill_s
 
