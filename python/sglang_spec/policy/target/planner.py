@@ -1,6 +1,6 @@
 """The target's decisions in a round: what to ask for, whether to wait, and what to verify.
 
-A round is `begin`, `choose` and `account`. Only `choose` keeps the device waiting.
+A round is `begin`, `choose`, `announce` and `account`. Only `choose` keeps the device waiting.
 """
 
 from collections.abc import Mapping
@@ -135,6 +135,10 @@ class Planner:
         else:
             plan = Plan(round_, np.zeros((len(entries), 1), trees.DRAFT), Choice(none, 0.0), none)
         return self._ask_during(plan)
+
+    def announce(self, plan: Plan) -> None:
+        """Sends the plan's asks. Where launching a step does not block, that comes first."""
+        self._network.send(plan.step_s, DUE_SHARE * plan.step_s)
 
     def wants_head(self, plan: Plan, *, has_run: bool) -> bool:
         """Call once the plan's step is launched: whether the head is to run behind it."""
@@ -291,6 +295,5 @@ class Planner:
         if round_.overlaps:
             requests.note_pending(entries, plan.drafts, plan.verified)
         step_s = self.cost.time(round_.contexts, plan.verified)
-        self._network.send(step_s, DUE_SHARE * step_s)
         shows = bool(self._wanted.any() and is_ready[self._wanted].all())
         return plan._replace(step_s=step_s, shows_interference=shows)
