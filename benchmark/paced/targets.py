@@ -79,7 +79,7 @@ class ScriptedTarget:
             entries[place] = self._admit(self._tokens)
         round_ = planner.begin(entries, requests["max_length"][entries])
         self._entries, self._plan = entries, planner.choose(round_, none, has_gap=True)
-        planner.announce(self._plan)
+        self._plan = planner.announce(self._plan)
         size = len(entries) + int(self._plan.verified.sum())
         self._step_s = self._rig.device.step_s(size, int(round_.contexts.sum()))
         self.due_at = time.monotonic() + self._step_s

@@ -4,6 +4,10 @@ What they lose is measured: it is how much longer the scheduler's loop takes for
 it does when nothing is drafted, so the host's work counts as well as the device's. Each second of
 their steps earns drafting `tenant_slowdown` seconds of credit, and what they lose spends it. The
 price of their time rises while the credit is below half of what may be saved up, and falls above.
+
+A message or a step costs time however little it brings. Where that eats the credit, a higher price
+would only buy less for the same overhead. So the price stays below what drafting brings on average,
+and a drafter whose credit runs out *rests*: its targets ask for nothing until it has saved up.
 """
 
 import math
@@ -18,6 +22,7 @@ PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
 _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
+RESTED = 0.9  # of a full bank
 RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
@@ -36,7 +41,9 @@ class Allowance:
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
         self.credit_s = 0.0
+        self.is_resting = False
         self._usual_price = 1.0
+        self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
         self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
         self._size: int | None = None
@@ -61,13 +68,14 @@ class Allowance:
         if not self.has_users:
             return self.credit_s >= 0 and self._idle_s >= RETURN_S
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
-        return self.credit_s > 0 and self._since_baseline < period
+        return self.credit_s > 0 and not self.is_resting and self._since_baseline < period
 
     @property
     def price(self) -> float:
         """Tokens that a second of the users' time must bring."""
         factor = math.exp(PRICE_RANGE * (0.5 - self.fullness))
-        return self.has_users * factor * self._usual_price / self.step_s
+        mean = self._worth / max(self._cost_s, 1e-9)
+        return self.has_users * min(factor * self._usual_price / self.step_s, mean)
 
     @property
     def longest_s(self) -> float:
@@ -77,6 +85,10 @@ class Allowance:
         if self._long_share < EXPECTED_SHARE:
             return math.inf
         return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
+
+    def note_worth(self, tokens: float) -> None:
+        """Of the rows of a step, or of a prefill."""
+        self._worth += tokens * self.has_users
 
     def note_work(self, seconds: float) -> None:
         """Something was done for a target. `seconds` is what it would cost if none was hidden."""
@@ -95,6 +107,8 @@ class Allowance:
             lost_s = self._measure(turn_s, decoded)
             self.users_s += turn_s - lost_s
             self._spend(lost_s, earned_s=self.share * (turn_s - lost_s))
+            fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
+            self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s
             # A high price ends every ask at once, so it must be able to fall without any.
             if (is_asked or self._usual_price > 1) and self.bank_s:
                 drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)
@@ -109,6 +123,8 @@ class Allowance:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
         self.has_users, self._worked_s = has_users, 0.0
+        is_short = self.fullness < RESTED if self.is_resting else self.credit_s < 0
+        self.is_resting = has_users and is_short
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
         self.taken_s += lost_s

@@ -34,7 +34,7 @@ TERMS = record(
     most_rows="i8",
     most_s="f8",  # that the rows may add
     most_unread="i8",  # tokens of a request that rows may catch up with
-    ends_at="f8",  # the step
+    ends_at="f8",  # the step, with no row of ours
 )
 Terms = Annotated[Array, array_of(TERMS)]
 
@@ -75,12 +75,18 @@ def _is_busy(req: Record, nodes: Array, terms: Record) -> bool:
 
 
 @inner
+def _is_late(req: Record, ends_at: float) -> bool:
+    """Its target will soon have more to say, and should not find a step under way."""
+    is_late: bool = req.outcomes > 0 and req.has_stepped and ends_at > req.due_at
+    return is_late
+
+
+@inner
 def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Array:
     """All from which an ask would have us go on."""
     picks, count = np.zeros((facts["size"] * facts["is_asked"]).sum(), PICK), 0
     for entry, req in enumerate(facts):
-        # The target will soon have more to say, and should not find a step under way.
-        is_over = req.outcomes > 0 and req.has_stepped and terms.ends_at > req.due_at
+        is_over = _is_late(req, terms.ends_at)
         unread = req.length - req.cached
         if not req.is_asked or is_over or unread > terms.most_unread:
             continue
@@ -129,6 +135,9 @@ def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
             break
         own = rows_of[pick.entry] + pick.rows
         has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
+        has_room = has_room and not (
+            count and _is_late(req, terms.ends_at + seconds + pick.seconds)
+        )
         node = arena[pick.entry, pick.node]
         is_outcome = pick.node > 0 and node.level == 0 and not node.is_pending
         has_room = has_room and (

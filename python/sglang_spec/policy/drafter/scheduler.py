@@ -68,7 +68,8 @@ class DraftScheduler:
         self._sessions, self._reqs, self._cost = sessions, sessions.reqs, cost
         self.allowance, self._device, self._stats = allowance, device, stats
         self.steps = Steps(sessions.reqs)
-        self._least_step_s = self._quickest_s = self._step_s = cost.time([0], [0])
+        self._least_step_s = self._step_s = cost.time([0], [0])
+        self._bare_s = self._step_s  # of that, what its rows do not account for
         self._chunk_times = cost.times([0], MAX_CHUNK - 1)
         self._terms = np.zeros(1, choice.TERMS)
         terms, some = self._terms[0], min(32, device.most_rows)
@@ -78,8 +79,9 @@ class DraftScheduler:
         self._picks = self._none = np.zeros(0, choice.PICK)
         self._prefill: tuple[Array, Array] | None = None
         self._is_alone, self._is_readers_turn, self._streak = False, True, 0
-        # Each with the time at which it was launched, or 0 if that was inside the users' step.
-        self._in_flight: collections.deque[tuple[Step, float]] = collections.deque()
+        # Each with the time at which it was launched, or 0 if that was inside the users' step,
+        # and the time of its rows.
+        self._in_flight: collections.deque[tuple[Step, float, float]] = collections.deque()
         self._has_launched = False  # in the last turn
         self._read_at = self._weighed_at = -math.inf
         self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
@@ -112,11 +114,23 @@ class DraftScheduler:
     def has_riders(self) -> bool:
         return len(self._picks) > 0
 
+    def note_turn(self, now: float, has_users: bool, decoded: int | None) -> bool:
+        """See `Allowance.note_turn`. Returns whether a rest begins or ends, which is news."""
+        allowance, was_resting = self.allowance, self.allowance.is_resting
+        allowance.note_turn(now, has_users, decoded, is_asked=self.is_asked)
+        if allowance.is_resting == was_resting:
+            return False
+        self.note_limit("users", now)
+        self.describe(now)
+        for session in self._sessions.sessions.values():
+            session.reply_at = now
+        return True
+
     def collect(self) -> bool:
         """Takes in the steps that have ended, if any. One that has only just begun runs on."""
         count = self.steps_to_collect
         for _ in range(count):
-            step, launched_at = self._in_flight.popleft()
+            step, launched_at, rows_s = self._in_flight.popleft()
             self.steps.finish(step, *self._device.read())
             if launched_at:
                 now = self._device.now()
@@ -124,8 +138,8 @@ class DraftScheduler:
                 self._stats.count("drafter_seconds", "alone", by=seconds)
                 # One stall must not make us seem too slow to be asked.
                 self._step_s = blend(self._step_s, min(seconds, 4 * self._step_s), 0.1)
-                # The profile may be from a launch during which the machine was busy.
-                self._quickest_s = min(self._quickest_s, self._step_s)
+                bare_s = min(max(seconds - rows_s, seconds / 4), 4 * self._bare_s)
+                self._bare_s = blend(self._bare_s, bare_s, 0.1)
         self._has_launched, self._picks, self._prefill = False, self._none, None
         return count > 0
 
@@ -153,14 +167,15 @@ class DraftScheduler:
         self._is_alone = not has_users or (has_priority and (users is None or is_spare))
         if not self._is_alone and users is None:
             return
-        terms, step_s = self._terms[0], self._step_s if self._is_alone else allowance.step_s
-        terms["price"], terms["step_s"] = allowance.price, step_s
-        terms["fixed_s"] = step_s if self._is_alone else self._riding_s
+        terms, bare_s = self._terms[0], self._bare_s if self._is_alone else allowance.step_s
+        terms["price"], terms["step_s"] = allowance.price, bare_s
+        terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
         room = self._device.most_rows - (0 if self._is_alone else users or 0)
         terms["most_rows"] = most_rows = min(MOST_ROWS, room, free)
         terms["most_s"] = max(longest_s, self._least_step_s / 2)
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
-        terms["ends_at"] = now + (1 + self._device.lag) * step_s
+        # The step that is on the device has only just begun.
+        terms["ends_at"] = now + bare_s + (bare_s + self._rows_s) * self.is_working
         self._weigh_accounts(now)
         self._picks = choice.choose(reqs.facts, reqs.nodes, self._weights, self._terms)
         self._device.borrow(most_rows)
@@ -218,6 +233,7 @@ class DraftScheduler:
             picks = np.zeros(len(entries), choice.PICK)
             picks["entry"], picks["rows"] = entries, counts
             picks["seconds"] = seconds * counts / counts.sum()
+            picks["worth"] = PROMPT_WORTH * counts / self._reqs["length"][entries]
             self._count("prefill", picks)
         elif self._is_alone and self.has_riders:
             device.launch(self._lay_out("alone", device.now()))
@@ -246,13 +262,14 @@ class DraftScheduler:
         picks, self._picks = self._picks, self._none
         self._rows_s = sum(picks["seconds"].tolist())
         step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
-        self._in_flight.append((step, now))
+        self._in_flight.append((step, now, self._rows_s))
         self._has_launched = True
         self._count(kind, picks)
         return step
 
     def _count(self, kind: str, picks: Array) -> None:
         self._stats.count("drafter_steps", kind)
+        self.allowance.note_worth(sum(picks["worth"].tolist()))
         _charge(self._reqs.facts, picks, self._sessions.served, self._sessions.rows_drafted)
 
     def forget(self) -> None:
@@ -269,7 +286,7 @@ class DraftScheduler:
         capacity, allowance, reqs = self._sessions.capacity, self.allowance, self._reqs
         capacity.tokens = self._device.free_slots() - TREE_SLOTS * len(reqs)
         if now - self._read_at > MEMORY_S:  # a stale measure must not keep a target from asking
-            self._step_s = self._quickest_s
+            self._step_s = self._bare_s = min(self._bare_s, self._least_step_s)
         chunk = self._chunk(CHUNK_STEPS * self._least_step_s)
         step_s, prefill_s = self._step_s, float(self._chunk_times[chunk - 1]) / chunk
         capacity.key_s = self._cost.key_s * self._sessions.busy_accounts
@@ -277,7 +294,8 @@ class DraftScheduler:
             step_s = NEVER_S
             self.note_limit("users", now)
         elif allowance.has_users:
-            step_s, prefill_s = 1.2 * allowance.step_s, prefill_s * (1 + 1 / allowance.share)
+            step_s = NEVER_S if allowance.is_resting else 1.2 * allowance.step_s
+            prefill_s *= 1 + 1 / allowance.share
             capacity.key_s /= allowance.share
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1

@@ -135,7 +135,7 @@ class SimulatedDrafter:
         device, drafts, users = self.device, self._drafts, self.users
         device.clock = now + TICK_S
         if not self._keeps_turn:
-            self.allowance.note_turn(now, bool(len(users)), self._decoded, is_asked=drafts.is_asked)
+            drafts.note_turn(now, bool(len(users)), self._decoded)
         has_worked = drafts.collect()
         drafts.describe(now)
         while self._inbox and self._inbox[0][0] <= now:

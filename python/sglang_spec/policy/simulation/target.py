@@ -109,7 +109,7 @@ class Target(PlainTarget):
         plan = planner.choose(round_, self._in_flight(), has_gap=has_gap)
         gap_s = has_gap * (TICK_S + self.scenario.host_s * len(entries))
         network.sleep_until(network.now() + gap_s)
-        planner.announce(plan)
+        plan = planner.announce(plan)
         step_s = self.true_cost.time(self.contexts, plan.verified)
         self.ends_at = network.now() + step_s
         self._account()

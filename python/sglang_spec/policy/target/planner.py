@@ -114,7 +114,7 @@ class Planner:
         head: HeadTrees | None = None,
         grammars: Grammars | None = None,
     ) -> Plan:
-        """From the last step's tokens to this one's drafts. The drafters go on to the round after.
+        """From the last step's tokens to this one's drafts.
 
         Without a gap the step is a plain one. Its drafts only show when a gap would pay again.
         """
@@ -134,11 +134,30 @@ class Planner:
             plan = plan._replace(verified=verified, ahead=int(np.count_nonzero(ahead)))
         else:
             plan = Plan(round_, np.zeros((len(entries), 1), trees.DRAFT), Choice(none, 0.0), none)
-        return self._ask_during(plan)
+        return plan
 
-    def announce(self, plan: Plan) -> None:
-        """Sends the plan's asks. Where launching a step does not block, that comes first."""
-        self._network.send(plan.step_s, DUE_SHARE * plan.step_s)
+    def announce(self, plan: Plan) -> Plan:
+        """Has the drafters go on to the round after. A launch that does not block comes first."""
+        round_, requests, entries = plan.round, self.requests, plan.round.entries
+        is_ready, overlaps = requests.is_ready(entries), round_.overlaps
+        # One that is still reading a prompt works on in any case.
+        wanted = self._wanted if overlaps else self._wanted & ~is_ready
+        if plan.waited_s is not None and round_.options.mode == "auto":
+            # A drafter that is short of time gets more out of it when it is waited for.
+            scarce = [drafter for drafter in self.drafters if drafter.link.limit == "users"]
+            wanted = (
+                wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
+            )
+        requests.ask(entries[~wanted], 0)
+        self._ask(round_, entries[wanted], ahead=overlaps)
+        if overlaps:
+            requests.note_pending(entries, plan.drafts, plan.verified)
+        step_s = self.cost.time(round_.contexts, plan.verified)
+        self._network.send(step_s, DUE_SHARE * step_s)
+        shows = bool(wanted.any() or not overlaps) and bool(
+            self._wanted.any() and is_ready[self._wanted].all()
+        )
+        return plan._replace(step_s=step_s, shows_interference=shows)
 
     def wants_head(self, plan: Plan, *, has_run: bool) -> bool:
         """Call once the plan's step is launched: whether the head is to run behind it."""
@@ -284,16 +303,3 @@ class Planner:
         options = round_.options
         terms = options.num_steps, round_.floor, round_.branches, options.guesses * ahead
         self.requests.ask(entries, *terms)
-
-    def _ask_during(self, plan: Plan) -> Plan:
-        round_, requests, entries = plan.round, self.requests, plan.round.entries
-        is_ready = requests.is_ready(entries)
-        # One that is still reading a prompt works on in any case.
-        wanted = self._wanted if round_.overlaps else self._wanted & ~is_ready
-        requests.ask(entries[~wanted], 0)
-        self._ask(round_, entries[wanted], ahead=round_.overlaps)
-        if round_.overlaps:
-            requests.note_pending(entries, plan.drafts, plan.verified)
-        step_s = self.cost.time(round_.contexts, plan.verified)
-        shows = bool(self._wanted.any() and is_ready[self._wanted].all())
-        return plan._replace(step_s=step_s, shows_interference=shows)

@@ -88,7 +88,8 @@ def _ask(
     for entry in entries:
         req = facts[entry]
         own = max(0, min(depth, req.max_length - req.length - 1))
-        if req.link != NO_LINK and own + req.depth > 0:  # one that rests is not told so again
+        is_idle = req.depth == 0 or req.is_done  # such a drafter need not be told to stop
+        if req.link != NO_LINK and (own > 0 or not is_idle):
             req.depth, req.floor, req.branch, req.outcomes = own, floor, branch, outcomes
             req.is_done, req.is_unsent = own == 0, True
             req.asked_length, req.pending_count = req.length, 0

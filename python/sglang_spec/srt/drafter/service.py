@@ -78,10 +78,12 @@ class DraftService:
         if host_s:
             allowance.note_work(host_s + device_s)
             self._drafts.note_ride(host_s)
-        allowance.note_turn(now, bool(users), self._decoded, is_asked=self._drafts.is_asked)
+        has_news = self._drafts.note_turn(now, bool(users), self._decoded)
         self._decoded, self._riding_s, self.is_between_steps = None, (0.0, 0.0), False
         with survived(self._stats, lambda: self.flush("error")):
-            if self._serve(users, now):
+            if has_news:
+                self._network.send(now)
+            if self._serve(users, now) or has_news:
                 while self._drafts.keeps_turn:
                     self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)

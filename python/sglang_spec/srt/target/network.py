@@ -1,6 +1,7 @@
 """Carries the drafters' messages over the transport, and reports on them."""
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -50,6 +51,7 @@ class DrafterNetwork:
     def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
         for address, message in self._drafters.outgoing(time.monotonic(), next_step_s, due_s):
             self._transport.send(Peer(address), message)
+            os.sched_yield()  # the transport's thread may share our core, which we would keep busy
 
     def status(self, planner: Planner) -> dict[str, Any]:
         drafters: list[dict[str, Any]] = [

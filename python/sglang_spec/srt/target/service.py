@@ -167,7 +167,7 @@ class TargetService:
                     round_, block, has_gap=has_gap, head=head, grammars=grammars
                 )
                 if self._launch_blocks or not has_gap:
-                    self._planner.announce(plan)
+                    self._plan = self._planner.announce(plan)
                 if size := plan.verified.max():
                     drafts = plan.drafts[:, : 1 + size], plan.verified
         return self._ranks.share(drafts) if has_gap else None
@@ -180,7 +180,7 @@ class TargetService:
         after = time.monotonic()
         if self._plan and not self._launch_blocks:
             with self._guard():
-                self._planner.announce(self._plan)
+                self._plan = self._planner.announce(self._plan)
         if self._round:
             self._launch_blocks = after - before > BLOCKING_SHARE * self._round.plain_s
         self._started_at = before if self._launch_blocks else after
