@@ -22,6 +22,7 @@ PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
 _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
+PRESENCE_S = 4e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
 RESTED = 0.9  # of a full bank
 RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
@@ -45,6 +46,7 @@ class Allowance:
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
+        self._last_prefill_s = 0.0  # the last turn, if it was one
         self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
         self._size: int | None = None
         self._turn_at: float | None = None
@@ -71,6 +73,11 @@ class Allowance:
         return self.credit_s > 0 and not self.is_resting and self._since_baseline < period
 
     @property
+    def is_undisturbed(self) -> bool:
+        """The users decode, and nothing of ours is left to delay them."""
+        return self._size is not None and self.has_users and not self._disturbed_turns
+
+    @property
     def price(self) -> float:
         """Tokens that a second of the users' time must bring."""
         factor = math.exp(PRICE_RANGE * (0.5 - self.fullness))
@@ -86,6 +93,11 @@ class Allowance:
             return math.inf
         return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
 
+    @property
+    def before_prefill_s(self) -> float:
+        """For work before a prefill of the users, whose first token gets no use of saved credit."""
+        return self.share * self._last_prefill_s
+
     def note_worth(self, tokens: float) -> None:
         """Of the rows of a step, or of a prefill."""
         self._worth += tokens * self.has_users
@@ -97,16 +109,20 @@ class Allowance:
         self._disturbed_turns = self._lag + 1
 
     def note_turn(
-        self, now: float, has_users: bool, decoded: int | None, *, is_asked: bool
+        self, now: float, has_users: bool, decoded: int | None, *, is_asked: bool, turns: int = 1
     ) -> None:
-        """`decoded` is the size of the last turn's step: 0 for a prefill, and None for no step."""
+        """`decoded` is the size of the last turn's step: 0 for a prefill, and None for no step.
+
+        Several `turns` are noted at once only if nothing was drafted in them.
+        """
         turn_s, self._turn_at = now - (self._turn_at or now), now
         self.busy_share += min(1.0, turn_s / BUSY_MEMORY_S) * (self.has_users - self.busy_share)
         self._long_share += min(1.0, turn_s / LONG_MEMORY_S) * (self.has_users - self._long_share)
         if self.has_users:
-            lost_s = self._measure(turn_s, decoded)
+            lost_s = self._measure(turn_s / turns, decoded)
             self.users_s += turn_s - lost_s
-            self._spend(lost_s, earned_s=self.share * (turn_s - lost_s))
+            own_s = min(PRESENCE_S * turns, self.share * turn_s / 2)
+            self._spend(lost_s, earned_s=self.share * (turn_s - lost_s) - own_s)
             fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
             self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s
             # A high price ends every ask at once, so it must be able to fall without any.
@@ -136,6 +152,7 @@ class Allowance:
         steady, self._size = size is not None and size == self._size, size
         usual_s = self._undisturbed_s.get(size or 0, 0.0) if steady else 0.0
         self._since_baseline = self._since_baseline + 1 if self._disturbed_turns else 0
+        self._last_prefill_s = turn_s * (decoded == 0)
         if decoded == 0:  # with the overlap scheduler, its token is there a turn later
             self._first_token_s = blend(self._first_token_s, turn_s + self.step_s, 0.1)
         if self._disturbed_turns:

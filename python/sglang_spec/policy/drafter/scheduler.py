@@ -114,10 +114,10 @@ class DraftScheduler:
     def has_riders(self) -> bool:
         return len(self._picks) > 0
 
-    def note_turn(self, now: float, has_users: bool, decoded: int | None) -> bool:
+    def note_turn(self, now: float, has_users: bool, decoded: int | None, turns: int = 1) -> bool:
         """See `Allowance.note_turn`. Returns whether a rest begins or ends, which is news."""
         allowance, was_resting = self.allowance, self.allowance.is_resting
-        allowance.note_turn(now, has_users, decoded, is_asked=self.is_asked)
+        allowance.note_turn(now, has_users, decoded, is_asked=self.is_asked, turns=turns)
         if allowance.is_resting == was_resting:
             return False
         self.note_limit("users", now)
@@ -144,7 +144,7 @@ class DraftScheduler:
         return count > 0
 
     def choose(self, now: float, users: int | None) -> None:
-        """`users` is the size of their next step, if rows can join that."""
+        """`users` is the size of their next step if rows can join that, or 0 for a prefill."""
         allowance, options, reqs = self.allowance, self.allowance.options, self._reqs
         if not (allowance.has_credit and self.is_asked):
             if allowance.has_users and allowance.credit_s <= 0 and self.is_asked:
@@ -153,9 +153,11 @@ class DraftScheduler:
         free, has_users = self._device.free_slots(), allowance.has_users
         if not free:
             return self.note_limit("kv", now)
-        if users is not None and users >= self._device.most_rows:
-            users = None
         longest_s = allowance.longest_s
+        if users == 0:
+            longest_s = min(longest_s, allowance.before_prefill_s - self._step_s)
+        if not users or users >= self._device.most_rows:
+            users = None
         most_steps = min(options.max_draft_priority_steps, longest_s / self._step_s)
         has_priority = options.draft_priority and self._streak < most_steps
         may_read = options.draft_priority or not has_users

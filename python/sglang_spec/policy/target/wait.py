@@ -28,6 +28,21 @@ class Outlook(NamedTuple):
     any_empty: bool  # one of those requests has no draft at all
 
 
+class Delivery:
+    """The share of what waits promise that they bring. A drafter may pass requests over."""
+
+    def __init__(self) -> None:
+        self.share = 1.0
+
+    def note(self, promised: float, brought: float) -> None:
+        if promised > 0:
+            self.share = min(1.0, self.share + 0.1 * (min(2.0, brought / promised) - self.share))
+
+    def note_round(self) -> None:
+        """Only a wait can show that waiting pays again."""
+        self.share += 0.005 * (1 - self.share)
+
+
 def outlook(
     plan: Plan, wanted: Array, drafters: Drafters, waited_s: float | None
 ) -> Outlook | None:
@@ -37,7 +52,7 @@ def outlook(
         drafter for drafter in drafters if drafter.link.entries and not drafter.breaker.is_open
     ]
     able = wanted & requests.is_ready(entries) & drafters.held_by(prompt, entries)
-    able &= plan.drafts["unguessed"].any(1)
+    able &= (unguessed := plan.drafts["unguessed"].sum(1)) > 0
     if waited_s is not None:
         able &= ~requests["is_done"][entries]
     if not len(awaited := able.nonzero()[0]):
@@ -47,7 +62,10 @@ def outlook(
     step_s = max(drafter.link.step_s for drafter in prompt)
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
     hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
-    profits = round_.budget.forecast(plan.drafts, awaited, hit_rate, round_.options.num_steps)
+    # Each step brings less than the one before, so if the first cannot pay, only it is looked at.
+    is_hopeless = hit_rate * unguessed[awaited].sum() < round_.rate * step_s
+    steps = 1 if is_hopeless else round_.options.num_steps
+    profits = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps)
     gains = profits[1:] - profits[0]
     waits = max(0.0, start_s - (waited_s or 0.0)) + step_s * np.arange(1, len(profits))
     best = (gains - round_.rate * waits).argmax()

@@ -18,11 +18,18 @@ class TargetNetwork:
     ) -> None:
         self._sessions, self._ranks, self._telemetry = sessions, ranks, telemetry
         self._transport = listen(options.listen if ranks.is_leader else (), options.access)
+        self._unread: list[Event[ToDrafter]] = []
         self.wakers = self._transport.wakers
         self._turned_away: collections.Counter[str] = collections.Counter()
 
+    def has_mail(self) -> bool:
+        """What it finds is kept for `poll`."""
+        self._unread = self._unread or self.poll()
+        return bool(self._unread)
+
     def poll(self) -> list[Event[ToDrafter]]:
-        return self._ranks.share(self._transport.receive())
+        unread, self._unread = self._unread, []
+        return unread or self._ranks.share(self._transport.receive())
 
     def deliver(self, events: list[Event[ToDrafter]], now: float) -> None:
         for event in events:

@@ -32,6 +32,10 @@ from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import sessions_for
 from sglang_spec.transport.base import Peer
 
+# Where the users' steps are this quick, even keeping accounts costs them some percent. So while
+# there is nothing to draft, that is done for several turns at once.
+QUICK_S, QUIET_TURNS = 0.005, 4
+
 
 class DraftService:
     def __init__(self, scheduler: Any, options: Options) -> None:
@@ -61,6 +65,7 @@ class DraftService:
         self._decoded: int | None = None  # the size of the users' last step
         self._riding_s = 0.0, 0.0  # what drafts have added to it: the host's time, and the device's
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
+        self._turns = self._quiet_turns = 0  # since the last whole one, and how many may be cut
         self.is_between_steps = False  # of its own, with no time for SGLang's housekeeping
         runner.model_runner.spectre = self
 
@@ -73,12 +78,15 @@ class DraftService:
         self._allowance.options = options
 
     def turn(self) -> None:
+        self._turns += 1
+        if self._turns <= self._quiet_turns and not self._is_needed():
+            return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
         now, (host_s, device_s) = self._ranks.share((time.monotonic(), self._riding_s))
         if host_s:
             allowance.note_work(host_s + device_s)
             self._drafts.note_ride(host_s)
-        has_news = self._drafts.note_turn(now, bool(users), self._decoded)
+        has_news = self._drafts.note_turn(now, bool(users), self._decoded, self._turns)
         self._decoded, self._riding_s, self.is_between_steps = None, (0.0, 0.0), False
         with survived(self._stats, lambda: self.flush("error")):
             if has_news:
@@ -87,6 +95,16 @@ class DraftService:
                 while self._drafts.keeps_turn:
                     self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
+
+        is_quiet = allowance.is_undisturbed and not self._drafts.is_working
+        is_quiet = is_quiet and (allowance.is_resting or not self._drafts.is_asked)
+        self._turns, self._quiet_turns = 0, QUIET_TURNS * (is_quiet and allowance.step_s < QUICK_S)
+
+    def _is_needed(self) -> bool:
+        has_mail = not self._allowance.is_resting and self._network.has_mail()
+        scheduler = self._scheduler
+        has_changed = scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded
+        return bool(has_mail or has_changed)
 
     def _serve(self, users: set[Any], now: float) -> bool:
         """One whole turn of drafting. Returns whether there was anything to do."""
@@ -103,8 +121,8 @@ class DraftService:
             self._telemetry.export(now, self.options, self._summarize())
         if has_worked or is_due or drafts.is_asked:
             batch = tenants.next_decode(self._scheduler) if users else None
-            joinable = batch and self._runner.can_join(batch)
-            drafts.choose(now, len(batch.reqs) if batch and joinable else None)
+            size = 0 if batch is None else len(batch.reqs) if self._runner.can_join(batch) else None
+            drafts.choose(now, size if users else None)
             if has_worked or is_due or self._allowance.has_credit:
                 self._network.send(now)
             has_worked |= drafts.run()
