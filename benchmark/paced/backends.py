@@ -1,7 +1,9 @@
 """An attention backend: what it can verify, and the rows that its graphs add."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 RAGGED_WIDTH = 16  # a ragged backend's default of --speculative-num-draft-tokens
@@ -19,7 +21,17 @@ class Backend(NamedTuple):
         """That the smallest graph computes which holds such a decode or verify step."""
         if self.ragged and rows > requests:
             return _captured(math.ceil(rows / RAGGED_WIDTH)) * RAGGED_WIDTH
-        return _captured(requests) * width
+        return _padded()(requests, width) * width
+
+
+@functools.cache
+def _padded() -> Callable[[int, int], int]:
+    """The batch sizes that the product has graphs for. Another checkout may have SGLang's."""
+    try:
+        from sglang_spec.srt.step.graphs import graph_size
+    except ImportError:
+        return lambda requests, _width: _captured(requests)
+    return graph_size
 
 
 def _captured(requests: int) -> int:

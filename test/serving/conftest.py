@@ -49,7 +49,10 @@ def launch(folder):
                 flags = [*flags, "--spectre-cost-profile", str(folder / f"{name}-cost.json")]
             cores = CORES if core is None else [CORES[core]]
             # The model is here now, so the launch need not ask the Hub about each file.
-            env = {"HF_HUB_OFFLINE": "1"} | plugins.environment(folder, "support.poison")
+            env = {"HF_HUB_OFFLINE": "1"} | plugins.environment(
+                folder, "support.poison", "support.probes"
+            )
+            env["PROBES"] = str(folder / f"{name}.log")
             if as_gpu is not None:
                 env[AS_GPU_VARIABLE] = str(int(as_gpu))
             options = {"log": folder / f"{name}.log", "env": env}

@@ -315,3 +315,10 @@ def test_calibration_writes_its_file_and_plot_and_asks_nothing_twice(target, tmp
         assert main(command.split()) == 1
     assert not any(rise for name, rise in counters.items() if name.startswith(("rounds", "parse")))
     assert read_calibration(tmp_path / "parse.json") == calibration
+
+
+def test_after_an_error_in_its_judging_a_request_takes_the_exact_path(target, exact):
+    with target.allowing_tracebacks(), target.probing("fail"):
+        answer = target.generate(PROMPT, TOKENS, custom_params=KEEP_ALL)
+    assert (answer["output_ids"], outcome(answer), judged(answer)) == (exact, "error", 0)
+    target.assert_nothing_leaked()

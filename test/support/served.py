@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import os
 import signal
 import time
@@ -114,6 +115,16 @@ class Served(Server):
         before, risen = self.status()["counters"], {}
         yield risen
         risen |= {key: n - before.get(key, 0) for key, n in self.status()["counters"].items()}
+
+    @contextlib.contextmanager
+    def probing(self, name):
+        """See `support.probes`. Yields a list, which at the end holds what the probe has noted."""
+        file, notes = self.log.with_name(f"{self.log.name}.{name}"), []
+        file.touch()
+        try:
+            yield notes
+        finally:
+            notes += map(json.loads, file.rename(f"{file}.off").read_text().splitlines())
 
     def repeat_until(self, is_enough, ask, expected=None):
         """The answer and the counters' rise, from the first try whose counters are enough.

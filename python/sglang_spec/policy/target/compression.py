@@ -8,7 +8,7 @@ from sglang_spec.protocol.link import Link
 MIN_EXCERPT = 384  # a shorter text is never cut
 # Room for the answer, in a drafter's window, before the request is handed over afresh.
 HEADROOM = 0.25
-ROWS_A_ROUND = 6  # with fewer, a shorter excerpt brings more by further rows than it loses
+ROWS_A_ROUND = 3  # with fewer, a shorter excerpt brings more by further rows than it loses
 _FRAME = 16  # tokens of chat template that may stand between the last turn and the answer
 
 

@@ -62,7 +62,6 @@ class Planner:
         self.known = KnownText(self.requests, options.memory_tokens)
         self._round_stats = RoundStats(cost, drafters)
         self._interference, self.head = Interference(), HeadPolicy()
-        self._delivery = wait.Delivery()
         self.latest: Round | None = None
         self._rounds = 0
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
@@ -79,7 +78,6 @@ class Planner:
     def begin(self, entries: Array, kv_limits: Array) -> Round:
         round_ = self.latest = self._new_round(entries, self.requests["length"][entries], kv_limits)
         self._rounds += 1
-        self._delivery.note_round()
         for drafter in self.drafters:
             drafter.breaker.note_round()
             drafter.whole_breaker.note_round()
@@ -259,11 +257,7 @@ class Planner:
         if seen:
             self._round_stats.note_outlook(round_, seen)
         if not (seen and may_wait and self._is_worth_waiting(round_, seen)):
-            forgone = (
-                max(0.0, seen.gain * self._delivery.share - round_.rate * seen.wait_s)
-                if seen
-                else 0.0
-            )
+            forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
             self._note_benefit(plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()
@@ -271,7 +265,7 @@ class Planner:
         asked = np.zeros(len(round_.entries), bool)
         asked[seen.awaited] = True
         self._ask(round_, round_.entries[asked], ahead=False)
-        patience_s, promised, before = wait.patience_s(seen), seen.gain / seen.wait_s, plan.choice
+        patience_s = wait.patience_s(seen)
         network.send(due_s=seen.wait_s)
         while seen and self._is_worth_waiting(round_, seen):
             deadline = min(latest, improved_at + patience_s)
@@ -293,13 +287,12 @@ class Planner:
             drafter.breaker.note_wait(in_time=True)
         waited_s = network.now() - started_at
         self._note_benefit(plan.choice.profit - round_.rate * waited_s)
-        self._delivery.note(promised * waited_s, plan.choice.profit - before.profit)
         return plan._replace(waited_s=waited_s)
 
     def _is_worth_waiting(self, round_: Round, seen: wait.Outlook) -> bool:
         if round_.options.mode == "ordinary" and (seen.any_empty or round_.share is not None):
             return True
-        return seen.gain * self._delivery.share > round_.rate * seen.wait_s
+        return seen.gain > round_.rate * seen.wait_s
 
     def _note_benefit(self, tokens: float) -> None:
         known = tokens if self._benefit is None else self._benefit

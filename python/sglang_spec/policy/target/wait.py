@@ -28,21 +28,6 @@ class Outlook(NamedTuple):
     any_empty: bool  # one of those requests has no draft at all
 
 
-class Delivery:
-    """The share of what waits promise that they bring. A drafter may pass requests over."""
-
-    def __init__(self) -> None:
-        self.share = 1.0
-
-    def note(self, promised: float, brought: float) -> None:
-        if promised > 0:
-            self.share = min(1.0, self.share + 0.1 * (min(2.0, brought / promised) - self.share))
-
-    def note_round(self) -> None:
-        """Only a wait can show that waiting pays again."""
-        self.share += 0.005 * (1 - self.share)
-
-
 def outlook(
     plan: Plan, wanted: Array, drafters: Drafters, waited_s: float | None
 ) -> Outlook | None:

@@ -1,0 +1,68 @@
+"""A plugin through which a test makes PARSE's judging fail, or counts a scheduler's calls.
+
+A test turns a probe on by a file, with `Served.probing`.
+"""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+import sglang_spec
+
+_OURS = str(Path(sglang_spec.__file__).parent)
+
+
+def _file(name):
+    return Path(f"{os.environ['PROBES']}.{name}")
+
+
+def _judge(original, *args):
+    scores = original(*args)
+    if _file("fail").exists():
+        raise MemoryError("as a test has asked")
+    return scores
+
+
+def _counted(part, original, *args, **kwargs):
+    """Adds a line with the calls that our own code makes, but for the CPU platform's."""
+    try:
+        notes = os.fdopen(os.open(_file("calls"), os.O_WRONLY | os.O_APPEND), "w")
+    except FileNotFoundError:
+        return original(*args, **kwargs)
+    calls = 0
+
+    def note(frame, event, _argument):
+        nonlocal calls
+        caller = frame if event == "c_call" else frame.f_back if event == "call" else None
+        name = caller.f_code.co_filename if caller else ""
+        calls += name.startswith(_OURS) and "/cpu/" not in name
+
+    sys.setprofile(note)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+        notes.write(json.dumps([part, calls]) + "\n")
+        notes.close()
+
+
+def _run(original, scheduler):
+    if service := getattr(scheduler, "spectre", None):
+        parts = [(service, "turn"), (service, "forward")]
+        if service.options.role == "target":  # what runs while its device waits
+            parts = [(service, "choose"), (scheduler.draft_worker.runner, "load")]
+            if service._parse:
+                judge = service._parse._judge
+                judge.run = functools.partial(_judge, judge.run)
+        for owner, name in parts:
+            setattr(owner, name, functools.partial(_counted, name, getattr(owner, name)))
+    return original(scheduler)
+
+
+def load():
+    path = "sglang.srt.managers.scheduler.Scheduler.run_event_loop"
+    HookRegistry.register(path, _run, HookType.AROUND)
