@@ -12,6 +12,9 @@ demo: .venv/.product
 
 test: .venv/.tools
 	deploy/fetch-tools
+	@# Or each of the first servers would compile the same loops.
+	printf '%s\n' target.planner drafter.scheduler | xargs -P 2 -I % $(BIN)/python -c \
+		'import sglang_spec.policy.%, sglang_spec.protocol.compiled as c; c.compile_all()'
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.tools

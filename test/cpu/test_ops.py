@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from sglang_spec.cpu import native, ops, tuning
 from sglang_spec.cpu.tape import NotRecordable, Tape
-from sglang_spec.protocol.arrays import ancestry
+from sglang_spec.verify.layout import Layout
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
@@ -155,7 +155,8 @@ def test_a_tree_node_attends_exactly_as_a_decoded_token(
     prefixes, counts = [5, 0, 70, 31, 9], [60, 3, 12, 1, 150]
     width = earlier + max(counts)
     forked = [0, *range(89), 4, *range(90, width - 1)]  # hides whole panels of keys
-    trees = ancestry(np.array([*(random_tree(random, width) for _ in range(3)), forked]))
+    parents = np.array([*(random_tree(random, width) for _ in range(3)), forked])
+    trees = Layout(parents, parents, np.full(4, width), np.zeros(4, int)).seen
     masks = [np.tri(counts[0], dtype=bool), *trees[:, earlier:]]  # the first request has none
     table = torch.randperm(850, dtype=torch.int32).view(5, 170)
     pool = tuple(torch.randn(2, 850, kv_heads, size).to(dtype))

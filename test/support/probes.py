@@ -3,6 +3,7 @@
 A test turns a probe on by a file, with `Served.probing`.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -29,9 +30,10 @@ def _judge(original, *args):
 
 def _counted(part, original, *args, **kwargs):
     """Adds a line with the calls that our own code makes, but for the CPU platform's."""
-    try:
+    notes = None
+    with contextlib.suppress(FileNotFoundError):
         notes = os.fdopen(os.open(_file("calls"), os.O_WRONLY | os.O_APPEND), "w")
-    except FileNotFoundError:
+    if notes is None:
         return original(*args, **kwargs)
     calls = 0
 

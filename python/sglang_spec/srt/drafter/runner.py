@@ -120,7 +120,7 @@ class DraftRunner:
     def read(self) -> tuple[Array, Array]:
         scores, tokens, copied = self._unread.popleft()
         copied.synchronize()
-        return scores.numpy(), tokens.numpy()
+        return np.ascontiguousarray(scores.numpy()), np.ascontiguousarray(tokens.numpy())
 
     def forget(self) -> None:
         self._unread.clear()

@@ -40,11 +40,8 @@ QUICK_S, QUIET_TURNS = 0.005, 4
 class DraftService:
     def __init__(self, scheduler: Any, options: Options) -> None:
         self._scheduler, self._ranks, self._stats = scheduler, Ranks(), Stats()
-        config, page, size = (
-            scheduler.model_config,
-            scheduler.page_size,
-            scheduler.max_total_num_tokens,
-        )
+        config, page = scheduler.model_config, scheduler.page_size
+        size = scheduler.max_total_num_tokens
         limit = int(size * options.draft_kv_share) // page * page
         context = max(1, min(config.context_len, limit) - MAX_PATH - 1)
         capacity = Capacity(options.max_batch_size, context, 0, 0, (size // page + 2) * page)
@@ -101,8 +98,10 @@ class DraftService:
         self._turns, self._quiet_turns = 0, QUIET_TURNS * (is_quiet and allowance.step_s < QUICK_S)
 
     def _is_needed(self) -> bool:
-        has_mail = not self._allowance.is_resting and self._network.has_mail()
-        scheduler = self._scheduler
+        scheduler, has_mail = self._scheduler, False
+        if not self._allowance.is_resting:
+            with survived(self._stats, lambda: self.flush("error")):
+                has_mail = self._network.has_mail()
         has_changed = scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded
         return bool(has_mail or has_changed)
 

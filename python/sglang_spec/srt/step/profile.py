@@ -150,6 +150,7 @@ class _Profiler:
         self._is_asynchronous = is_asynchronous(self._runner.device)
         self._random = torch.Generator().manual_seed(0)
         self._least: dict[Shape, float] = {}  # over all tries
+        self._many = 0
 
     def measure(self, key: dict[str, str]) -> Profile:
         width, widths = self._step.width, self._step.widths
@@ -158,7 +159,8 @@ class _Profiler:
             buffer[: self._long + width + 1] = 0  # memory that was never written reads too fast
         self._time(self._spread(2))  # the first pass is slow
         # Where steps are quick, what a request adds shows above the noise only for many.
-        many = min(64 if self._time(self._spread(1)) < QUICK_S else 8, self._most_requests)
+        is_quick = self._time(self._spread(1)) < QUICK_S
+        many = self._many = self._many or min(64 if is_quick else 8, self._most_requests)
         # A backend that pads has no use for other sizes than it pads to.
         sizes = (1, *widths, *range(width, 9 * width, width)) if widths else SMALL_ROWS
         # The time leaps where a step outgrows a graph.
@@ -171,16 +173,24 @@ class _Profiler:
         loads = sorted({1, min(widths[1:2] or (2,)), min(8, width)} if width > 1 else {1})
         probes = [((own,) * loaded, context) for own in loads for context in (1, self._long)]
         shapes = [*map(self._spread, rows), self._spread(many), ((1,) * many, 1), *probes]
-        times = {shape: self._time(shape) for shape in [*dict.fromkeys(shapes)] * REPEATS}
-        seconds = [times[self._spread(n)] for n in rows]
-        # A mean cost per row that rises is a kernel's tile, or else noise that hit every sample.
-        for _, i in itertools.product(range(REPEATS), range(1, len(rows))):
-            if seconds[i] / rows[i] > 1.1 * seconds[i - 1] / rows[i - 1]:
-                seconds[i] = self._time(self._spread(rows[i]))
+        is_retry, times = len(self._least) > 2, self._least
+        for shape in [] if is_retry else [*dict.fromkeys(shapes)] * REPEATS:
+            self._time(shape)
         # Once the step is bound by compute, the curve goes on as a straight line.
-        while 2 * rows[-1] <= self._most_rows and seconds[-1] < 4 * seconds[0]:
+        while 2 * rows[-1] <= self._most_rows:
+            if (larger := self._spread(2 * rows[-1])) not in times:
+                if times[self._spread(rows[-1])] >= 4 * times[self._spread(1)]:
+                    break
+                self._time(larger)
+                self._time(larger)
             rows.append(2 * rows[-1])
-            seconds.append(min(self._time(self._spread(rows[-1])) for _ in range(2)))
+        seconds = [times[self._spread(n)] for n in rows]
+        # Noise may have hit every sample of a step that is slower than a larger one, or that costs
+        # more for each row than a smaller one. The second may also be a kernel's tile.
+        for _, i in itertools.product(range(REPEATS), range(len(rows))):
+            is_dearer = i > 0 and seconds[i] / rows[i] > 1.1 * seconds[i - 1] / rows[i - 1]
+            if is_dearer or seconds[i] > 1.1 * min(seconds[i:]):
+                seconds[i] = self._time(self._spread(rows[i]))
         per_request = max(0.0, times[(1,) * many, 1] - times[self._spread(many)]) / max(1, many - 1)
         per_request *= min(widths, default=1) == 1  # else those requests had a whole width each
         keys = [(times[(n,) * loaded, self._long] - times[(n,) * loaded, 1]) for n in loads]

@@ -70,9 +70,11 @@ class StepInFlight:
             result, count = self.result, len(self.reqs)
             if result.copy_done is not None:
                 result.copy_done.synchronize()
-            tokens = result.next_token_ids.numpy().reshape(count, -1)
+            tokens = result.next_token_ids.numpy().astype(np.int64).reshape(count, -1)
             counts = (
-                np.ones(count, np.int64) if self.is_prefill else result.accept_lens.numpy().copy()
+                np.ones(count, np.int64)
+                if self.is_prefill
+                else result.accept_lens.numpy().astype(np.int64)
             )
             self.ends_at = time.monotonic()
             for place, kept in self.judged.items():
@@ -142,7 +144,7 @@ class Progress:
     def read(self) -> Block:
         """The tokens in flight, for each request of this batch."""
         if self._block is None:
-            tokens, counts = self._last_tokens[:, None], np.zeros_like(self._places)
+            tokens, counts = self._last_tokens[:, None].copy(), np.zeros_like(self._places)
             if self.in_flight:
                 tokens, counts = (part[self._places] for part in self.in_flight.read())
             self._block = Block(tokens, counts * (self._places >= 0))
