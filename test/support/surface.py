@@ -52,7 +52,8 @@ def random_conversation(rng, is_streaming):
     turns = []
     for opening in ("", "<|im_end|>\n", "")[: rng.choice((2, 3))]:
         params = {"max_new_tokens": rng.choice((1, 2, *range(5, 12)))} | _sampling(rng)
-        params |= _penalties(rng) | _stops(rng, params, stream := rng.random() < 0.3) | {"n": 1}
+        params |= _penalties(rng) | _stops(rng, params) | {"n": 1}
+        stream = rng.random() < 0.3
         text = f"<|im_start|>user\n{rng.choice(PROMPTS[:3])}<|im_end|>\n<|im_start|>assistant\n"
         body = {"text": " And" if turns and not opening else opening + text, "stream": stream}
         turns.append(body | {"sampling_params": params, "return_logprob": True})
