@@ -13,5 +13,5 @@ def test_no_class_name_is_defined_twice():
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.ClassDef):
                 files[node.name].append(str(file.relative_to(PACKAGE)))
-    assert "Controller" in files
+    assert "Planner" in files
     assert {name: where for name, where in files.items() if len(where) > 1} == {}

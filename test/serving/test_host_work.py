@@ -1,6 +1,6 @@
 """The calls that our code makes in real servers' rounds. They must not grow with the batch."""
 
-import collections
+import itertools
 import statistics
 
 from serving.test_tenants import CHATS
@@ -9,13 +9,13 @@ from families.answers import CHAINS
 from support.served import NO_END, at_once
 
 # With some 30% of room. The first two are a target's gap, and the others a drafter's shared step.
-CEILINGS = {"choose": 9999, "load": 9999, "turn": 9999, "forward": 9999}
+CEILINGS = {"choose": 210, "load": 50, "turn": 330, "forward": 110}
 GROWTH = 1.3
 TOKENS = 12
 
 
 def usual_calls(target, drafter, batch):
-    """Of the busier half of each part's runs, while a user of the drafter decodes."""
+    """In rounds with drafts, and in the drafter's steps that its user shares with them."""
 
     def ask(number):
         if number == batch:
@@ -27,12 +27,19 @@ def usual_calls(target, drafter, batch):
             lambda risen: risen["source_tokens.remote.accepted"] >= batch,
             lambda: at_once(ask, range(batch + 1)),
         )
-    runs = collections.defaultdict(list)
-    for part, calls in ours + theirs:
-        runs[part].append(calls)
+
+    def busy(notes, part):
+        counts = [calls for name, calls in notes if name == part]
+        return [calls for calls in counts if calls > 1.5 * min(counts)] or counts
+
+    shared = statistics.median(busy(theirs, "forward"))
+    # The least, because a turn may also have messages to read, or metrics to write.
+    turn = min(a[1] for a, b in itertools.pairwise(theirs) if b[0] == "forward" and b[1] >= shared)
     return {
-        part: statistics.median(n for n in counts if n >= max(counts) / 2)
-        for part, counts in runs.items()
+        "choose": statistics.median(calls for name, calls in ours if name == "choose"),
+        "load": statistics.median(busy(ours, "load")),
+        "turn": turn,
+        "forward": shared,
     }
 
 
@@ -43,7 +50,6 @@ def test_the_calls_of_a_round_hardly_grow_with_the_batch(target, drafter):
         drafter.counting() as rise,
     ):
         one, many = (usual_calls(target, drafter, batch) for batch in (1, 12))
-    print(one, many)
     assert rise["drafter_steps.shared"] > 0
     for part, ceiling in CEILINGS.items():
         assert 0 < one[part] < ceiling, (part, one)

@@ -14,7 +14,7 @@ LAUNCH = "import runpy; runpy.run_module('sglang.launch_server', run_name='__mai
     ("damage", "cause"),
     [
         (
-            "from sglang_spec.srt import version; version.SUPPORTED = ['0.0.1']",
+            "from sglang_spec.srt.releases import version; version.SUPPORTED = ['0.0.1']",
             "needs sglang==0.0.1",
         ),
         (

@@ -49,11 +49,12 @@ def forecasts(folder, steps):
     return [cost.time([c] * n, [w - 1] * n) / _seconds((w,) * n, c) for n, w, c in steps]
 
 
-def launch(folder, noisy_steps):
+def launch(folder, noisy_steps, *, is_named=False):
     """The time of one row in the profile that a launch takes, and in the file that it leaves."""
     path = Path(folder, "cost.json")
-    with _gpu([0.02] * noisy_steps) as gpu:
-        taken = profile.load_or_measure(gpu, Ranks(), str(path), 512)
+    with _gpu([0.02] * noisy_steps) as gpu, mock.patch.object(profile, "_default_path") as default:
+        default.return_value = path
+        taken = profile.load_or_measure(gpu, Ranks(), str(path) if is_named else None, 512)
     return taken.seconds[0], path.exists() and json.loads(path.read_text())["seconds"][0]
 
 

@@ -78,6 +78,11 @@ def test_a_disturbed_profile_is_taken_again_and_never_kept(rig, tmp_path):
     assert rig("profiles:launch", tmp_path, noisy_steps=0) == (calm, calm)
 
 
+def test_a_named_file_gets_even_a_disturbed_profile_which_the_next_launch_replaces(rig, tmp_path):
+    assert min(rig("profiles:launch", tmp_path, noisy_steps=100, is_named=True)) > 0.02
+    assert max(rig("profiles:launch", tmp_path, noisy_steps=0, is_named=True)) < 0.005
+
+
 def test_a_released_profile_is_taken_only_if_calm_and_for_steps_that_are_padded_alike(
     rig, tmp_path
 ):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES, Open, Trees, TreeUpdate
 from sglang_spec.transport import codec, limits
 from sglang_spec.transport.base import Disconnected, Fault, Received
-from sglang_spec.transport.limits import Allowance
+from sglang_spec.transport.limits import RateLimit
 from support.relay import Relay
 
 HEARTBEAT = TreeUpdate(999, 0.0, 5.0)
@@ -170,7 +170,7 @@ def test_a_target_beyond_the_connection_limit_is_told_and_let_in_later(net, monk
 
 
 def test_an_allowance_covers_real_use_and_refills():
-    allowance = Allowance()
+    allowance = RateLimit()
     now = allowance._filled_at
     assert all(allowance.admit(now + i / 2000) for i in range(100_000))
     now += 60
@@ -179,7 +179,7 @@ def test_an_allowance_covers_real_use_and_refills():
 
 
 def test_costly_messages_use_up_an_allowance():
-    allowance = Allowance()
+    allowance = RateLimit()
     now = allowance._filled_at
     allowance.charge(limits.DECODE_BURST_S + limits.DECODE_SHARE)
     assert not allowance.admit(now + 0.9)

@@ -47,7 +47,7 @@ class Op(ctypes.Structure):
     )
 
 
-class Step(ctypes.Structure):
+class TapeStep(ctypes.Structure):
     _fields_ = (
         ("rows", c_int64),
         ("threads", c_int64),
@@ -80,7 +80,7 @@ class Library:
         self.tile_rows: int = self._code.tile_rows()
         self.coarse_depth: int = self._code.coarse_depth()  # inputs that an 8-bit lane holds
 
-    def run(self, ops: Op | ctypes.Array[Op], count: int, step: Step) -> None:
+    def run(self, ops: Op | ctypes.Array[Op], count: int, step: TapeStep) -> None:
         step.threads, step.coarse = torch.get_num_threads(), self._coarse
         self._code.run_ops(ctypes.byref(ops), count, ctypes.byref(step))
 

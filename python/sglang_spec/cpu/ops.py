@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, Step, library
+from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, TapeStep, library
 from sglang_spec.cpu.tape import TapeRecorder
 
 
@@ -28,12 +28,12 @@ def _output(rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(rows, width, dtype=dtype)
 
 
-def _launch(op: Op, rows: int, step: Step | None = None) -> None:
+def _launch(op: Op, rows: int, step: TapeStep | None = None) -> None:
     if TapeRecorder.active is not None:
         TapeRecorder.active.note(op, rows)
         return
     op.repeat = 1
-    step = step or Step()
+    step = step or TapeStep()
     step.rows = rows
     library().run(op, 1, step)
 
@@ -175,11 +175,11 @@ class AttentionStep:
         self.tokens = int(np.sum(counts))
 
     @functools.cached_property
-    def native(self) -> Step:
+    def native(self) -> TapeStep:
         rows, cached, counts = self._requests
         self._spans = spans = np.zeros((np.size(counts), 5), np.int64)
         spans[:, 0], spans[:, 1], spans[:, 3], spans[:, 4] = rows, cached, counts, -1
-        step = Step(spans=spans.ctypes.data, span_count=len(spans), table=_rows(self._table))
+        step = TapeStep(spans=spans.ctypes.data, span_count=len(spans), table=_rows(self._table))
         if self._masks is not None:
             masked, width, keys = self._masks.shape
             spans[-masked:, 1] -= keys - width

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, Step, library
+from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, TapeStep, library
 
 CAPACITY = 1024
 
@@ -108,7 +108,7 @@ class Tape:
                     return whole[:, : output.shape[1]]
         raise NotRecordable("its result is not one kernel's output")
 
-    def replay(self, ids: torch.Tensor, positions: torch.Tensor, step: Step) -> Any:
+    def replay(self, ids: torch.Tensor, positions: torch.Tensor, step: TapeStep) -> Any:
         step.rows = tokens = len(ids)
         self._inputs[0, :tokens] = ids
         self._inputs[1, :tokens] = positions

@@ -7,7 +7,7 @@ import zmq
 
 from sglang_spec.transport.base import Peer
 from sglang_spec.transport.codec import Codec
-from sglang_spec.transport.limits import Allowance
+from sglang_spec.transport.limits import RateLimit
 
 
 class Connection(abc.ABC):
@@ -16,7 +16,7 @@ class Connection(abc.ABC):
     def __init__(self, peer: Peer, codec: Codec[Any, Any]) -> None:
         self.peer = peer
         self.codec = codec
-        self.allowance = Allowance()
+        self.allowance = RateLimit()
         self.unanswered_since: float | None = None
 
     @abc.abstractmethod

@@ -38,7 +38,7 @@ class Hub(Generic[In, Out]):
         self._dials = dials
         self._known: list[Peer] = []
         self._connections: dict[Peer, Connection] = {}
-        self._allowances: dict[str, limits.Allowance] = {}  # by identity, to outlive connections
+        self._allowances: dict[str, limits.RateLimit] = {}  # by identity, to outlive connections
         self._patience_s: dict[Peer, float] = {}  # of those that redialling has not yet helped
         self._sources: collections.deque[Source] = collections.deque()
         self._poller = self._make_poller()
@@ -176,7 +176,7 @@ class Hub(Generic[In, Out]):
                 self._state.wake()
                 return
 
-    def _allowance(self, connection: Connection) -> limits.Allowance:
+    def _allowance(self, connection: Connection) -> limits.RateLimit:
         if not connection.peer.identity:
             return connection.allowance
         if len(self._allowances) > _MAX_IDENTITIES:

@@ -52,7 +52,7 @@ def has_room(identity: str, admitted: Sequence[str]) -> bool:
     return MAX_CONNECTIONS - len(admitted) > (admitted.count(identity) if identity else 0)
 
 
-class Allowance:
+class RateLimit:
     """One peer's token buckets, of messages and of time spent decoding them."""
 
     def __init__(self) -> None:

@@ -87,20 +87,21 @@ class Penalizer:
             tallies = np.where(repeats > count, tallies + steps[whose], tallies)
 
         chosen = rows[places[owners], own]
-        parts = slots[writers], new_tokens, chosen, slots[owners], chosen[row], drafts
+        each = np.where(layout.real[places], rows[places], rows[places, :1])[:, :, None]
+        parts = slots[writers], new_tokens, each, slots, chosen[row], drafts
         uploaded = upload((self._list(slots, new), *parts), logits.device)
-        listed, *cells, step_rows, row_slots, path_rows, path_tokens = uploaded
-        reals = new_amounts, settings[owners, 2:], amounts(tallies, whose), settings[whose, 2]
+        listed, *cells, step_rows, own_slots, path_rows, path_tokens = uploaded
+        reals = new_amounts, settings[:, 2:], amounts(tallies, whose), settings[whose, 2]
         updates, scales, path_amounts, path_scales = upload(reals, logits.device, np.float32)
         self._amounts[tuple(cells)] = updates
         self._seen[tuple(cells)] = self._seen.new_ones(())  # a number would wait for the device
         on_paths = _scaled(logits[path_rows, path_tokens] - path_amounts, path_scales)
         self._listed[cells[0], listed] = cells[1]
         longest = max(_LEAST_LISTED, *(len(self._distinct[slot]) for slot in slots))
-        columns = self._listed[:, :longest][row_slots]
-        in_step, in_tables = (step_rows[:, None], columns), (row_slots[:, None], columns)
-        scores = logits[in_step] - self._amounts[in_tables]
-        logits[in_step] = torch.where(self._seen[in_tables], _scaled(scores, scales), scores)
+        columns = self._listed[:, :longest][own_slots]
+        in_step, in_tables = (step_rows, columns[:, None]), (own_slots[:, None], columns)
+        scales = torch.where(self._seen[in_tables], scales, 1.0)[:, None]
+        logits[in_step] = _scaled(logits[in_step] - self._amounts[in_tables][:, None], scales)
         logits[path_rows, path_tokens] = on_paths
 
     def _list(self, slots: Array, new: list[Array]) -> Array:

@@ -116,7 +116,7 @@ def test_drafts_take_only_the_rows_that_the_users_step_has_left(users):
 
 @pytest.mark.parametrize("users", [8, 20])
 def test_drafts_get_steps_of_their_own_where_the_users_step_is_full(users):
-    drafter, target = with_users(users, most_rows=8, tenant_slowdown=0.1)
+    drafter, target = with_users(users, most_rows=8, tenant_slowdown=0.2)
     assert (drafter.steps("shared"), target.nodes > 0) == (0, True)
 
 

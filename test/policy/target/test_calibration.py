@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from policy.target import planted
 
-from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
 from sglang_spec.protocol.messages import Sampling
 from sglang_spec.protocol.remote_reqs import HEAD, LOOKUP, REMOTE
@@ -47,7 +47,7 @@ SOURCES = {"honest": lambda p: p, "boastful": lambda p: 0.8 * p * p, "modest": l
 @pytest.mark.parametrize("size", [1, 500])
 @pytest.mark.parametrize("name", SOURCES)
 def test_chances_converge_on_what_is_accepted(name, size):
-    batch = Batch(Calibration(), size)
+    batch = Batch(Calibrator(), size)
     batch.feed(SOURCES[name], 2000)
     assert batch.feed(SOURCES[name], 4000) < 0.03
 
@@ -56,7 +56,7 @@ def test_chances_converge_on_what_is_accepted(name, size):
     "fields", [{"sampling": Sampling(0, 1.0, 0, 1.0, 0.0)}, {"has_adapter": True}], ids=min
 )
 def test_kinds_of_request_are_learnt_apart(fields):
-    calibration = Calibration()
+    calibration = Calibrator()
     usual, other = Batch(calibration), Batch(calibration, **fields)
     for _ in range(300):
         usual.feed(lambda p: p, 5)
@@ -66,7 +66,7 @@ def test_kinds_of_request_are_learnt_apart(fields):
 
 
 def test_sources_are_learnt_and_forgotten_apart():
-    batch = Batch(Calibration())
+    batch = Batch(Calibrator())
     new = batch.chance(0.8, LOOKUP)
     batch.feed(lambda p: 1, 500, HEAD)
     learnt = batch.chance(0.8, HEAD)
@@ -81,7 +81,7 @@ def test_sources_are_learnt_and_forgotten_apart():
 
 
 def test_a_drafters_collapse_shows_in_its_hit_rate_long_before_the_counts_fade():
-    batch = Batch(Calibration())
+    batch = Batch(Calibrator())
     batch.feed(lambda p: p, 3000, REMOTE)
     assert batch.calibration.hit_rate(LINK) > 0.3
     batch.feed(lambda p: 0, 100, REMOTE)
@@ -89,6 +89,6 @@ def test_a_drafters_collapse_shows_in_its_hit_rate_long_before_the_counts_fade()
 
 
 def test_nothing_is_ever_certain():
-    batch = Batch(Calibration())
+    batch = Batch(Calibrator())
     batch.feed(lambda p: 1, 2000)
     assert all(0.8 < batch.chance(p) < 1 for p in (0.6, 0.99, 1.0))

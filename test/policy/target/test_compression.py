@@ -6,7 +6,7 @@ import pytest
 from sglang_spec.policy.target.compression import (
     MIN_EXCERPT,
     ROWS_A_ROUND,
-    Pace,
+    TimeToRead,
     excerpt,
     excerpt_size,
 )
@@ -39,16 +39,16 @@ def test_the_frame_of_a_chat_survives():
 
 def test_the_size_follows_the_setting_the_drafters_speed_and_its_window():
     link = SimpleNamespace(prefill_s=0.001, key_s=0.0, max_context=100_000)
-    assert excerpt_size(10_000, 0.25, link, Pace(1.0, 1.0)) == 2500
-    assert excerpt_size(10_000, 1.0, link, Pace(1.0, 1.0)) == 10_000
-    assert excerpt_size(10_000, "auto", link, Pace(2.0, 1.0)) == 2000
-    assert excerpt_size(100, 0.01, link, Pace(0.0, 1.0)) == 100
+    assert excerpt_size(10_000, 0.25, link, TimeToRead(1.0, 1.0)) == 2500
+    assert excerpt_size(10_000, 1.0, link, TimeToRead(1.0, 1.0)) == 10_000
+    assert excerpt_size(10_000, "auto", link, TimeToRead(2.0, 1.0)) == 2000
+    assert excerpt_size(100, 0.01, link, TimeToRead(0.0, 1.0)) == 100
     link.max_context = 2000
-    assert 1000 < excerpt_size(10_000, 1.0, link, Pace(1.0, 1.0)) < 2000
+    assert 1000 < excerpt_size(10_000, 1.0, link, TimeToRead(1.0, 1.0)) < 2000
 
 
 def test_a_drafter_with_little_time_for_each_request_gets_shorter_excerpts():
     link = SimpleNamespace(prefill_s=1e-6, key_s=1e-6 / ROWS_A_ROUND, max_context=100_000)
-    sizes = [excerpt_size(5000, "auto", link, Pace(1.0, s)) for s in (1.0, 1e-3, 1e-5)]
+    sizes = [excerpt_size(5000, "auto", link, TimeToRead(1.0, s)) for s in (1.0, 1e-3, 1e-5)]
     assert sizes == pytest.approx([5000, 1000, MIN_EXCERPT], abs=1)
-    assert excerpt_size(5000, 1.0, link, Pace(1.0, 1e-5)) == 5000
+    assert excerpt_size(5000, 1.0, link, TimeToRead(1.0, 1e-5)) == 5000

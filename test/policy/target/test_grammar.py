@@ -13,7 +13,7 @@ from sglang_spec.config.metrics import SOURCES
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target.budget import Budget
-from sglang_spec.policy.target.calibration import Calibration
+from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.grammar import plant
 from sglang_spec.policy.target.requests import RequestTable, TargetReq
 from sglang_spec.policy.target.round import Round
@@ -58,7 +58,7 @@ class OneOf:
 
 def grow(grammar, nodes=(), after=lambda _path: [], size=20):
     """`nodes` are a drafter's, as parent, token and confidence. Gives each path with its source."""
-    requests, calibration, before = RequestTable(1, len(PIECES)), Calibration(), [*grammar.tokens]
+    requests, calibration, before = RequestTable(1, len(PIECES)), Calibrator(), [*grammar.tokens]
     entries = np.array([requests.admit(TargetReq(np.array([0, *before]), 1, 1000))])
     planted.plant(requests, REMOTE, {0: nodes})
     contexts, options = requests["length"], Options(num_draft_tokens=32, verify_budget="full")

@@ -36,7 +36,7 @@ def as_list(tree, nodes, parent=0):
 
 class Case:
     def __init__(self, seed):
-        rng, self.calibration = random.Random(seed), calibration.Calibration()
+        rng, self.calibration = random.Random(seed), calibration.Calibrator()
         count, self.calibration.tallies = rng.randint(1, 5), self._tallies(seed)
         self.requests = requests = RemoteReqs(count, 16, TOKENS)
         self.sources, self.expected, sizes = [], [], rng.choices(range(13), k=count)

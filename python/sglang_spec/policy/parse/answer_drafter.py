@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sglang_spec.policy.target.compression import Pace
+from sglang_spec.policy.target.compression import TimeToRead
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT, MAX_DEPTH
@@ -80,7 +80,7 @@ class AnswerDrafter:
 
     def _place(self, now: float) -> None:
         if self._drafter is None:
-            self._drafters.place(self._entries, 1.0, Pace(0.0, 0.0), now)
+            self._drafters.place(self._entries, 1.0, TimeToRead(0.0, 0.0), now)
             self._drafter = self._drafters.by_number.get(self._requests["link"][self._entries[0]])
             self._shunned = bool(self._drafter and self._drafter.whole_breaker.is_open)
 

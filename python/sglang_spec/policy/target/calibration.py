@@ -21,7 +21,7 @@ _TALLY = record(promised="f8", ratio="f8")  # accepted over promised
 Tallies = Annotated[Array, array_of(_TALLY, 2)]
 
 
-class Calibration:
+class Calibrator:
     """Each source has its own tallies, and each drafter too. See `source_of`."""
 
     def __init__(self) -> None:

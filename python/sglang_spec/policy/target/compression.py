@@ -12,18 +12,18 @@ ROWS_A_ROUND = 3  # with fewer, a shorter excerpt brings more by further rows th
 _FRAME = 16  # tokens of chat template that may stand between the last turn and the answer
 
 
-class Pace(NamedTuple):
+class TimeToRead(NamedTuple):
     """The time that a drafter has for one request."""
 
     prompt_s: float  # to read its prompt, during which it is no use
     round_s: float  # of each round
 
 
-def excerpt_size(length: int, keep: str | float, link: Link, pace: Pace) -> int:
+def excerpt_size(length: int, keep: str | float, link: Link, time: TimeToRead) -> int:
     """With `auto`, as much as the drafter can read once, and again for some rows in each round."""
     if isinstance(keep, str):
-        once = pace.prompt_s / max(link.prefill_s, 1e-12)
-        wanted = min(once, pace.round_s / max(ROWS_A_ROUND * link.key_s, 1e-12))
+        once = time.prompt_s / max(link.prefill_s, 1e-12)
+        wanted = min(once, time.round_s / max(ROWS_A_ROUND * link.key_s, 1e-12))
     else:
         wanted = keep * length
     return int(min(length, max(MIN_EXCERPT, wanted), link.max_context * (1 - HEADROOM)))

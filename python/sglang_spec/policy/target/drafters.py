@@ -10,8 +10,8 @@ import numpy as np
 from sglang_spec.config.parse import is_same_model
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target import compression
-from sglang_spec.policy.target.calibration import Calibration
-from sglang_spec.policy.target.compression import Pace
+from sglang_spec.policy.target.calibration import Calibrator
+from sglang_spec.policy.target.compression import TimeToRead
 from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
@@ -73,7 +73,7 @@ class Drafters:
         """`markers` are the chat template's special tokens."""
         self.requests, self._hello, self._markers, self.stats = requests, hello, markers, stats
         self._random = random.Random(seed)
-        self.calibration = Calibration()
+        self.calibration = Calibrator()
         self.by_address: dict[str, Drafter] = {}
         self.by_number: dict[int, Drafter] = {}  # of its link
         self._lease_s = MIN_LEASE_S
@@ -144,7 +144,7 @@ class Drafters:
         held: Array = chosen[self.requests["link"][entries]]
         return held
 
-    def place(self, entries: Array, keep: str | float, pace: Pace, now: float) -> None:
+    def place(self, entries: Array, keep: str | float, time: TimeToRead, now: float) -> None:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests = self.requests
         held = requests["length"][entries] - requests["skipped"][entries]
@@ -160,11 +160,11 @@ class Drafters:
         for entry in entries[unplaced & (requests.room(entries) > 0)].tolist():
             if (picked := self.pick(entry)) is None:
                 break
-            self._open(entry, picked.link, keep, pace)
+            self._open(entry, picked.link, keep, time)
 
-    def _open(self, entry: int, link: Link, keep: str | float, pace: Pace) -> None:
+    def _open(self, entry: int, link: Link, keep: str | float, time: TimeToRead) -> None:
         request, text = self.requests.arrived_as[entry], self.requests.text(entry)
-        if (size := compression.excerpt_size(len(text), keep, link, pace)) > 0:
+        if (size := compression.excerpt_size(len(text), keep, link, time)) > 0:
             excerpt = compression.excerpt(text, request.prompt_length, size, self._markers)
             link.open(entry, excerpt, request.sampling, request.salt)
             self.stats.count("prompt_tokens", "sent", by=size)

@@ -12,7 +12,7 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target import grammar, trees, wait
 from sglang_spec.policy.target.budget import Budget, Choice
-from sglang_spec.policy.target.compression import Pace
+from sglang_spec.policy.target.compression import TimeToRead
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.head import HeadPolicy
 from sglang_spec.policy.target.interference import Interference
@@ -214,8 +214,8 @@ class Planner:
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
         placed = entries if useful else entries[requests.room(entries) > 0][: int(is_probe)]
         each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
-        pace = Pace(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
-        drafters.place(placed, round_.options.prompt_keep, pace, self._network.now())
+        time = TimeToRead(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
+        drafters.place(placed, round_.options.prompt_keep, time, self._network.now())
         wanted = drafters.held_by(useful, entries)
         if is_probe:
             wanted[(~wanted & (requests["link"][entries] != NO_LINK)).nonzero()[0][:1]] = True

@@ -141,6 +141,21 @@ def apply_penalties(
     original(orchestrator, logits, repeat or 1)
 
 
+def skip_penalties(original: Original, scheduler: Any, batch: Any, **kwargs: Any) -> Any:
+    """For one step. All that our sampler asks of them is `may_have_penalties`."""
+
+    def note() -> None:
+        is_required = info.penalizer_orchestrator.is_required
+        info.acc_additive_penalties = torch.empty(0) if is_required else None
+        info.acc_scaling_penalties = None
+        del info.update_penalties
+
+    if batch.forward_mode.is_decode():
+        info = batch.sampling_info
+        info.update_penalties = note
+    return original(scheduler, batch, **kwargs)
+
+
 def count_latest_tokens(original: Original, scheduler: Any, batch: Any) -> Any:
     """SGLang counts the last token that it has read. The one in flight is on the device."""
 

@@ -58,6 +58,8 @@ def load_or_measure(
     assert profile
     if profile.is_disturbed:
         logger.warning("sglang-spec: the machine is too busy to measure on, which may cost speed.")
+        if ranks.is_leader and file:  # commands read that file, but no launch will use it
+            _store(path, profile)
     return profile
 
 
