@@ -39,6 +39,22 @@ def local_rival(target: Device, drafter: Device, batch: int, context: float) -> 
     return max((speedup(chain), chain) for chain in range(1, _LONGEST_CHAIN + 1))
 
 
+def best_beside_users(
+    target: Device, drafter: Device, batch: int, context: float, share: float = 0.1
+) -> float:
+    """The speedup from chains whose rows get that share of the drafter's time, with no host time,
+    no wait, and no row drafted for an outcome that does not come."""
+    row_s = drafter.scale * context * drafter.key_s
+
+    def speedup(chain: int) -> float:
+        tokens = (1 - HIT_RATE ** (chain + 1)) / (1 - HIT_RATE)
+        verify_s = target.step_s(batch * (chain + 1), batch * context)
+        served = min(1, share * verify_s / (batch * max(chain, tokens) * row_s))
+        return (1 + served * (tokens - 1)) * target.token_s(batch, context) / verify_s
+
+    return max(map(speedup, range(1, _LONGEST_CHAIN + 1)))
+
+
 # Qwen3-32B and Qwen3-0.6B on an H200, from the public specifications of all three.
 TARGET = Device(2.56e-3, read_s=16.7e-3, row_s=108e-6, key_s=68e-9, launch_s=3e-4, mask_s=4e-4)
 DRAFTER = Device(1.12e-3, read_s=0.31e-3, row_s=2e-6, key_s=30e-9, launch_s=3e-4, mask_s=4e-4)

@@ -15,7 +15,7 @@ from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say, show_table
 
 from . import users
-from .device import local_rival
+from .device import best_beside_users, local_rival
 from .rig import Pair, Rig, Run, total
 
 # In the order in which they run. `gone` is last, since a drafter takes a minute to come back.
@@ -50,6 +50,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     high: float
     rival: float  # the same figure for STANDALONE, computed
     accept_length: float
+    best_beside_users: float | None = None  # computed
     verify_ms: float | None = None  # for each round
     gap_ms: float | None = None
     wait_ms: float | None = None
@@ -102,6 +103,9 @@ class _Trial:
             token_slowdowns=[slowdown.token for slowdown in self._slowdowns],
             first_token_slowdowns=[slowdown.first_token for slowdown in self._slowdowns],
         )
+        if self._case == "tenants":
+            devices = rig.device, rig.small_device
+            row.best_beside_users = best_beside_users(*devices, self._batch, rig.context)
         if rounds := total(counters, "rounds"):
             row.verify_ms, row.gap_ms, row.wait_ms = (
                 1e3 * counters[f"round_seconds.{x}"] / rounds for x in ("verify", "gap", "wait")

@@ -5,9 +5,10 @@ it does when nothing is drafted, so the host's work counts as well as the device
 their steps earns drafting `tenant_slowdown` seconds of credit, and what they lose spends it. The
 price of their time rises while the credit is below half of what may be saved up, and falls above.
 
-A message or a step costs time however little it brings. Where that eats the credit, a higher price
-would only buy less for the same overhead. So the price stays below what drafting brings on average,
-and a drafter whose credit runs out *rests*: its targets ask for nothing until it has saved up.
+A message or a step costs time however little it brings. Beside quick steps that eats the credit,
+and a higher price would only buy less for the same overhead. There the price stays below what
+drafting brings on average, and a drafter whose credit runs out *rests*: its targets ask for nothing
+until it has saved up.
 """
 
 import math
@@ -23,6 +24,7 @@ _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of t
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
 PRESENCE_S = 4e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
+QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 RESTED = 0.9  # of a full bank
 RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
@@ -58,6 +60,10 @@ class Allowance:
         return AIM * self.options.tenant_slowdown
 
     @property
+    def is_quick(self) -> bool:
+        return self.step_s < QUICK_S
+
+    @property
     def bank_s(self) -> float:
         return self.share * max(BANK_S, BANK_STEPS * self.step_s)
 
@@ -81,7 +87,7 @@ class Allowance:
     def price(self) -> float:
         """Tokens that a second of the users' time must bring."""
         factor = math.exp(PRICE_RANGE * (0.5 - self.fullness))
-        mean = self._worth / max(self._cost_s, 1e-9)
+        mean = self._worth / max(self._cost_s, 1e-9) if self.is_quick else math.inf
         return self.has_users * min(factor * self._usual_price / self.step_s, mean)
 
     @property
@@ -140,7 +146,7 @@ class Allowance:
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
         self.has_users, self._worked_s = has_users, 0.0
         is_short = self.fullness < RESTED if self.is_resting else self.credit_s < 0
-        self.is_resting = has_users and is_short
+        self.is_resting = has_users and is_short and self.is_quick
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
         self.taken_s += lost_s

@@ -55,12 +55,6 @@ def without_accelerator(original: Original, *args: Any) -> Any:
         return original(*args)
 
 
-def apply_mask(_original: Original, logits: torch.Tensor, vocab_mask: torch.Tensor) -> None:
-    import xgrammar
-
-    xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
-
-
 def with_delta_rule(original: Original, runner: Any, full_attn_backend: Any) -> Any:
     if (config := hybrid_gdn_config(runner.model_config)) is None:
         return original(runner, full_attn_backend)

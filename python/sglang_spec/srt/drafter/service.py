@@ -32,9 +32,9 @@ from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import sessions_for
 from sglang_spec.transport.base import Peer
 
-# Where the users' steps are this quick, even keeping accounts costs them some percent. So while
+# Where the users' steps are quick, even keeping accounts costs them some percent. So while
 # there is nothing to draft, that is done for several turns at once.
-QUICK_S, QUIET_TURNS = 0.005, 4
+QUIET_TURNS = 4
 
 
 class DraftService:
@@ -95,7 +95,7 @@ class DraftService:
 
         is_quiet = allowance.is_undisturbed and not self._drafts.is_working
         is_quiet = is_quiet and (allowance.is_resting or not self._drafts.is_asked)
-        self._turns, self._quiet_turns = 0, QUIET_TURNS * (is_quiet and allowance.step_s < QUICK_S)
+        self._turns, self._quiet_turns = 0, QUIET_TURNS * (is_quiet and allowance.is_quick)
 
     def _is_needed(self) -> bool:
         scheduler, has_mail = self._scheduler, False

@@ -1,5 +1,6 @@
 """Lets a grammar end an answer before `min_new_tokens`, if it allows nothing else."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,3 +17,12 @@ def keep_a_token(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
     if is_asynchronous(logits.device) or is_empty.any():  # a GPU must not be waited for
         logits.masked_fill_(is_empty, 0)
         original(*args, **kwargs)
+
+
+def mask_thinking(
+    original: Callable[..., None], logits: torch.Tensor, vocab_mask: torch.Tensor
+) -> None:
+    import xgrammar
+
+    on_cpu = functools.partial(xgrammar.apply_token_bitmask_inplace, backend="cpu")
+    keep_a_token(on_cpu if logits.is_cpu else original, logits, vocab_mask)
