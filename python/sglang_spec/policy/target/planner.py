@@ -256,7 +256,9 @@ class Planner:
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
             self._round_stats.note_outlook(round_, seen)
-        if not (seen and may_wait and self._is_worth_waiting(round_, seen)):
+        if seen and not self._is_worth_waiting(round_, seen):
+            seen = None
+        if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
             self._note_benefit(plan.choice.profit + forgone)
             return plan
@@ -292,6 +294,9 @@ class Planner:
     def _is_worth_waiting(self, round_: Round, seen: wait.Outlook) -> bool:
         if round_.options.mode == "ordinary" and (seen.any_empty or round_.share is not None):
             return True
+        # A drafter that is short of time passes requests over, which the outlook cannot know.
+        if self._round_stats.speedup < 0.99 and all(d.link.limit == "users" for d in seen.drafters):
+            return False
         return seen.gain > round_.rate * seen.wait_s
 
     def _note_benefit(self, tokens: float) -> None:
