@@ -7,7 +7,7 @@ import pytest
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import add_flags, read_options
-from sglang_spec.config.parse import Judging, Terms, terms_of
+from sglang_spec.config.parse import Judging, Terms, Yield, terms_of
 
 STORED = Path(__file__).with_name("data") / "parse-v1.json"
 
@@ -26,6 +26,13 @@ def test_a_stored_calibration_sets_how_the_server_judges(tmp_path, encoding):
     (file := tmp_path / "parse.json").write_text(STORED.read_text(), encoding, newline="\r\n")
     found = options(f"--spectre-parse all --spectre-parse-calibration {file}", "/models/large")
     assert found.judging == Judging("verdict", 0.9, "Right?", ("Aye", "Nay"), 16, resume=False)
+
+
+def test_a_stored_calibration_of_the_second_format_keeps_its_resuming_and_its_yield():
+    file = STORED.with_name("parse-v2.json")
+    found = options(f"--spectre-parse all --spectre-parse-calibration {file}")
+    assert found.judging == Judging("likelihood", 0.25, gap=16, resume=True)
+    assert found.parse_yield == Yield(18.5, 1.25)
 
 
 @pytest.mark.parametrize(
