@@ -200,7 +200,7 @@ def test_a_tape_repeats_a_function_for_any_number_of_tokens():
     tape = Tape(forward, tokens=3)
     for tokens in (1, 3, 200):
         ids = torch.randint(40, (tokens,))
-        assert torch.equal(tape.replay(ids, ids, native.Step()), forward(ids, ids))
+        assert torch.equal(tape.replay(ids, ids, native.TapeStep()), forward(ids, ids))
 
 
 def test_a_tape_keeps_earlier_states_that_are_returned_too():
@@ -211,7 +211,7 @@ def test_a_tape_keeps_earlier_states_that_are_returned_too():
         return ops.linear(ops.linear(first, up), up), [first]
 
     ids = torch.arange(5)
-    replayed = Tape(forward, tokens=3).replay(ids, ids, native.Step())
+    replayed = Tape(forward, tokens=3).replay(ids, ids, native.TapeStep())
     torch.testing.assert_close(replayed, forward(ids, ids), rtol=0, atol=0)
 
 
