@@ -16,6 +16,17 @@ Trees = Annotated[Array, array_of(m.TREE, is_read_only=True)]
 Tokens = Annotated[Array, array_of(m.TOKEN, is_read_only=True)]
 Parents = Annotated[Array, array_of(m.PARENT, is_read_only=True)]
 Confidences = Annotated[Array, array_of(m.CONFIDENCE, is_read_only=True)]
+# What both roles keep of a request's latest ask. See `messages.ASK`.
+ASK_FACTS = {
+    "depth": "i8",
+    "outcomes": "i8",
+    "floor": "f8",
+    "branch": "?",
+    "pending_count": "i8",
+    "pending": ("i4", (m.MAX_PENDING,)),
+    "pending_parents": ("i2", (m.MAX_PENDING,)),
+    "asked_at": "f8",  # on the target's clock
+}
 
 
 class Forest(NamedTuple):

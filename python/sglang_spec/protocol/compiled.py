@@ -16,6 +16,7 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
+from sglang_spec.config.folders import user_cache
 from sglang_spec.protocol.arrays import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -47,8 +48,7 @@ def _cache_folder() -> str:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         if b"protocol.compiled" in (source := path.read_bytes()) or path.parent.name == "protocol":
             digest.update(source)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(home, "sglang-spec"))
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache())
     folder /= f"compiled-{digest.hexdigest()[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

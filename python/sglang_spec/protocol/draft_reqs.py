@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.arena import Arena, Asks, Forest, Parents, Texts, Tokens
+from sglang_spec.protocol.arena import ASK_FACTS, Arena, Asks, Forest, Parents, Texts, Tokens
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Ints, Record, array_of, compiled, inner, record
 from sglang_spec.protocol.slots import NO_SLOT, Slots, SlotTable, release
@@ -47,15 +47,7 @@ FACTS = record(
     seed="i8",
     sampling=("f4", (4,)),  # temperature, which is 0 if greedy; top-k, top-p and min-p
     expires_at="f8",
-    # The latest ask. See `messages.ASK`.
-    depth="i8",
-    outcomes="i8",
-    floor="f8",
-    branch="?",
-    pending_count="i8",
-    pending=("i4", (m.MAX_PENDING,)),
-    pending_parents=("i2", (m.MAX_PENDING,)),
-    asked_at="f8",  # on the target's clock
+    **ASK_FACTS,
     due_at="f8",
     outcomes_begun="i8",
     has_stepped="?",

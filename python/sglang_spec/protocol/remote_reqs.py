@@ -10,7 +10,16 @@ from typing import Annotated
 import numpy as np
 
 from sglang_spec.protocol import messages as m
-from sglang_spec.protocol.arena import Arena, Confidences, Forest, Parents, Texts, Tokens, Trees
+from sglang_spec.protocol.arena import (
+    ASK_FACTS,
+    Arena,
+    Confidences,
+    Forest,
+    Parents,
+    Texts,
+    Tokens,
+    Trees,
+)
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Ints, Record, array_of, compiled, inner, record
 
@@ -32,15 +41,7 @@ FACTS = record(
     acknowledged="i8",
     tree_length="i8",  # of the text that the drafter's latest tree followed; 0 if there is none
     is_lost="?",  # by the drafter, or with it
-    # The latest ask. See `messages.ASK`.
-    depth="i8",
-    outcomes="i8",
-    floor="f8",
-    branch="?",
-    pending_count="i8",
-    pending=("i4", (m.MAX_PENDING,)),
-    pending_parents=("i2", (m.MAX_PENDING,)),
-    asked_at="f8",
+    **ASK_FACTS,
     asked_length="i8",
     is_unsent="?",
     is_done="?",  # nothing more is coming for it

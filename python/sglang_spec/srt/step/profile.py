@@ -13,6 +13,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_spec import __version__
+from sglang_spec.config.folders import user_cache
 from sglang_spec.policy.cost import FORMAT_VERSION, MAX_ROWS, Profile, read_profile
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND, describe_hardware
 from sglang_spec.srt.cpu.pool import CpuKvPool
@@ -87,9 +88,8 @@ def _key(steps: StepRunner) -> dict[str, str]:
 
 
 def _default_path(key: dict[str, str]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     digest = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]
-    return cache / "sglang-spec" / f"cost-{digest}.json"
+    return user_cache() / f"cost-{digest}.json"
 
 
 def _set_up(key: dict[str, str]) -> dict[str, str]:
