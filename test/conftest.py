@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from sglang_spec.cli import servers
 from sglang_spec.srt.releases import version
 from support import releases
 
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes on a CPU; runs with --slow")
     releases.use(config.getoption("--sglang") or releases.INSTALLED)
+    if worker := getattr(config, "workerinput", None):  # so that no two choose the same port
+        servers._PORTS = servers._PORTS[int(worker["workerid"][2:]) :: worker["workercount"]]
     # Servers keep the cores busy, so a thread that spins for another would wait a whole time slice.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -207,9 +207,7 @@ def test_equally_likely_tokens_of_a_prompt_are_listed_by_their_ids(target):
 
 @pytest.mark.parametrize("kind", ["stop", "stop_regex"])
 def test_no_part_of_a_stop_is_streamed_when_its_characters_are_split(target, plain, kind):
-    # SGLang looks back as many tokens as its longest pattern has characters, and these take more.
-    stops = ["天气"] if kind == "stop" else ["天气", "x{8}"]
-    params = {"temperature": 0, "ebnf": 'root ::= "今天天气很好"', kind: stops}
+    params = {"temperature": 0, "ebnf": 'root ::= "今天天气很好"', kind: ["天气"]}
     body = {"model": "default", "prompt": STORY, "max_tokens": 24, "stream": True, **params}
     for server in (target, plain):
         assert surface.answer(server, surface.Case("/v1/completions", body))[0]["text"] == "今天"

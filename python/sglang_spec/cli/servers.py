@@ -19,9 +19,9 @@ from sglang_spec.cli.errors import CommandError
 T = TypeVar("T")
 
 HOST = "127.0.0.1"
-# A server binds its port long after we choose it. These lie below the range from which the kernel
-# hands out ports in the meantime, and below SGLang's default, 30000.
-_PORTS = range(20000, 30000)
+# A server binds its port long after we choose it. These lie below the ranges from which the kernel
+# hands out ports in the meantime, and from which any SGLang server takes one for its ranks.
+_PORTS = range(12000, 22000)
 _ports_given: set[int] = set()
 
 

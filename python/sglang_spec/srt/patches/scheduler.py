@@ -111,6 +111,8 @@ PATCHES = (
     *group("sampling", "scheduler", "sampling.streaming",
         ("managers.schedule_batch.Req.check_match_stop_str_prefix", "hold_back_stops",
          "It streams the start of a stop string if a token ends inside the next character."),
+        ("managers.schedule_batch.Req._stop_match_tail_len", "look_back",
+         "It misses a stop that the answer spells in more tokens than it expects."),
     ),
     *group("roles", "scheduler", "role",
         (f"{_SCHEDULER}.__init__", "start",

@@ -8,6 +8,7 @@ from sglang.srt.environ import envs
 from sglang_spec.srt.releases.current import stream_states
 
 INCOMPLETE = "\ufffd"
+_MOST_CHARACTER_BYTES = 4
 _UNSTREAMED_INTERVAL = envs.SGLANG_FORCE_STREAM_INTERVAL.get()
 
 
@@ -33,6 +34,14 @@ def may_begin_stop(text: str, stops: Sequence[str]) -> bool:
         for stop in stops
         for length in range(1, min(len(text), len(stop)) + 1)
     )
+
+
+def look_back(original: Callable[..., int], req: Any, *args: Any) -> int:
+    """The last tokens in which stops are sought. At worst each byte of a stop is a token."""
+    params = req.sampling_params
+    sizes = (len(stop.encode(errors="surrogatepass")) for stop in params.stop_strs)
+    longest = max([_MOST_CHARACTER_BYTES * params.stop_regex_max_len, *sizes])
+    return min(original(req, *args) + longest, len(req.output_ids))
 
 
 def hold_back_stops(_original: Callable[[Any], bool], req: Any) -> bool:
