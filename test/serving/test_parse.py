@@ -184,6 +184,16 @@ def test_with_the_overlap_scheduler_a_judged_answer_keeps_the_tokens_before_its_
     assert outcome(answer) == "whole"
 
 
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_a_request_that_lacks_one_token_stays_in_the_batch_while_it_waits_for_its_draft(
+    tight_target, audit, exact, threshold
+):
+    fields = {"spectre_parse": True, "spectre_parse_threshold": threshold}
+    answer = tight_target.generate(PROMPT, 2, custom_params=fields)
+    assert answer["output_ids"] == [exact[0], exact[1] if threshold else audit["draft"][0]]
+    tight_target.assert_nothing_leaked()
+
+
 def test_others_keep_their_answers_and_nothing_is_streamed_before_it_passes(
     target, plain, audit, exact
 ):
