@@ -141,7 +141,12 @@ def test_a_drafter_with_its_experts_on_two_nodes(model, tmp_path):
     ):
         assert_computes_what_transformers_does(drafter)
         alone = [ask(drafter, case)[0] for case in range(2)]
-        assert_drafts_change_nothing(target)
+        # Two ranks that share the cores draft so slowly that only a long answer gains.
+        long = lambda: target.generate([500, 600], 400, ignore_eos=True)["text"]  # noqa: E731
+        with target.settings(state="paused"):
+            expected = long()
+        with target.settings(**CHAINS):
+            target.repeat_until(lambda rise: rise["source_tokens.remote.accepted"], long, expected)
         jobs = [(server, case) for case in range(2) for server in (drafter, target)]
         with target.settings(**CHAINS):
             assert at_once(lambda job: ask(*job)[0], jobs)[::2] == alone

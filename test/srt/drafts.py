@@ -53,8 +53,13 @@ class Requests:
         table["entry"], table["node"], table["rows"] = np.array(picks).T
         return self.steps.lay_out(table, self._sessions.token_counts, self.runner.vocab_size)
 
-    def finish(self, step):
-        self.steps.finish(step, *self.runner.read())
+    def load(self, *widths):
+        """A pass."""
+        self.runner.load(steps := [self.lay_out(width) for width in widths])
+        return steps
+
+    def finish(self, steps):
+        self.steps.finish(steps, *self.runner.read())
 
     def append(self, tokens):
         """One for each request, as from their target."""
@@ -115,8 +120,8 @@ class _Users:
 
 
 def compare(name, widths, *, joined, **options):
-    """Runs a step of each width, and then as many again on new text. Each is launched before the
-    last is read."""
+    """Runs a step of each width, and then as many again on new text. At first each is launched
+    before the last is read, and then they are one pass."""
     rng, errors = random.Random(0), []
 
     def text(length):
@@ -131,13 +136,13 @@ def compare(name, widths, *, joined, **options):
         runner.prefill(drafts.steps.lay_out_prefill(drafts.entries, read, runner.vocab_size))
         users, last = _Users(text) if joined else None, None
         rig.replays.clear()
-        for _ in range(2):
-            for width in widths:
-                step = drafts.lay_out(width)
-                users.step(runner, step) if users else runner.launch(step)
+        for passes in ([[width] for width in widths], [widths]):
+            for own in passes:
+                for step in (steps := drafts.load(*own)):
+                    users.step(runner, step) if users else runner.launch(step)
                 if last:
                     drafts.finish(last)
-                last = step
+                last = steps
             last = drafts.finish(last)
             errors += [e for entry in drafts.entries for e in _errors(reqs, entry)]
             # The second request's text goes elsewhere, and the others' best drafts come true.

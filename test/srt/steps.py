@@ -80,7 +80,8 @@ def count(requests, *, sampled, users=0, context=1000, adapters=(), more=None):
             device.take_counts()
             if len(unread) > 1:
                 own.finish(unread.pop(0))
-            unread.append(last := own.lay_out(WIDTH))
+            unread.append(own.load(WIDTH))
+            [last] = unread[-1]
             own.runner.join(last, batch, rig.runner.forward) if users else own.runner.launch(last)
         return device.counts, len(last.tokens)
 
@@ -91,7 +92,7 @@ def beside_users(backend):
     with _drafting(1, 10, backend=backend) as (device, service, own):
         batch = _users_step(1)
         device.take_counts()
-        own.runner.launch(own.lay_out(1))
+        own.runner.launch(*own.load(1))
         fence = rig.runner.shared_read_done_event
         before = service.forward(batch, lambda _batch: list(device.counts.syncs))
         own.runner.read()

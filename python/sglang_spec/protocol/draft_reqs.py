@@ -28,7 +28,9 @@ NODE = record(
     parent="i2",
     child="i2",  # the first; 0 if there is none
     slot="i4",
-    candidate="i4",  # while its token is unknown: its place among those of all steps in flight
+    # While its token is unknown: the step that finds it, and its place among that one's candidates.
+    step="i8",
+    candidate="i4",
     # What `weigh` finds.
     is_pending="?",  # its target is verifying it
     depth="i2",  # in the tree

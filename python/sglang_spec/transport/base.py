@@ -66,6 +66,9 @@ class Transport(Protocol[In, Out_contra]):
     def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
         """A bounded number of events, after waiting at most `timeout_s` for the first."""
 
+    def is_readable(self) -> bool:
+        """Whether `receive` may have something. It is much quicker."""
+
     def wakers(self) -> list[zmq.Socket[bytes] | int]:
         """What a `zmq.Poller` must watch to wake when `receive` has something. It may change."""
 

@@ -96,6 +96,9 @@ class Hub(Generic[In, Out]):
                 break
         return events
 
+    def is_readable(self) -> bool:
+        return bool(zmq.zmq_poll(self._poller.sockets, 0))
+
     def wakers(self) -> "list[zmq.Socket[bytes] | int]":
         sockets = (source.socket for source in self._sources if source.socket is not None)
         return [self._state.wakeup_fd, *sockets]

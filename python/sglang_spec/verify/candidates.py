@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.compiled import array_of, compiled
+from sglang_spec.protocol.compiled import FloatTable, IntTable, array_of, compiled
 from sglang_spec.protocol.messages import CANDIDATES, POOL, SHARPNESS
 from sglang_spec.verify import noise
 from sglang_spec.verify.device import upload
@@ -115,19 +115,32 @@ def rerank(
 
     scores, tokens: [rows, n], the likeliest first. One that the filters exclude loses `handicap`.
     """
-    logits, ids = scores.numpy(force=True), tokens.numpy(force=True)
-    temperatures, top_ks, top_ps, min_ps = settings.numpy(force=True).T[:, :, None]
-    with np.errstate(all="ignore"):  # a model may yield NaN
-        weights = np.exp((logits - logits[:, :1]) / np.maximum(temperatures, 1e-6))
-        totals = weights.cumsum(1)
-        excluded = (totals - weights > top_ps * totals[:, -1:]) | (weights < min_ps)
-    excluded |= (np.arange(ids.shape[1]) >= top_ks) & (top_ks > 0)
-    streams = noise.streams(*keys.numpy(force=True).T)[:, None]
-    drawn = noise.exponential(streams, ids % 2**noise.ID_BITS)
-    logits = logits - temperatures * np.log(drawn, dtype=np.float32)
-    logits[excluded & (temperatures > 0)] -= handicap
-    best = np.arange(len(ids))[:, None], (-logits).argsort(1)[:, :count]
-    return torch.from_numpy(logits[best]).to(scores), torch.from_numpy(ids[best]).to(tokens)
+    parts = scores, tokens, keys, settings
+    logits, ids, seeds, terms = (np.ascontiguousarray(part.numpy(force=True)) for part in parts)
+    drawn = noise.exponential(noise.streams(*seeds.T)[:, None], ids % 2**noise.ID_BITS)
+    logits, ids = _rerank(logits, ids, drawn, terms, count, handicap)
+    return torch.from_numpy(logits), torch.from_numpy(ids)
+
+
+@compiled
+def _rerank(
+    logits: _Logits, ids: IntTable, drawn: FloatTable, settings: _Logits, count: int, less: float
+) -> tuple[Array, Array]:
+    scores, tokens = logits[:, :count].copy(), ids[:, :count].copy()
+    weights, noisy = np.empty(logits.shape[1]), np.empty(logits.shape[1])
+    for row, (temperature, top_k, top_p, min_p) in enumerate(settings):
+        if temperature == 0:
+            continue
+        for rank, logit in enumerate(logits[row]):
+            weights[rank] = np.exp((logit - logits[row, 0]) / temperature)
+        nucleus, above = top_p * weights.sum(), 0.0
+        for rank, logit in enumerate(logits[row]):
+            is_excluded = above > nucleus or weights[rank] < min_p or 0 < top_k <= rank
+            noisy[rank] = logit - temperature * np.log(drawn[row, rank]) - less * is_excluded
+            above += weights[rank]
+        for place, best in enumerate(np.argsort(-noisy, kind="mergesort")[:count]):
+            scores[row, place], tokens[row, place] = noisy[best], ids[row, best]
+    return scores, tokens
 
 
 def warm_up(device: torch.device | str) -> None:

@@ -108,6 +108,13 @@ def test_drafts_ride_the_users_steps_and_with_no_priority_get_none_of_their_own(
     assert target.nodes > 50
 
 
+@pytest.mark.parametrize(("step_s", "is_quick"), [(0.001, True), (0.02, False)])
+def test_beside_quick_steps_a_pass_has_several_and_is_read_once(step_s, is_quick):
+    drafter, _ = with_users(2, profile=flat_until(256, step_s, 4e-6), draft_priority=False)
+    steps_a_pass = drafter.steps("shared") / drafter.device.seen["passes"]
+    assert steps_a_pass > 2 if is_quick else steps_a_pass == 1
+
+
 @pytest.mark.parametrize("users", [7, 8, 9, 20])
 def test_drafts_take_only_the_rows_that_the_users_step_has_left(users):
     drafter, _ = with_users(users, most_rows=8, draft_priority=False)

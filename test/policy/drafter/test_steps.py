@@ -70,6 +70,7 @@ def play(seed, lag, users):
         for _ in range(rng.choice([1, 2, 3, 8])):
             drafter.turn()
             if not drafter.device.free_slots():  # the service then drops its largest request
+                drafter.scheduler.finish_pass()
                 drafter.sessions.drop([int(drafter.reqs["cached"].argmax())], "memory")
         if rng.random() < 0.3:
             drafter.device.give_back()
@@ -91,7 +92,7 @@ def test_rows_read_their_own_text_and_path_and_every_slot_comes_back(lag, users,
     seen = sum((play(seed, lag, users) for seed in range(first, first + 8)), collections.Counter())
     assert min(seen[kind] for kind in ("paths", "nodes")) > 100
     assert min(seen["prefills"], seen["shared" if users else "alone"]) > 10
-    assert seen["passed"] > 100 if lag else not seen["passed"]
+    assert seen["passed"] > 100 if lag or users else not seen["passed"]
 
 
 @pytest.mark.parametrize("lag", [0, 1])

@@ -91,6 +91,10 @@ class ToyDevice:
         slots = self._reqs.kv.remove_spare()
         self._positions[slots], self.unborrowed = -1, np.concatenate((self.unborrowed, slots))
 
+    def load(self, steps):
+        self.unread.append([])
+        self.seen.update(passes=1)
+
     def launch(self, step):
         self.clock += self.cost.time(step.lengths, 0 * step.lengths) + self.stall_s
         self.compute(step)
@@ -110,7 +114,7 @@ class ToyDevice:
             assert theirs == self._positions[slots[-1]] + self._text_of(entry).skipped
         states = self._states[step.slots]
         self._last_tokens = RANKED[states]
-        self.unread.append((SCORES[states], self._last_tokens))
+        self.unread[-1].append((SCORES[states], self._last_tokens))
         self.seen.update(rows=len(tokens), passed=int(passed.sum()))
 
     def prefill(self, task):
@@ -126,7 +130,7 @@ class ToyDevice:
         self.seen.update(prefills=1)
 
     def read(self):
-        return self.unread.popleft()
+        return tuple(map(np.concatenate, zip(*self.unread.popleft(), strict=True)))
 
     def _begin(self, work):
         lanes, columns, slots = work.cells
@@ -147,10 +151,10 @@ class ToyDevice:
         positions, text = self._positions[slots], self._text_of(entry)
         assert positions.tolist() == list(range(len(slots)))
         assert self._reqs.kv.holders[slots].all()
-        own = positions < len(text.tokens)
+        own = positions < (length := self._reqs["length"][entry])  # an ask may lie unread
         assert self._states[slots[own]].tolist() == [text.states[n] for n in positions[own]]
         nodes = self._reqs.nodes[entry, : self._reqs["size"][entry]]
-        node, state = 0, text.states[-1]
+        node, state = 0, text.states[length - 1]
         for slot in slots[~own]:
             [child] = (nodes["slot"] == slot).nonzero()[0]
             token = RANKED[state, child - nodes["child"][node]]
@@ -194,12 +198,14 @@ class ToyDrafter:
         device.clock += 1e-6
         now, users = device.clock, self.users
         self.allowance.note_turn(now, users > 0, self._decoded, is_asked=drafts.is_asked)
-        drafts.collect()
-        self.deliver()
-        drafts.choose(now, users if users and self.users_join else None)
-        self.answer()
-        if drafts.run():
-            self.allowance.note_work(device.clock - now)
+        if not (drafts.is_unfinished and users and self.users_join):
+            drafts.finish_pass()
+            drafts.collect()
+            self.deliver()
+            drafts.choose(now, users if users and self.users_join else None)
+            self.answer()
+            if drafts.run():
+                self.allowance.note_work(device.clock - now)
         self._decoded = users or None
         if users:
             drafts.note_users_step()
@@ -212,6 +218,7 @@ class ToyDrafter:
         return device.work[done:]
 
     def deliver(self):
+        self.scheduler.finish_pass()
         while self.inbox:
             self.scheduler.describe(self.device.clock)
             peer, data = self.inbox.popleft()

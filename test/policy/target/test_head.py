@@ -25,11 +25,11 @@ class WithHead(Target):
     def decode(self):
         super().decode()
         (plan, block, times), (fixed_s, each_s) = self._unaccounted, self._seconds
-        runs = self.planner.wants_head(plan, has_run=bool(self._drafted))
-        self._drafted = {script: script.length for script in self.running if runs}
-        self._head_s = runs * (fixed_s + each_s * len(self.running))
+        count = self.planner.head_requests(plan, has_run=bool(self._drafted))
+        self._drafted = {script: script.length for script in self.running[:count]}
+        self._head_s = fixed_s * (count > 0) + each_s * count
         self._unaccounted = plan, block, times._replace(head_s=self._head_s)
-        self.runs += runs
+        self.runs += count > 0
         self.ends_at += self._head_s
 
     def _trees(self):
@@ -81,9 +81,7 @@ def test_on_a_gpu_a_head_that_does_not_pay_leaves_no_gap_and_one_that_does_is_us
 def test_one_free_row_does_not_make_the_head_run_for_a_whole_batch():
     cliff = profile([1, 9, 10, 64], [0.2, 0.2, 0.25, 2.5])
     case = scenario(8, drafters=0, options=OPTIONS, target=cliff, tokens=4000)
-    target = WithHead(case, reach=1, head_s=0, each_s=0.01)
-    assert speedup(target) > 0.97
-    assert 0 < target.runs < 0.05 * 4000 / 8
+    assert speedup(WithHead(case, reach=1, head_s=0, each_s=0.01)) > 1
 
 
 def test_a_head_with_a_high_fixed_cost_is_found_to_pay_for_many_requests():

@@ -25,6 +25,7 @@ BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
 PRESENCE_S = 4e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
+QUIET_TURNS = 10
 RESTED = 0.9  # of a full bank
 RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
@@ -79,9 +80,13 @@ class Allowance:
         return self.credit_s > 0 and not self.is_resting and self._since_baseline < period
 
     @property
-    def is_undisturbed(self) -> bool:
-        """The users decode, and nothing of ours is left to delay them."""
-        return self._size is not None and self.has_users and not self._disturbed_turns
+    def quiet_turns(self) -> int:
+        """That need not be noted one by one. Beside quick steps even that costs some percent."""
+        if not (self.is_quick and self.has_users and self._size is not None):
+            return 0
+        if self._disturbed_turns:
+            return self._disturbed_turns - 1
+        return QUIET_TURNS if self.has_credit or self.is_resting else 1
 
     @property
     def price(self) -> float:
@@ -119,13 +124,13 @@ class Allowance:
     ) -> None:
         """`decoded` is the size of the last turn's step: 0 for a prefill, and None for no step.
 
-        Several `turns` are noted at once only if nothing was drafted in them.
+        Several `turns` with steps of that size may be noted at once.
         """
         turn_s, self._turn_at = now - (self._turn_at or now), now
         self.busy_share += min(1.0, turn_s / BUSY_MEMORY_S) * (self.has_users - self.busy_share)
         self._long_share += min(1.0, turn_s / LONG_MEMORY_S) * (self.has_users - self._long_share)
         if self.has_users:
-            lost_s = self._measure(turn_s / turns, decoded)
+            lost_s = self._measure(turn_s, turns, decoded)
             self.users_s += turn_s - lost_s
             own_s = min(PRESENCE_S * turns, self.share * turn_s / 2)
             self._spend(lost_s, earned_s=self.share * (turn_s - lost_s) - own_s)
@@ -140,7 +145,7 @@ class Allowance:
             self._spend(self._worked_s / 2, earned_s=0.0)
         else:
             self.credit_s = min(self.credit_s + turn_s, max(0.0, self.credit_s))
-        self._disturbed_turns = max(0, self._disturbed_turns - 1)
+        self._disturbed_turns = max(0, self._disturbed_turns - turns)
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
@@ -152,19 +157,20 @@ class Allowance:
         self.taken_s += lost_s
         self.credit_s = min(self.credit_s + earned_s - lost_s, self.bank_s)
 
-    def _measure(self, turn_s: float, decoded: int | None) -> float:
-        """What the users lost in the last turn."""
+    def _measure(self, seconds: float, turns: int, decoded: int | None) -> float:
+        """What the users lost in the last turns."""
+        turn_s = seconds / turns
         size = _size_class(decoded) if decoded else None
         steady, self._size = size is not None and size == self._size, size
         usual_s = self._undisturbed_s.get(size or 0, 0.0) if steady else 0.0
-        self._since_baseline = self._since_baseline + 1 if self._disturbed_turns else 0
+        self._since_baseline = self._since_baseline + turns if self._disturbed_turns else 0
         self._last_prefill_s = turn_s * (decoded == 0)
         if decoded == 0:  # with the overlap scheduler, its token is there a turn later
             self._first_token_s = blend(self._first_token_s, turn_s + self.step_s, 0.1)
         if self._disturbed_turns:
             # A stall that is far longer than our work has some other cause.
-            lost_s = min(turn_s - usual_s, 2 * self._recent_work_s)
-            return lost_s if usual_s else min(self._worked_s, turn_s)
+            lost_s = min(seconds - turns * usual_s, 2 * self._recent_work_s)
+            return lost_s if usual_s else min(self._worked_s, seconds)
         if steady:
             sample_s = min(turn_s, 1.5 * usual_s or turn_s)
             weight = 0.5 if sample_s < usual_s / 1.5 else 0.1

@@ -35,6 +35,8 @@ TERMS = record(
     most_s="f8",  # that the rows may add
     most_unread="i8",  # tokens of a request that rows may catch up with
     ends_at="f8",  # the step, with no row of ours
+    is_scarce="?",  # our time is, so nothing is drafted for a target that has stopped waiting
+    last_step="i8",  # the number of the one whose tokens the device can pass on
 )
 Terms = Annotated[Array, array_of(TERMS)]
 
@@ -75,9 +77,10 @@ def _is_busy(req: Record, nodes: Array, terms: Record) -> bool:
 
 
 @inner
-def _is_late(req: Record, ends_at: float) -> bool:
+def _is_late(req: Record, terms: Record, rows_s: float) -> bool:
     """Its target will soon have more to say, and should not find a step under way."""
-    is_late: bool = req.outcomes > 0 and req.has_stepped and ends_at > req.due_at
+    minds = req.outcomes > 0 or (terms.is_scarce and req.floor > 0)
+    is_late: bool = minds and req.has_stepped and terms.ends_at + rows_s > req.due_at
     return is_late
 
 
@@ -86,7 +89,7 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
     """All from which an ask would have us go on."""
     picks, count = np.zeros((facts["size"] * facts["is_asked"]).sum(), PICK), 0
     for entry, req in enumerate(facts):
-        is_over = _is_late(req, terms.ends_at)
+        is_over = _is_late(req, terms, 0.0)
         unread = req.length - req.cached
         if not req.is_asked or is_over or unread > terms.most_unread:
             continue
@@ -100,6 +103,7 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
             node = arena[entry, index]
             is_wanted = node.level < req.depth and node.survival >= req.floor
             is_wanted = is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
+            is_wanted = is_wanted and (node.token != UNKNOWN or node.step == terms.last_step)
             is_outcome = node.level == 0 and not node.is_pending
             if (
                 is_wanted
@@ -135,9 +139,7 @@ def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
             break
         own = rows_of[pick.entry] + pick.rows
         has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
-        has_room = has_room and not (
-            count and _is_late(req, terms.ends_at + seconds + pick.seconds)
-        )
+        has_room = has_room and not (count and _is_late(req, terms, seconds + pick.seconds))
         node = arena[pick.entry, pick.node]
         is_outcome = pick.node > 0 and node.level == 0 and not node.is_pending
         has_room = has_room and (

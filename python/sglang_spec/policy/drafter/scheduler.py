@@ -1,8 +1,12 @@
-"""What the drafter computes next: alone, or inside its own users' next step."""
+"""What the drafter computes next: alone, or inside its own users' next steps.
+
+A *pass* is the steps that are chosen together, and read together. It has several only beside users
+whose steps are so quick that choosing and reading would take the host longer than the steps do.
+"""
 
 import collections
 import math
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from sglang_spec.protocol.draft_reqs import MOST_UNREAD, Facts
 from sglang_spec.protocol.messages import MAX_COUNT
 from sglang_spec.protocol.sessions import DraftSessions
 
+MOST_PASS_STEPS = 10
 MIN_CHUNK, MAX_CHUNK = 16, 2048
 CHUNK_STEPS = 4  # a prefill chunk takes as long as so many draft steps
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
@@ -40,21 +45,31 @@ class Device(Protocol):
     def borrow(self, count: int) -> None:
         """Sees to it that so many of those are spare."""
 
+    def load(self, steps: list[Step]) -> None:
+        """Those of a pass. They will run in this order, alone or inside the users' steps."""
+
     def launch(self, step: Step) -> None: ...
 
     def prefill(self, task: Prefill) -> None:
         """Returns once it has run."""
 
     def read(self) -> tuple[Array, Array]:
-        """The scores and tokens of the oldest step that is unread, whether or not it ran alone."""
+        """The scores and tokens of all rows of the oldest pass that is unread."""
 
     def now(self) -> float: ...
+
+
+class _Pass(NamedTuple):
+    steps: list[Step]
+    launched_at: float  # 0 if that was inside the users' steps
+    rows_s: float
 
 
 class DraftScheduler:
     """Each turn of the server's loop is `collect`, the messages, `choose`, and `run`.
 
-    If rows are left over, the users' next step may `ride` them.
+    If rows are left over, they may `ride` in the users' next step. While the pass that this begins
+    `is_unfinished`, no request may change.
     """
 
     def __init__(
@@ -79,10 +94,9 @@ class DraftScheduler:
         self._picks = self._none = np.zeros(0, choice.PICK)
         self._prefill: tuple[Array, Array] | None = None
         self._is_alone, self._is_readers_turn, self._streak = False, True, 0
-        # Each with the time at which it was launched, or 0 if that was inside the users' step,
-        # and the time of its rows.
-        self._in_flight: collections.deque[tuple[Step, float, float]] = collections.deque()
-        self._has_launched = False  # in the last turn
+        self._in_flight: collections.deque[_Pass] = collections.deque()
+        self._unlaunched: list[tuple[Step, float]] = []  # each with the time of its rows
+        self._has_launched = False  # the device's latest step has rows of ours
         self._read_at = self._weighed_at = -math.inf
         self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
         self._rows_s = 0.0  # of the device, that the latest rows took
@@ -97,7 +111,17 @@ class DraftScheduler:
         return bool(self._in_flight)
 
     @property
-    def steps_to_collect(self) -> int:
+    def is_unfinished(self) -> bool:
+        return bool(self._unlaunched)
+
+    @property
+    def is_riding(self) -> bool:
+        """Its pass goes on in the users' next step, or else cannot be read without a wait."""
+        is_running = self._device.lag and self.allowance.is_quick
+        return self._has_launched and bool(self._unlaunched or is_running)
+
+    @property
+    def passes_to_collect(self) -> int:
         return len(self._in_flight) - self._device.lag * self._has_launched
 
     @property
@@ -112,7 +136,7 @@ class DraftScheduler:
 
     @property
     def has_riders(self) -> bool:
-        return len(self._picks) > 0
+        return bool(self._unlaunched) or len(self._picks) > 0
 
     def note_turn(self, now: float, has_users: bool, decoded: int | None, turns: int = 1) -> bool:
         """See `Allowance.note_turn`. Returns whether a rest begins or ends, which is news."""
@@ -127,11 +151,11 @@ class DraftScheduler:
         return True
 
     def collect(self) -> bool:
-        """Takes in the steps that have ended, if any. One that has only just begun runs on."""
-        count = self.steps_to_collect
+        """Takes in the passes that have ended, if any. One that has only just begun runs on."""
+        count = self.passes_to_collect
         for _ in range(count):
-            step, launched_at, rows_s = self._in_flight.popleft()
-            self.steps.finish(step, *self._device.read())
+            steps, launched_at, rows_s = self._in_flight.popleft()
+            self.steps.finish(steps, *self._device.read())
             if launched_at:
                 now = self._device.now()
                 seconds, self._read_at = now - max(launched_at, self._read_at), now
@@ -145,7 +169,7 @@ class DraftScheduler:
 
     def choose(self, now: float, users: int | None) -> None:
         """`users` is the size of their next step if rows can join that, or 0 for a prefill."""
-        allowance, options, reqs = self.allowance, self.allowance.options, self._reqs
+        allowance, options = self.allowance, self.allowance.options
         if not (allowance.has_credit and self.is_asked):
             if allowance.has_users and allowance.credit_s <= 0 and self.is_asked:
                 self.note_limit("users", now)
@@ -178,12 +202,18 @@ class DraftScheduler:
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         # The step that is on the device has only just begun.
         terms["ends_at"] = now + bare_s + (bare_s + self._rows_s) * self.is_working
+        terms["is_scarce"] = has_users and allowance.is_quick
+        terms["ends_at"] += terms["is_scarce"] * self._device.lag * bare_s  # until it is read
         self._weigh_accounts(now)
-        self._picks = choice.choose(reqs.facts, reqs.nodes, self._weights, self._terms)
+        self._picks = self._pick()
         self._device.borrow(most_rows)
         self._is_readers_turn = True
         if has_users and allowance.fullness < 0.75:
             self.note_limit("users", now)
+
+    def _pick(self) -> Array:
+        self._terms[0]["last_step"] = self.steps.count
+        return choice.choose(self._reqs.facts, self._reqs.nodes, self._weights, self._terms)
 
     def _choose_prefill(self, free: int) -> bool:
         """Each text's last token is left for a draft step, which finds what follows it."""
@@ -236,47 +266,70 @@ class DraftScheduler:
             picks["entry"], picks["rows"] = entries, counts
             picks["seconds"] = seconds * counts / counts.sum()
             picks["worth"] = PROMPT_WORTH * counts / self._reqs["length"][entries]
-            self._count("prefill", picks)
+            self._stats.count("drafter_steps", "prefill")
+            self._count(picks)
         elif self._is_alone and self.has_riders:
-            device.launch(self._lay_out("alone", device.now()))
+            self._lay_out(device.now(), 1)
+            self.finish_pass()
         else:
             return False
         self._streak += 1
         return True
 
+    def finish_pass(self) -> None:
+        """Runs alone what is left of it."""
+        while self._unlaunched:
+            self._device.launch(self._next_step("alone")[0])
+
     def note_ride(self, host_s: float) -> None:
-        """Launching rows took so long. Choosing and collecting them take about as long again."""
-        self._riding_s = blend(self._riding_s, min(2 * host_s, 4 * self._riding_s or math.inf), 0.1)
+        """Launching a step's rows took the host so long."""
+        self._riding_s = blend(self._riding_s, min(host_s, 4 * self._riding_s or math.inf), 0.1)
 
     def note_users_step(self) -> None:
-        self._streak = 0
+        self._streak, self._has_launched = 0, False
 
     def ride(self, users: int) -> tuple[Step, float] | None:
         """For the users' step that is about to be launched, with the time that it adds to that."""
-        if (
-            not self.has_riders
-            or users + sum(self._picks["rows"].tolist()) > self._device.most_rows
-        ):
-            return None
-        return self._lay_out("shared", 0.0), self._rows_s
+        room = self._device.most_rows - users
+        if 0 < sum(self._picks["rows"].tolist()) <= room:
+            self._lay_out(0.0, MOST_PASS_STEPS if self.allowance.is_quick else 1)
+        fits = self._unlaunched and len(self._unlaunched[0][0].tokens) <= room
+        return self._next_step("shared") if fits else None
 
-    def _lay_out(self, kind: str, now: float) -> Step:
-        picks, self._picks = self._picks, self._none
-        self._rows_s = sum(picks["seconds"].tolist())
-        step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
-        self._in_flight.append((step, now, self._rows_s))
+    def _lay_out(self, now: float, most_steps: int) -> None:
+        """A pass that begins with the chosen rows. Its steps share the limits of the first."""
+        picks, self._picks, terms, steps = self._picks, self._none, self._terms[0], []
+        while len(picks):
+            step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
+            rows_s = self._count(picks)
+            steps.append(step)
+            self._unlaunched.append((step, rows_s))
+            terms["ends_at"] += terms["step_s"] + rows_s
+            terms["most_rows"] -= len(step.tokens)
+            terms["most_s"] -= rows_s + terms["fixed_s"]
+            if len(steps) == most_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
+                break
+            picks = self._pick()
+        self._in_flight.append(_Pass(steps, now, rows_s))
+        self._device.load(steps)
+
+    def _next_step(self, kind: str) -> tuple[Step, float]:
+        step, self._rows_s = self._unlaunched.pop(0)
         self._has_launched = True
-        self._count(kind, picks)
-        return step
-
-    def _count(self, kind: str, picks: Array) -> None:
         self._stats.count("drafter_steps", kind)
-        self.allowance.note_worth(sum(picks["worth"].tolist()))
-        _charge(self._reqs.facts, picks, self._sessions.served, self._sessions.rows_drafted)
+        return step, self._rows_s
+
+    def _count(self, picks: Array) -> float:
+        """Returns their time."""
+        sessions = self._sessions
+        worth, seconds = _charge(self._reqs.facts, picks, sessions.served, sessions.rows_drafted)
+        self.allowance.note_worth(worth)
+        return seconds
 
     def forget(self) -> None:
         """Call once all requests are dropped."""
         self._in_flight.clear()
+        self._unlaunched = []
         self._has_launched, self._picks, self._prefill = False, self._none, None
         self.steps.forget_lanes()
 
@@ -316,8 +369,9 @@ def _unread_prompts(facts: Facts) -> Array:
 
 
 @compiled
-def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> None:
-    """To the requests' accounts."""
+def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> tuple[float, float]:
+    """To the requests' accounts. Returns their worth and their time."""
     for pick in picks:
         seconds[facts[pick.entry].account] += pick.seconds
         rows[facts[pick.entry].account] += pick.rows
+    return picks["worth"].sum(), picks["seconds"].sum()

@@ -4,8 +4,8 @@ A decode row reads the KV slots that one row of SGLang's request table lists. We
 the *lanes*. A draft row's lane lists the text, and then its node's path. A request
 keeps its lanes from step to step, so that only a few cells have to be written.
 
-A step is laid out while the one before is still on the device. So a node's children are there from
-its launch, with the usual confidences, and the device itself passes their tokens on.
+A step is laid out before the last one's results are read. So a node's children are there from the
+start, with the usual confidences, and the device itself passes their tokens on.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -24,7 +24,6 @@ MOST_ROWS = 256  # of a step. Each has a vocabulary of logits.
 LANES = 2 * MOST_ROWS
 # That a target picks a drafter's first candidate, its second, and so on.
 _USUAL_CHANCES = (0.72, 0.12, 0.045, 0.02)
-_PER_STEP = MOST_ROWS * POOL
 
 # `written` positions of one `version` of a text stand in it.
 _LANE = record(version="i8", written="i8", used_in="i8")
@@ -60,26 +59,30 @@ class Steps:
     """Gives work its KV slots and its lanes. There must be enough spare slots."""
 
     def __init__(self, reqs: DraftReqs) -> None:
-        self._reqs, self._lanes, self._count = reqs, np.zeros(LANES, _LANE), 0
+        self._reqs, self._lanes = reqs, np.zeros(LANES, _LANE)
+        self.count = 0
         self._arrays = reqs.facts, reqs.texts, reqs.nodes, reqs.slots, reqs.kv.table, self._lanes
 
     def lay_out(self, picks: Array, token_counts: Array, vocab_size: int) -> Step:
         """token_counts: [vocabularies, our tokens]: how many of a target's tokens spell each."""
-        self._count += 1
-        rows, cells = _lay_out(*self._arrays, picks, token_counts, vocab_size, self._count)
-        return Step(*rows, cells=cells, number=self._count)  # type: ignore[misc]
+        self.count += 1
+        rows, cells = _lay_out(*self._arrays, picks, token_counts, vocab_size, self.count)
+        return Step(*rows, cells=cells, number=self.count)  # type: ignore[misc]
 
     def lay_out_prefill(self, entries: Array, counts: Array, vocab_size: int) -> Prefill:
-        self._count += 1
+        self.count += 1
         contexts = self._reqs["cached"][entries]
-        lanes, tokens, slots, cells = _lay_out_prefill(*self._arrays, entries, counts, self._count)
+        lanes, tokens, slots, cells = _lay_out_prefill(*self._arrays, entries, counts, self.count)
         return Prefill(
             entries, lanes, contexts, counts, tokens * (tokens < vocab_size), slots, cells
         )
 
-    def finish(self, step: Step, scores: Array, tokens: Array) -> None:
-        """scores, tokens: [rows, POOL], the likeliest first."""
-        _finish(self._reqs.facts, self._reqs.nodes, step.entries, scores, tokens, step.number)
+    def finish(self, steps: list[Step], scores: Array, tokens: Array) -> None:
+        """scores, tokens: [rows of all these steps, POOL], the likeliest first."""
+        reqs, end = self._reqs, 0
+        for step in steps:
+            rows = slice(end, end := end + len(step.entries))
+            _finish(reqs.facts, reqs.nodes, step.entries, scores[rows], tokens[rows], step.number)
 
     def forget_lanes(self) -> None:
         """The device's table may no longer hold what was written."""
@@ -144,7 +147,7 @@ def _lay_out(
         if pick.node:
             own, node = nodes[pick.node], pick.node
             own.slot, first = take(kv), first + own.depth - 1
-            source = own.candidate % _PER_STEP if own.token == UNKNOWN else -1
+            source = own.candidate if own.token == UNKNOWN else -1
             req.outcomes_begun += own.level == 0 and not own.is_pending
             while node:
                 column = req.cached + nodes[node].depth - 1
@@ -161,18 +164,18 @@ def _lay_out(
             rows[5, row], rows[6, row] = lane, position + 1
             row += 1
         if req.cached == req.length:
-            _add_children(req, nodes, pick.node, step % 2 * _PER_STEP + (row - 1) * POOL)
+            _add_children(req, nodes, pick.node, step, (row - 1) * POOL)
     return rows, np.array(cells).reshape(-1, 3).T
 
 
 @inner
-def _add_children(req: Record, nodes: Array, parent: int, first_candidate: int) -> None:
+def _add_children(req: Record, nodes: Array, parent: int, step: int, first_candidate: int) -> None:
     nodes[parent].child, req.has_stepped = req.size, True
     for rank in range(CANDIDATES):
         child = nodes[req.size + rank]
         child.token, child.confidence, child.parent = UNKNOWN, _USUAL_CHANCES[rank], parent
         child.child, child.slot, child.is_pending = 0, 0, False
-        child.candidate = first_candidate + rank
+        child.step, child.candidate = step, first_candidate + rank
     req.size += CANDIDATES
 
 
@@ -213,8 +216,8 @@ def _finish(
             totals[row] += np.exp(SHARPNESS * (score - scores[row, 0]))
     for entry in entries:
         for node in arena[entry, 1 : facts[entry].size * (not is_seen[entry])]:
-            if node.token == UNKNOWN and node.candidate // _PER_STEP == step % 2:
-                row, rank = divmod(node.candidate % _PER_STEP, POOL)
+            if node.token == UNKNOWN and node.step == step:
+                row, rank = divmod(node.candidate, POOL)
                 confidence = np.exp(SHARPNESS * (scores[row, rank] - scores[row, 0])) / totals[row]
                 # A model that yields NaN must cost no more than its drafts.
                 node.token, node.confidence = tokens[row, rank], confidence if confidence > 0 else 0

@@ -37,6 +37,7 @@ class SimulatedDevice:
         self.lag, self.clock, self.ends_at = int(scenario.is_asynchronous), TICK_S, 0.0
         self.busy_s = 0.0  # with drafts
         self._results: collections.deque[tuple[float, Array, Array]] = collections.deque()
+        self._ranked: list[tuple[Array, Array]] = []
         self._last_tokens = np.zeros(0, np.int64)
 
     def now(self) -> float:
@@ -52,6 +53,9 @@ class SimulatedDevice:
         """Returns when that work begins."""
         self.ends_at = (begins_at := max(self.clock, self.ends_at)) + seconds
         return begins_at
+
+    def load(self, steps: list[Step]) -> None:
+        self._last_step = steps[-1]
 
     def launch(self, step: Step) -> None:
         self.busy_s += (seconds := self.cost.time(step.lengths, 0 * step.lengths))
@@ -69,7 +73,11 @@ class SimulatedDevice:
         chances[:, CANDIDATES:] = (1 - chances.sum(1, keepdims=True)) / (POOL - CANDIDATES)
         scores = (np.log(chances.clip(1e-9)) / SHARPNESS).astype(np.float32)
         self._last_tokens = tokens.astype(np.int64)
-        self._results.append((self.ends_at, scores, self._last_tokens))
+        self._ranked.append((scores, self._last_tokens))
+        if step is self._last_step:
+            scores, tokens = map(np.concatenate, zip(*self._ranked, strict=True))
+            self._results.append((self.ends_at, scores, tokens))
+            self._ranked = []
 
     def prefill(self, task: Prefill) -> None:
         self.busy_s += (seconds := self.cost.time(task.contexts, task.counts - 1))
@@ -123,8 +131,12 @@ class SimulatedDrafter:
 
     def _next_turn(self) -> float:
         clock, drafts = self.device.clock, self._drafts
-        if drafts.is_working:  # its turn begins with waiting for the device
-            return max(clock, self.device.next_result_at(drafts.steps_to_collect))
+        if drafts.is_riding and self._decoded and not self._keeps_turn:
+            return clock
+        if (
+            drafts.is_working and not drafts.is_unfinished
+        ):  # its turn begins with waiting for the device
+            return max(clock, self.device.next_result_at(drafts.passes_to_collect))
         if len(self.users) or self.allowance.has_users:
             return clock
         if drafts.is_asked:
@@ -133,9 +145,13 @@ class SimulatedDrafter:
 
     def _turn(self, now: float) -> None:
         device, drafts, users = self.device, self._drafts, self.users
-        device.clock = now + TICK_S
+        device.clock, busy_s = now + TICK_S, device.busy_s
         if not self._keeps_turn:
             drafts.note_turn(now, bool(len(users)), self._decoded)
+        if len(users) and not self._keeps_turn and (drafts.is_riding or drafts.is_unfinished):
+            self._decode()
+            return self.allowance.note_work(device.busy_s - busy_s)
+        drafts.finish_pass()
         has_worked = drafts.collect()
         drafts.describe(now)
         while self._inbox and self._inbox[0][0] <= now:
@@ -145,7 +161,7 @@ class SimulatedDrafter:
             self._read_at = now
         self.sessions.new_entries.clear()
         drafts.choose(now, len(users) or None)
-        arrives_at, busy_s = now + self.round_trip_s / 2, device.busy_s
+        arrives_at = now + self.round_trip_s / 2
         self._outbox += [(arrives_at, reply) for _, reply in self.sessions.outgoing(now)]
         has_worked |= drafts.run()
         self._decoded, self._keeps_turn = len(users) or None, drafts.keeps_turn

@@ -159,16 +159,16 @@ class Planner:
         )
         return plan._replace(step_s=step_s, shows_interference=shows)
 
-    def wants_head(self, plan: Plan, *, has_run: bool) -> bool:
-        """Call once the plan's step is launched: whether the head is to run behind it."""
+    def head_requests(self, plan: Plan, *, has_run: bool) -> int:
+        """Call once the plan's step is launched: for how many the head is to run behind it."""
         round_ = plan.round
         if round_.options.state != "on" or not round_.wants_drafts:
-            return False
+            return 0
         if has_run:  # drafts that bring less than a gap costs are not verified
             without = round_.budget.choose(self._grow(round_, with_head=False)["survival"][:, 1:])
             least = self._gap_cost(round_)
             self.head.note(round_, max(least, plan.choice.profit) - max(least, without.profit))
-        return self.head.is_wanted(round_)
+        return self.head.requests_for(round_)
 
     def account(self, plan: Plan, block: Block, times: Times) -> None:
         """`block` has no tokens for a request that had ended already."""

@@ -4,12 +4,18 @@ import collections
 from typing import Any
 
 from sglang_spec.config.options import Options
-from sglang_spec.protocol.messages import Refusal, ToDrafter
+from sglang_spec.protocol.messages import Refusal, ToDrafter, TreeUpdate
 from sglang_spec.protocol.sessions import DraftSessions
 from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.transport.base import Event, Fault, Peer, Received
 from sglang_spec.transport.connect import listen
+
+
+def is_only_asks(event: Event[ToDrafter]) -> bool:
+    """Then taking it in does not depend on what the drafter has room for."""
+    message = event.message if isinstance(event, Received) else None
+    return isinstance(message, TreeUpdate) and bool(message.asks) and not message.opens
 
 
 class TargetNetwork:
@@ -18,18 +24,14 @@ class TargetNetwork:
     ) -> None:
         self._sessions, self._ranks, self._telemetry = sessions, ranks, telemetry
         self._transport = listen(options.listen if ranks.is_leader else (), options.access)
-        self._unread: list[Event[ToDrafter]] = []
         self.wakers = self._transport.wakers
         self._turned_away: collections.Counter[str] = collections.Counter()
 
     def has_mail(self) -> bool:
-        """What it finds is kept for `poll`."""
-        self._unread = self._unread or self.poll()
-        return bool(self._unread)
+        return self._ranks.share(self._transport.is_readable())
 
     def poll(self) -> list[Event[ToDrafter]]:
-        unread, self._unread = self._unread, []
-        return unread or self._ranks.share(self._transport.receive())
+        return self._ranks.share(self._transport.receive())
 
     def deliver(self, events: list[Event[ToDrafter]], now: float) -> None:
         for event in events:

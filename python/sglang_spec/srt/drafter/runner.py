@@ -28,6 +28,7 @@ from sglang_spec.verify.device import is_asynchronous, send, upload
 from sglang_spec.verify.layout import Layout
 
 Forward = Callable[[Any], Any]
+_PARTS = 9  # that are uploaded for a step
 
 
 class DraftRunner:
@@ -61,6 +62,9 @@ class DraftRunner:
         self._has_one_plan = runner.decode_attention_backend_str == "flashinfer"
         self._lone_step: Any = None  # the event at its end
         self.launch_s = 0.0  # of the last joined step: the time that SGLang itself took
+        self._steps: list[Step] = []  # of the latest pass
+        self._uploaded: list[Tensor] = []  # for those of its steps that have yet to run
+        self._ranked: list[tuple[Tensor, Tensor]] = []  # the others' scores and tokens
         self._last_tokens = torch.empty(0)
         self._unread: collections.deque[tuple[Tensor, Tensor, Any]] = collections.deque()
         self._aliases: tuple[Array | None, Tensor] = None, torch.empty(0)
@@ -76,11 +80,15 @@ class DraftRunner:
         has_room = not loras or loras.validate_lora_batch({None, *(r.lora_id for r in users.reqs)})
         return has_room and not self._has_extras and users.beam_tail is None
 
+    def load(self, steps: list[Step]) -> None:
+        self._steps = steps
+
     def launch(self, step: Step) -> None:
         with self._alone():
-            batch = self._decode(step.lengths, *self._load(step))
+            batch = self._decode(step.lengths, *self._inputs(step))
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
-        self._lone_step = self._unread[-1][2] if self._has_one_plan else None
+            if self._has_one_plan:
+                self._lone_step = self._mark()
 
     def make_way(self) -> None:
         """Call before each step of the users'.
@@ -95,14 +103,15 @@ class DraftRunner:
     def join(self, step: Step, users: Any, forward: Forward) -> Any:
         """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
         theirs = users.req_pool_indices, users.seq_lens, users.input_ids, users.out_cache_loc
-        inputs = map(torch.cat, zip(theirs, self._load(step), strict=True))
         lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
+        parts = [part for pair in zip(theirs, self._inputs(step), strict=True) for part in pair]
+        inputs = torch.cat(parts).split_with_sizes([len(lengths)] * len(theirs))
         batch = self._decode(lengths, *inputs, adapters=users.lora_ids)
         batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
         started_at, logits = time.monotonic(), (output := forward(batch)).logits_output
         self.launch_s = time.monotonic() - started_at
-        self._rank(step, logits.next_token_logits[own:])
-        logits.next_token_logits = logits.next_token_logits[:own]
+        logits.next_token_logits, ours = logits.next_token_logits.tensor_split([own])
+        self._rank(step, ours)
         if logits.hidden_states is not None:
             logits.hidden_states = logits.hidden_states[:own]
         return output
@@ -110,7 +119,9 @@ class DraftRunner:
     def prefill(self, task: Prefill) -> None:
         runner = self.model_runner
         with self._alone():
-            rows, tokens, slots = self._write(task.cells, task.lanes, task.tokens, task.slots)
+            parts = task.lanes + self._first_lane, task.tokens, task.slots, *task.cells
+            rows, tokens, slots, *cells = upload(parts, runner.device)
+            self._write(*cells)
             sizes = {"extend_lens": task.counts.tolist(), "prefix_lens": task.contexts.tolist()}
             inputs = {"input_ids": tokens, "out_cache_loc": slots, "extend_num_tokens": len(tokens)}
             lengths = task.contexts + task.counts
@@ -124,6 +135,7 @@ class DraftRunner:
 
     def forget(self) -> None:
         self._unread.clear()
+        self._uploaded, self._ranked = [], []
 
     def trial(self, layout: Layout, rows: Tensor) -> Tensor:
         """The logits of a step, for the cost profile."""
@@ -147,21 +159,30 @@ class DraftRunner:
         # SGLang would take this for the end of its users' next step, and write too early.
         self.model_runner.shared_read_done_event = None
 
-    def _write(self, cells: Array, lanes: Array, *more: Array) -> list[Tensor]:
-        """Fills in the table's cells. Returns the lanes' rows and the rest, on the device."""
-        parts = *cells, lanes + self._first_lane, *more
-        rows, columns, slots, *uploaded = upload(parts, self.model_runner.device)
-        self._lanes.index_put_((rows, columns), slots.int())
-        return uploaded
+    def _write(self, lanes: Tensor, columns: Tensor, slots: Tensor) -> None:
+        self._lanes.index_put_((lanes, columns), slots.int())
 
-    def _load(self, step: Step) -> list[Tensor]:
-        """Each row's row of the table, length, token and slot."""
-        parts = step.lanes, step.lengths, step.tokens, step.slots
-        unknown = (step.sources >= 0).nonzero()[0]
-        *loaded, places, sources = self._write(step.cells, *parts, unknown, step.sources[unknown])
-        if len(unknown):
-            loaded[2].index_put_((places,), self._last_tokens.take(sources))
-        return loaded
+    def _inputs(self, step: Step) -> list[Tensor]:
+        """Fills in the step's cells. Returns each row's lane, length, token and slot."""
+        if step is self._steps[0]:
+            parts = [part for own in self._steps for part in self._parts(own)]
+            self._uploaded = upload(parts, self.model_runner.device)
+        *inputs, places, sources, lanes, columns, slots = self._uploaded[:_PARTS]
+        del self._uploaded[:_PARTS]
+        self._write(lanes, columns, slots)
+        if len(places):
+            inputs[2].index_put_((places,), self._last_tokens.take(sources))
+        return inputs
+
+    def _parts(self, step: Step) -> tuple[Array, ...]:
+        rows, unknown = step.lanes + self._first_lane, (step.sources >= 0).nonzero()[0]
+        inputs = rows, step.lengths, step.tokens, step.slots
+        return *inputs, unknown, step.sources[unknown], *step.cells
+
+    def _mark(self) -> Any:
+        event = self._scheduler.device_module.Event()
+        event.record()
+        return event
 
     def _decode(
         self, lengths: Array, rows: Tensor, *inputs: Tensor, adapters: Sequence[str | None] = ()
@@ -184,6 +205,8 @@ class DraftRunner:
                 reqs["seed"][entries], step.their_positions + 1, settings, device
             )
         scores, self._last_tokens = candidates.rank(logits, draws, aliases=aliases)
-        copied = self._scheduler.device_module.Event()
-        self._unread.append((async_d2h(scores), async_d2h(self._last_tokens), copied))
-        copied.record()
+        self._ranked.append((scores, self._last_tokens))
+        if step is self._steps[-1]:
+            ranked, self._ranked = self._ranked, []
+            scores, tokens = map(torch.cat, zip(*ranked, strict=True)) if ranked[1:] else ranked[0]
+            self._unread.append((async_d2h(scores), async_d2h(tokens), self._mark()))

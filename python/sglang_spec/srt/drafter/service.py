@@ -17,12 +17,12 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter.allowance import Allowance
 from sglang_spec.policy.drafter.prefixes import share_prefixes
-from sglang_spec.policy.drafter.scheduler import DraftScheduler
+from sglang_spec.policy.drafter.scheduler import MOST_PASS_STEPS, DraftScheduler
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol.messages import MAX_PATH
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
 from sglang_spec.srt.drafter import tenants
-from sglang_spec.srt.drafter.network import TargetNetwork
+from sglang_spec.srt.drafter.network import TargetNetwork, is_only_asks
 from sglang_spec.srt.drafter.runner import DraftRunner
 from sglang_spec.srt.drafter.slots import BorrowedSlots
 from sglang_spec.srt.guard import survived
@@ -31,10 +31,6 @@ from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import sessions_for
 from sglang_spec.transport.base import Peer
-
-# Where the users' steps are quick, even keeping accounts costs them some percent. So while
-# there is nothing to draft, that is done for several turns at once.
-QUIET_TURNS = 4
 
 
 class DraftService:
@@ -60,9 +56,10 @@ class DraftService:
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = TargetNetwork(options, sessions, self._ranks, self._telemetry)
         self._decoded: int | None = None  # the size of the users' last step
-        self._riding_s = 0.0, 0.0  # what drafts have added to it: the host's time, and the device's
+        # What drafts have added to their steps since: the host's time, and the device's.
+        self._rides: list[tuple[float, float]] = []
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
-        self._turns = self._quiet_turns = 0  # since the last whole one, and how many may be cut
+        self._turns = 0  # since the last one that was not quiet
         self.is_between_steps = False  # of its own, with no time for SGLang's housekeeping
         runner.model_runner.spectre = self
 
@@ -76,15 +73,15 @@ class DraftService:
 
     def turn(self) -> None:
         self._turns += 1
-        if self._turns <= self._quiet_turns and not self._is_needed():
+        if self._is_quiet():
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
-        now, (host_s, device_s) = self._ranks.share((time.monotonic(), self._riding_s))
-        if host_s:
+        now, rides = self._ranks.share((time.monotonic(), self._rides))
+        for host_s, device_s in rides:
             allowance.note_work(host_s + device_s)
             self._drafts.note_ride(host_s)
         has_news = self._drafts.note_turn(now, bool(users), self._decoded, self._turns)
-        self._decoded, self._riding_s, self.is_between_steps = None, (0.0, 0.0), False
+        self._decoded, self._rides, self._turns, self.is_between_steps = None, [], 0, False
         with survived(self._stats, lambda: self.flush("error")):
             if has_news:
                 self._network.send(now)
@@ -93,24 +90,28 @@ class DraftService:
                     self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
 
-        is_quiet = allowance.is_undisturbed and not self._drafts.is_working
-        is_quiet = is_quiet and (allowance.is_resting or not self._drafts.is_asked)
-        self._turns, self._quiet_turns = 0, QUIET_TURNS * (is_quiet and allowance.is_quick)
-
-    def _is_needed(self) -> bool:
-        scheduler, has_mail = self._scheduler, False
-        if not self._allowance.is_resting:
-            with survived(self._stats, lambda: self.flush("error")):
-                has_mail = self._network.has_mail()
-        has_changed = scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded
-        return bool(has_mail or has_changed)
+    def _is_quiet(self) -> bool:
+        """The same users decode, and there is nothing for us to decide."""
+        scheduler, drafts, allowance = self._scheduler, self._drafts, self._allowance
+        if scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded:
+            return False
+        if drafts.is_riding:  # a paused engine takes no step, which would end that
+            return self._turns <= MOST_PASS_STEPS + 1
+        if drafts.is_working or self._turns > allowance.quiet_turns:
+            return False
+        return not (allowance.has_credit and (drafts.is_asked or self._network.has_mail()))
 
     def _serve(self, users: set[Any], now: float) -> bool:
         """One whole turn of drafting. Returns whether there was anything to do."""
         drafts, is_due = self._drafts, self._telemetry.is_due(now)
-        if has_worked := drafts.collect():
-            now = self._runner.now()
-        has_worked |= self._yield_to(users, now)
+        has_worked = self._obey_owner(now)
+        is_short = self._reserve_for(users)
+        if drafts.is_unfinished and users and not (is_due or is_short):
+            return has_worked
+        drafts.finish_pass()
+        if drafts.collect():
+            has_worked, now = True, self._runner.now()
+        has_worked |= self._give_way(now, is_short)
         # Even reading costs the users time, so it too waits for credit, but never for long.
         if is_due or self._allowance.has_credit or not users:
             has_worked |= self._receive(now)
@@ -144,13 +145,13 @@ class DraftService:
                 if ridden := self._drafts.ride(users):
                     output = self._runner.join(ridden[0], batch, forward)
                     host_s = time.monotonic() - started_at - self._runner.launch_s
-                    self._riding_s = host_s, ridden[1]
+                    self._rides.append((host_s, ridden[1]))
                     return output
         return forward(batch)
 
-    def _yield_to(self, users: set[Any], now: float) -> bool:
-        """Drafts give way to the owner, to the users' requests, and to each other."""
-        sessions, slots = self._sessions, self._slots
+    def _obey_owner(self, now: float) -> bool:
+        """Returns whether a pause has begun or ended."""
+        sessions = self._sessions
         paused = self.options.state == "paused" or tenants.is_suspended(self._scheduler)
         changed = paused == bool(sessions.capacity.requests)
         sessions.capacity.requests = 0 if paused else self.options.max_batch_size
@@ -159,11 +160,22 @@ class DraftService:
             self._drafts.describe(now)
             for session in sessions.sessions.values():
                 session.reply_at = now
+        return changed
+
+    def _reserve_for(self, users: set[Any]) -> bool:
+        """Returns whether drafts hold KV that the users may need."""
+        slots = self._slots
         # The demand of the same users only falls, so it need not be added up in every step.
-        if users == self._users and (not slots.held or (len(self._reqs) and slots.is_at_ease())):
-            return changed
-        if users != self._users or slots.unreserved() < 0:
-            self._users, slots.reserved = users, tenants.kv_demand(users, self._scheduler.page_size)
+        if users == self._users and not (slots.held and slots.unreserved() < 0):
+            return False
+        self._users, slots.reserved = users, tenants.kv_demand(users, self._scheduler.page_size)
+        return slots.held > 0 and slots.unreserved() < 0
+
+    def _give_way(self, now: float, is_short: bool) -> bool:
+        """To the users' requests, and to other drafts. Returns whether any was dropped."""
+        sessions, slots, changed = self._sessions, self._slots, False
+        if not (is_short or (slots.held and not (len(self._reqs) and slots.is_at_ease()))):
+            return False
         slots.give_back(only_excess=slots.unreserved() >= 0 and len(self._reqs) > 0)
         while len(self._reqs) and slots.held and (slots.unreserved() < 0 or not slots.available()):
             largest = int(np.where(self._reqs["size"] > 0, self._reqs["cached"], -1).argmax())
@@ -175,7 +187,8 @@ class DraftService:
 
     def _receive(self, now: float) -> bool:
         if events := self._network.poll():
-            self._drafts.describe(now)
+            if not all(map(is_only_asks, events)):
+                self._drafts.describe(now)
             refused = self._sessions.refusals["memory"]
             self._network.deliver(events, now)
             if self._sessions.refusals["memory"] > refused:

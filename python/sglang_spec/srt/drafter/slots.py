@@ -40,8 +40,8 @@ class BorrowedSlots:
         return max(0, more) // self._page * self._page + self._slots.spare
 
     def is_at_ease(self) -> bool:
-        """Nothing has to be given back or dropped."""
-        return 0 < self._slots.spare <= MOST_SPARE and self.unreserved() >= 0
+        """Drafts have room to grow, and not too much."""
+        return 0 < self._slots.spare <= MOST_SPARE
 
     def borrow(self, count: int) -> None:
         """Sees to it that so many are spare. They must be available."""

@@ -95,16 +95,18 @@ class HeadServer:
             self._drafting.read(*map(torch.cat, zip(*self._unread, strict=True)))
             self._unread, self._unread_tokens = [], 0
 
-    def launch(self, batch: Any, plan: Plan, requests: RequestTable, accepted: Accepted) -> HeadRun:
-        """Queues drafts behind the plan's step, from the tokens that it will have accepted."""
-        round_ = plan.round
-        contexts = requests["length"][round_.entries] - 1
-        samplings = [requests.arrived_as[entry].sampling for entry in round_.entries.tolist()]
+    def launch(
+        self, batch: Any, count: int, plan: Plan, requests: RequestTable, accepted: Accepted
+    ) -> HeadRun:
+        """Queues drafts for the first `count` requests, from what the plan's step will accept."""
+        round_, entries = plan.round, plan.round.entries[:count]
+        contexts = requests["length"][entries] - 1
+        samplings = [requests.arrived_as[entry].sampling for entry in entries.tolist()]
         with Stopwatch(batch.device) as stopwatch:
             self._catch_up()
-            (before,), counts = upload((contexts,), batch.device), accepted.counts
-            anchors = accepted.tokens.gather(1, counts[:, None] - 1)[:, 0]
-            parts = batch.req_pool_indices, before + counts, anchors
+            (before,), counts = upload((contexts,), batch.device), accepted.counts[:count]
+            anchors = accepted.tokens[:count].gather(1, counts[:, None] - 1)[:, 0]
+            parts = batch.req_pool_indices[:count], before + counts, anchors
             trees = self._drafting.launch(
                 self._runner.req_to_token_pool.req_to_token,
                 torch.stack(parts, 1),
@@ -113,4 +115,4 @@ class HeadServer:
                 round_.options.num_steps,
                 round_.floor,
             )
-        return HeadRun(list(batch.reqs), trees, stopwatch)
+        return HeadRun(batch.reqs[:count], trees, stopwatch)

@@ -197,8 +197,9 @@ class TargetService:
             step.started_at = max(step.started_at, last.ends_at)
         if head := self._worker.head:
             with self._guard():
-                if self._planner.wants_head(plan, has_run=self._has_head_trees):
-                    self._head_run = head.launch(batch, plan, self._planner.requests, accepted)
+                if count := self._planner.head_requests(plan, has_run=self._has_head_trees):
+                    requests = self._planner.requests
+                    self._head_run = head.launch(batch, count, plan, requests, accepted)
                     step.head_time, head_s = self._head_run.stopwatch, self._planner.head.seconds
         step.ends_at = step.started_at + plan.step_s + head_s
         return step
