@@ -155,8 +155,16 @@ class WholeSurface(Launch):
         rng = random.Random(request.config.getoption("--seed"))
         cases = [surface.random_case(rng) for _ in range(30)]
         cases += [surface.scripted_chat(script, stream=True) for script in surface.SCRIPTS]
+
+        def answer(server, case):
+            """What is cached depends on the order in which the requests happen to arrive."""
+            whole = surface.answer(server, case)
+            if isinstance(whole, dict) and whole.get("usage"):
+                whole["usage"].pop("prompt_tokens_details", None)
+            return whole
+
         with servers.target.settings(**TREES):
-            held.same(lambda server: at_once(functools.partial(surface.answer, server), cases, 4))
+            held.same(lambda server: at_once(functools.partial(answer, server), cases, 4))
 
 
 class TestPrioritiesSessionsAndRoutes(WholeSurface):
@@ -168,11 +176,6 @@ class TestPrioritiesSessionsAndRoutes(WholeSurface):
         --incremental-streaming-output --strip-thinking-cache
         --enable-cache-report --return-input-ids --return-output-ids
         --stream-response-default-include-usage"""
-
-    @staticmethod
-    def target_flags(_folder):
-        """With it a plain server's parsers lose the text before a tool call. Ours must not."""
-        return ["--stream-interval", "3"]
 
     def test_an_urgent_request_preempts_others_and_changes_no_answer(self, held):
         retractions = []

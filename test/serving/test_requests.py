@@ -205,6 +205,15 @@ def test_equally_likely_tokens_of_a_prompt_are_listed_by_their_ids(target):
     assert all(first < second for first, second in ties)
 
 
+@pytest.mark.parametrize("regex", ["7", "(one|two), three"])
+def test_a_grammar_whose_end_is_ignored_goes_on_as_on_a_plain_server(target, plain, regex):
+    def tokens(server, **custom):
+        answer = server.generate(STORY, 12, regex=regex, ignore_eos=True, custom_params=custom)
+        return answer["output_ids"]
+
+    assert tokens(target, spectre_prediction="7<|im_end|><|im_end|>") == tokens(plain)
+
+
 @pytest.mark.parametrize("kind", ["stop", "stop_regex"])
 def test_no_part_of_a_stop_is_streamed_when_its_characters_are_split(target, plain, kind):
     params = {"temperature": 0, "ebnf": 'root ::= "今天天气很好"', kind: ["天气"]}

@@ -35,6 +35,7 @@ def record(**fields: Any) -> np.dtype[np.void]:
     return np.dtype(list(fields.items()), align=True)
 
 
+Bools = Annotated[Array, array_of(np.bool_)]
 Ints = Annotated[Array, array_of(np.int64)]
 IntTable = Annotated[Array, array_of(np.int64, 2)]
 Floats = Annotated[Array, array_of(np.float64)]

@@ -15,7 +15,7 @@ HEARTBEAT_S = 0.5
 # A drafter is given up after this long, or this many of its own steps, without a word.
 SILENCE_S, SILENCE_STEPS, MAX_SILENCE_S = 2.0, 50, 30.0
 REFUSED_RETRY_S = 5.0
-RENEW_S = 2.0
+RENEW_S = MAX_REST_S = 2.0
 # Every ask repeats these tokens. Beyond so many, the request is better handed over afresh.
 MAX_UNACKNOWLEDGED = 512
 
@@ -43,6 +43,7 @@ class Link:
         self._session = next(self._sessions)
         self._opens: list[m.Open] = []
         self._closes: list[int] = []
+        self.rest_s = self.rests_until = 0.0
         self._speak_at = self._opened_at = self._sent_at = 0.0
         self._unanswered_since: float | None = None
         self._lease_s = math.inf  # the shortest that a request may be on
@@ -129,6 +130,8 @@ class Link:
             self._unanswered_since = None
             self._note_load(message, now if promptly else None)
             self._note_trees(message)
+            self.rest_s = min(message.rest_s, MAX_REST_S)
+            self.rests_until = now + self.rest_s
 
     def _welcome(self, welcome: m.Welcome, now: float) -> None:
         if welcome.version not in self._hello.versions:

@@ -151,6 +151,7 @@ class Trees(Struct, tag=7, array_like=True):
     tokens: bytes = b""  # `TOKEN`
     confidences: bytes = b""  # `CONFIDENCE`
     key_s: Seconds = 0.0  # for each token of text that a draft row reads, queueing included
+    rest_s: Seconds = 0.0  # for which it would not be asked, since its own users have lost enough
 
 
 ToDrafter = Hello | TreeUpdate

@@ -71,10 +71,7 @@ class RemoteReqs(Arena):
         self.arrivals = 0  # of messages that had news of a request
 
     def is_ready(self, entries: Array) -> Array:
-        """Whether the drafter has read the prompt and most of the text since, by its tree."""
-        known = self["tree_length"][entries]
-        ready: Array = (known > 0) & (self["length"][entries] - known <= _MOST_UNREAD)
-        return ready
+        return _are_ready(self.facts, entries)
 
     def detach(self, entries: Array | int, *, lost: bool) -> None:
         for fact in ("link", "depth", "tree_length", "skipped", "is_unsent"):
@@ -107,6 +104,18 @@ class RemoteReqs(Arena):
     def write_asks(self, entries: Array, update: m.TreeUpdate) -> None:
         buffers = _write_asks(self.facts, self.texts, entries, update.sent_at)
         update.asks, update.tokens, update.pending, update.pending_parents = map(bytes, buffers)
+
+
+@inner
+def is_ready(req: Record) -> bool:
+    """Whether the drafter has read the prompt and most of the text since, by its tree."""
+    ready: bool = req.tree_length > 0 and req.length - req.tree_length <= _MOST_UNREAD
+    return ready
+
+
+@compiled
+def _are_ready(facts: Facts, entries: Ints) -> Array:
+    return np.array([is_ready(facts[entry]) for entry in entries], np.bool_)
 
 
 @inner

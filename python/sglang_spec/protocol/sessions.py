@@ -35,6 +35,7 @@ class Capacity:
     prefill_s: float = 0.0
     limit: str = ""
     key_s: float = 0.0
+    rest_s: float = 0.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -271,6 +272,7 @@ class DraftSessions(Generic[P]):
             credit=min(math.ceil(credit / len(self._accounts[session.account])), m.MAX_COUNT),
             limit=self.capacity.limit,
             key_s=self.capacity.key_s,
+            rest_s=self.capacity.rest_s,
             lost=lost[: m.MAX_REQUESTS],
         )
         records, forest = self.reqs.report(session.open_entries())

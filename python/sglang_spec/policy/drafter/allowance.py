@@ -7,8 +7,8 @@ price of their time rises while the credit is below half of what may be saved up
 
 A message or a step costs time however little it brings. Beside quick steps that eats the credit,
 and a higher price would only buy less for the same overhead. There the price stays below what
-drafting brings on average, and a drafter whose credit runs out *rests*: its targets ask for nothing
-until it has saved up.
+drafting brings on average, and a drafter whose credit runs low *rests*: with its drafts it tells
+its targets for how long they should ask for nothing.
 """
 
 import math
@@ -23,10 +23,10 @@ PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
 _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
-PRESENCE_S = 4e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
+PRESENCE_S = 3e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
-QUIET_TURNS = 10
-RESTED = 0.9  # of a full bank
+QUIET_TURNS = 16
+RESTED, OVERDRAFT = 0.4, 0.5  # of a full bank
 RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
@@ -45,7 +45,6 @@ class Allowance:
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
         self.credit_s = 0.0
-        self.is_resting = False
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
@@ -61,8 +60,16 @@ class Allowance:
         return AIM * self.options.tenant_slowdown
 
     @property
+    def _net_share(self) -> float:
+        return max(self.share / 2, self.share - PRESENCE_S / self.step_s)
+
+    @property
     def is_quick(self) -> bool:
         return self.step_s < QUICK_S
+
+    @property
+    def expects_users(self) -> bool:
+        return self._long_share >= EXPECTED_SHARE
 
     @property
     def bank_s(self) -> float:
@@ -77,7 +84,14 @@ class Allowance:
         if not self.has_users:
             return self.credit_s >= 0 and self._idle_s >= RETURN_S
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
-        return self.credit_s > 0 and not self.is_resting and self._since_baseline < period
+        least_s = -OVERDRAFT * self.bank_s * self.is_quick  # a target may ignore the rests
+        return self.credit_s > least_s and self.share > 0 and self._since_baseline < period
+
+    @property
+    def rest_s(self) -> float:
+        if not (self.has_users and self.is_quick and self.share):
+            return 0.0
+        return max(0.0, RESTED * self.bank_s - self.credit_s) / self._net_share
 
     @property
     def quiet_turns(self) -> int:
@@ -86,7 +100,7 @@ class Allowance:
             return 0
         if self._disturbed_turns:
             return self._disturbed_turns - 1
-        return QUIET_TURNS if self.has_credit or self.is_resting else 1
+        return QUIET_TURNS if self.has_credit or self.rest_s else 1
 
     @property
     def price(self) -> float:
@@ -100,7 +114,7 @@ class Allowance:
         """For one piece of work. A user who arrives waits for it, on average for half of it."""
         if self.has_users:
             return self.bank_s / 2
-        if self._long_share < EXPECTED_SHARE:
+        if not self.expects_users:
             return math.inf
         return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
 
@@ -132,8 +146,7 @@ class Allowance:
         if self.has_users:
             lost_s = self._measure(turn_s, turns, decoded)
             self.users_s += turn_s - lost_s
-            own_s = min(PRESENCE_S * turns, self.share * turn_s / 2)
-            self._spend(lost_s, earned_s=self.share * (turn_s - lost_s) - own_s)
+            self._spend(lost_s, earned_s=self._net_share * (turn_s - lost_s))
             fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
             self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s
             # A high price ends every ask at once, so it must be able to fall without any.
@@ -150,8 +163,6 @@ class Allowance:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
         self.has_users, self._worked_s = has_users, 0.0
-        is_short = self.fullness < RESTED if self.is_resting else self.credit_s < 0
-        self.is_resting = has_users and is_short and self.is_quick
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
         self.taken_s += lost_s

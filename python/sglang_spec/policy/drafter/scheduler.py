@@ -97,6 +97,7 @@ class DraftScheduler:
         self._in_flight: collections.deque[_Pass] = collections.deque()
         self._unlaunched: list[tuple[Step, float]] = []  # each with the time of its rows
         self._has_launched = False  # the device's latest step has rows of ours
+        self._has_collected = False  # in this turn
         self._read_at = self._weighed_at = -math.inf
         self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
         self._rows_s = 0.0  # of the device, that the latest rows took
@@ -138,18 +139,6 @@ class DraftScheduler:
     def has_riders(self) -> bool:
         return bool(self._unlaunched) or len(self._picks) > 0
 
-    def note_turn(self, now: float, has_users: bool, decoded: int | None, turns: int = 1) -> bool:
-        """See `Allowance.note_turn`. Returns whether a rest begins or ends, which is news."""
-        allowance, was_resting = self.allowance, self.allowance.is_resting
-        allowance.note_turn(now, has_users, decoded, is_asked=self.is_asked, turns=turns)
-        if allowance.is_resting == was_resting:
-            return False
-        self.note_limit("users", now)
-        self.describe(now)
-        for session in self._sessions.sessions.values():
-            session.reply_at = now
-        return True
-
     def collect(self) -> bool:
         """Takes in the passes that have ended, if any. One that has only just begun runs on."""
         count = self.passes_to_collect
@@ -165,11 +154,16 @@ class DraftScheduler:
                 bare_s = min(max(seconds - rows_s, seconds / 4), 4 * self._bare_s)
                 self._bare_s = blend(self._bare_s, bare_s, 0.1)
         self._has_launched, self._picks, self._prefill = False, self._none, None
+        self._has_collected = count > 0
         return count > 0
 
     def choose(self, now: float, users: int | None) -> None:
         """`users` is the size of their next step if rows can join that, or 0 for a prefill."""
         allowance, options = self.allowance, self.allowance.options
+        self._sessions.capacity.rest_s = rest_s = allowance.rest_s
+        if rest_s and self._has_collected:
+            _end_asks(self._reqs.facts)
+            self.note_limit("users", now)
         if not (allowance.has_credit and self.is_asked):
             if allowance.has_users and allowance.credit_s <= 0 and self.is_asked:
                 self.note_limit("users", now)
@@ -232,7 +226,7 @@ class DraftScheduler:
         pays = worth >= allowance.price * self._chunk_times[counts.sum() - 1]
         if (
             pays or (reqs["floor"][entries] == 0).any()
-        ) and allowance.fullness >= 0.5 * allowance.has_users:
+        ) and allowance.fullness >= 0.3 * allowance.has_users:
             self._prefill = entries, counts
         return self._prefill is not None
 
@@ -265,7 +259,6 @@ class DraftScheduler:
             picks = np.zeros(len(entries), choice.PICK)
             picks["entry"], picks["rows"] = entries, counts
             picks["seconds"] = seconds * counts / counts.sum()
-            picks["worth"] = PROMPT_WORTH * counts / self._reqs["length"][entries]
             self._stats.count("drafter_steps", "prefill")
             self._count(picks)
         elif self._is_alone and self.has_riders:
@@ -349,7 +342,7 @@ class DraftScheduler:
             step_s = NEVER_S
             self.note_limit("users", now)
         elif allowance.has_users:
-            step_s = NEVER_S if allowance.is_resting else 1.2 * allowance.step_s
+            step_s = 1.2 * allowance.step_s
             prefill_s *= 1 + 1 / allowance.share
             capacity.key_s /= allowance.share
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
@@ -369,9 +362,20 @@ def _unread_prompts(facts: Facts) -> Array:
 
 
 @compiled
+def _end_asks(facts: Facts) -> None:
+    """But for those that take drafts at any price, or whose prompts have yet to be read."""
+    for req in facts:
+        if req.is_asked and req.floor > 0 and req.length - req.cached <= MOST_UNREAD:
+            req.is_asked, req.is_unacknowledged = False, True
+
+
+@compiled
 def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> tuple[float, float]:
-    """To the requests' accounts. Returns their worth and their time."""
+    """To the requests' accounts. Returns the tokens that they should bring, and their time."""
+    worth = 0.0
     for pick in picks:
+        # What follows the text of a request that is being verified is an outcome, and no draft.
+        worth += pick.worth if pick.node else facts[pick.entry].outcomes == 0
         seconds[facts[pick.entry].account] += pick.seconds
         rows[facts[pick.entry].account] += pick.rows
-    return picks["worth"].sum(), picks["seconds"].sum()
+    return worth, picks["seconds"].sum()

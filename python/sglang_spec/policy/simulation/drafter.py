@@ -147,7 +147,7 @@ class SimulatedDrafter:
         device, drafts, users = self.device, self._drafts, self.users
         device.clock, busy_s = now + TICK_S, device.busy_s
         if not self._keeps_turn:
-            drafts.note_turn(now, bool(len(users)), self._decoded)
+            self.allowance.note_turn(now, bool(len(users)), self._decoded, is_asked=drafts.is_asked)
         if len(users) and not self._keeps_turn and (drafts.is_riding or drafts.is_unfinished):
             self._decode()
             return self.allowance.note_work(device.busy_s - busy_s)

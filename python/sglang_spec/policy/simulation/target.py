@@ -102,9 +102,8 @@ class Target(PlainTarget):
     def decode(self) -> None:
         planner, network, entries = self.planner, self.network, self._entries_of(self.running)
         round_ = planner.begin(entries, np.full(len(entries), MAX_COUNT))
+        planner.listen(round_, self.ends_at)
         has_gap = not self.scenario.is_asynchronous or planner.is_worth_a_gap(round_)
-        if has_gap:
-            planner.listen(round_, self.ends_at)
         network.sleep_until(self.ends_at)
         plan = planner.choose(round_, self._in_flight(), has_gap=has_gap)
         gap_s = has_gap * (TICK_S + self.scenario.host_s * len(entries))

@@ -29,6 +29,7 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 _BENEFIT_WEIGHT = 0.2
+PACED_SKIP = PACED_NO_WAIT = True
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
 
 
@@ -64,6 +65,7 @@ class Planner:
         self._interference, self.head = Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._rounds = 0
+        self._is_paced = False  # all useful drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
 
@@ -91,7 +93,18 @@ class Planner:
         if round_.options.state != "on" or not round_.wants_drafts:
             return False
         insists = round_.share is not None or round_.options.mode == "ordinary"
-        return insists or self._benefit is None or self._benefit > self._gap_cost(round_)
+        if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
+            return True
+        return self._is_paced and self._count_trees(round_) > self._gap_cost(round_)
+
+    def _count_trees(self, round_: Round) -> int:
+        """The requests whose remote trees go beyond their texts."""
+        cursors = self.requests["cursors"][round_.entries, REMOTE]
+        return int(np.count_nonzero(self.requests.nodes["child"][round_.entries, cursors]))
+
+    @property
+    def is_paced(self) -> bool:
+        return self._is_paced
 
     def listen(self, round_: Round, until: float) -> None:
         """Takes in trees while the device works, for as long as any are to come."""
@@ -127,11 +140,11 @@ class Planner:
                 requests.plant(HEAD, head.entries, head.lengths, head.forest)
                 self.head.seconds = head.seconds
             self.known.propose(entries, round_.options)
-            ahead = requests.nodes["child"][entries, requests["cursors"][entries, REMOTE]]
+            ahead = self._count_trees(round_)
             verifies = has_gap and round_.options.state == "on"
             plan = self._wait(self._plan(round_, grammars), grammars, may_wait=verifies)
             verified = plan.choice.counts if verifies else none
-            plan = plan._replace(verified=verified, ahead=int(np.count_nonzero(ahead)))
+            plan = plan._replace(verified=verified, ahead=ahead)
         else:
             plan = Plan(round_, np.zeros((len(entries), 1), trees.DRAFT), Choice(none, 0.0), none)
         return plan
@@ -148,6 +161,8 @@ class Planner:
             wanted = (
                 wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
             )
+        if self._is_paced and PACED_SKIP:
+            wanted = wanted & (plan.verified == 0)
         requests.ask(entries[~wanted], 0)
         self._ask(round_, entries[wanted], ahead=overlaps)
         if overlaps:
@@ -216,8 +231,11 @@ class Planner:
         each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
         time = TimeToRead(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
         drafters.place(placed, round_.options.prompt_keep, time, self._network.now())
-        wanted = drafters.held_by(useful, entries)
-        if is_probe:
+        now = self._network.now() + round_.plain_s  # when it will be asked
+        self._is_paced = bool(useful) and all(d.link.rest_s > round_.plain_s for d in useful)
+        rested = [drafter for drafter in useful if drafter.link.rests_until < now]
+        wanted = drafters.held_by(useful if round_.share else rested, entries)
+        if is_probe and not useful:
             wanted[(~wanted & (requests["link"][entries] != NO_LINK)).nonzero()[0][:1]] = True
         return wanted
 
@@ -253,6 +271,9 @@ class Planner:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
         round_, network, requests = plan.round, self._network, self.requests
         may_look = round_.options.mode != "parallel" and self._wanted.any()
+        may_look = may_look and not (
+            self._is_paced and round_.options.mode == "auto" and PACED_NO_WAIT
+        )
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
             self._round_stats.note_outlook(round_, seen)
@@ -260,7 +281,8 @@ class Planner:
             seen = None
         if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
-            self._note_benefit(plan.choice.profit + forgone)
+            is_paced = self._is_paced and self._count_trees(round_) > 0
+            self._note_benefit(0.0 if is_paced else plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()
         latest, in_time = started_at + wait.MAX_WAIT_STEPS * round_.plain_s, set(seen.drafters)

@@ -12,7 +12,10 @@ import numpy as np
 
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.round import Plan
+from sglang_spec.policy.target.trees import Drafts
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.protocol.compiled import Bools, Ints, compiled
+from sglang_spec.protocol.remote_reqs import Facts, is_ready
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
@@ -36,11 +39,11 @@ def outlook(
     prompt = [
         drafter for drafter in drafters if drafter.link.entries and not drafter.breaker.is_open
     ]
-    able = wanted & requests.is_ready(entries) & drafters.held_by(prompt, entries)
-    able &= (unguessed := plan.drafts["unguessed"].sum(1)) > 0
-    if waited_s is not None:
-        able &= ~requests["is_done"][entries]
-    if not len(awaited := able.nonzero()[0]):
+    able = wanted & drafters.held_by(prompt, entries)
+    awaited, unguessed, any_empty = _gaps(
+        requests.facts, entries, plan.drafts, able, waited_s is None
+    )
+    if not len(awaited):
         return None
     if len(prompt) > 1:
         prompt = [drafters.by_number[n] for n in set(requests["link"][entries[awaited]].tolist())]
@@ -48,14 +51,26 @@ def outlook(
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
     hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
     # Each step brings less than the one before, so if the first cannot pay, only it is looked at.
-    is_hopeless = hit_rate * unguessed[awaited].sum() < round_.rate * step_s
+    is_hopeless = hit_rate * unguessed < round_.rate * step_s
     steps = 1 if is_hopeless else round_.options.num_steps
-    profits = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps)
-    gains = profits[1:] - profits[0]
-    waits = max(0.0, start_s - (waited_s or 0.0)) + step_s * np.arange(1, len(profits))
-    best = (gains - round_.rate * waits).argmax()
-    any_empty = bool((plan.drafts["survival"][awaited, 1] == 0).any())
-    return Outlook(float(gains[best]), float(waits[best]), awaited, prompt, any_empty)
+    now, *later = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps).tolist()
+    best = max(range(steps), key=lambda step: later[step] - round_.rate * step_s * step)
+    wait_s = max(0.0, start_s - (waited_s or 0.0)) + step_s * (best + 1)
+    return Outlook(later[best] - now, wait_s, awaited, prompt, any_empty)
+
+
+@compiled
+def _gaps(
+    facts: Facts, entries: Ints, drafts: Drafts, able: Bools, may_ask: bool
+) -> tuple[Array, float, bool]:
+    """The places whose drafts could go on, the chance that is unguessed, and if one has none."""
+    places, count, total, any_empty = np.empty(len(entries), np.int64), 0, 0.0, False
+    for place, entry in enumerate(entries):
+        req, unguessed = facts[entry], drafts[place]["unguessed"].sum()
+        if able[place] and is_ready(req) and unguessed > 0 and (may_ask or not req.is_done):
+            places[count], count, total = place, count + 1, total + unguessed
+            any_empty = any_empty or drafts[place, 1].survival == 0
+    return places[:count], total, any_empty
 
 
 def patience_s(seen: Outlook) -> float:

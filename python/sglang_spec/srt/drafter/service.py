@@ -4,6 +4,8 @@ With several ranks, all of them run this code on the leader's messages and the l
 and so take the same steps.
 """
 
+import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +33,9 @@ from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import sessions_for
 from sglang_spec.transport.base import Peer
+
+YIELD_S = 0.01  # for which drafting stands back while another process wants its core
+_SWITCH_S = 1e-4  # a yield that takes longer has let another process run
 
 
 class DraftService:
@@ -60,6 +65,7 @@ class DraftService:
         self._rides: list[tuple[float, float]] = []
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
         self._turns = 0  # since the last one that was not quiet
+        self._quiet_turns, self._deaf_turns = 0, 0.0  # that may be, and that need not listen
         self.is_between_steps = False  # of its own, with no time for SGLang's housekeeping
         runner.model_runner.spectre = self
 
@@ -80,26 +86,27 @@ class DraftService:
         for host_s, device_s in rides:
             allowance.note_work(host_s + device_s)
             self._drafts.note_ride(host_s)
-        has_news = self._drafts.note_turn(now, bool(users), self._decoded, self._turns)
+        is_asked = self._drafts.is_asked
+        allowance.note_turn(now, bool(users), self._decoded, is_asked=is_asked, turns=self._turns)
         self._decoded, self._rides, self._turns, self.is_between_steps = None, [], 0, False
         with survived(self._stats, lambda: self.flush("error")):
-            if has_news:
-                self._network.send(now)
-            if self._serve(users, now) or has_news:
+            if self._serve(users, now):
                 while self._drafts.keeps_turn:
                     self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
+        has_work = self._drafts.is_working or (self._drafts.is_asked and allowance.has_credit)
+        self._quiet_turns = 0 if has_work else allowance.quiet_turns
+        self._deaf_turns = allowance.rest_s / allowance.step_s if allowance.has_credit else math.inf
 
     def _is_quiet(self) -> bool:
         """The same users decode, and there is nothing for us to decide."""
-        scheduler, drafts, allowance = self._scheduler, self._drafts, self._allowance
+        scheduler, turns = self._scheduler, self._turns
         if scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded:
             return False
-        if drafts.is_riding:  # a paused engine takes no step, which would end that
-            return self._turns <= MOST_PASS_STEPS + 1
-        if drafts.is_working or self._turns > allowance.quiet_turns:
-            return False
-        return not (allowance.has_credit and (drafts.is_asked or self._network.has_mail()))
+        if turns <= self._quiet_turns:
+            return turns < self._deaf_turns or not self._network.has_mail()
+        # A paused engine takes no step, which would end a ride.
+        return self._drafts.is_riding and turns <= MOST_PASS_STEPS + 1
 
     def _serve(self, users: set[Any], now: float) -> bool:
         """One whole turn of drafting. Returns whether there was anything to do."""
@@ -128,6 +135,15 @@ class DraftService:
             has_worked |= drafts.run()
         self.is_between_steps = drafts.is_working and not is_due
         return has_worked
+
+    def yield_core(self) -> None:
+        """A user's request may be in the HTTP process, waiting for this core."""
+        started_at = last_at = time.monotonic()
+        patience_s = YIELD_S * self._allowance.expects_users
+        os.sched_yield()
+        while (now := time.monotonic()) - last_at > _SWITCH_S and now - started_at < patience_s:
+            last_at = now
+            os.sched_yield()
 
     def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
         """A step of the server's own users, which the chosen rows ride."""

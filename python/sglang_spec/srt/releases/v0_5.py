@@ -26,6 +26,7 @@ Original = Callable[..., Any]
 SEEDS = "sampling_seed"
 FUSED_ACCEPT = "accept_lens_pool"
 SUMS_FREQUENCY_PENALTY = True
+GRAMMAR_GOES_FIRST = False
 
 
 # The scheduler

@@ -30,6 +30,7 @@ Original = Callable[..., Any]
 SEEDS = "sampling_seeds"  # their field in a batch's sampling info
 FUSED_ACCEPT = "accept_count"  # set on a linear-attention backend whose verify keeps the state
 SUMS_FREQUENCY_PENALTY = False  # once for each occurrence, which rounds unlike a product
+GRAMMAR_GOES_FIRST = True  # it takes a token before the stops do, so its end counts at once
 
 
 # The scheduler

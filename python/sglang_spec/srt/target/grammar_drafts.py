@@ -16,7 +16,9 @@ from sglang_spec.srt.target.stops import stop_tokens
 class RequestGrammar:
     def __init__(self, req: Any, speller: Speller) -> None:
         self._grammar, self.speller = req.grammar, speller
-        self._ends = frozenset() if req.sampling_params.ignore_eos else stop_tokens(req)
+        self._ends = stop_tokens(req)
+        # What follows an ignored end depends on the grammar's backend, so no draft goes past one.
+        self._undrafted = self._ends if req.sampling_params.ignore_eos else frozenset()
         self._mask = req.grammar.allocate_vocab_mask(req.vocab_size, 1, "cpu")
         is_open = self._mask is None  # a reasoning parser's, with no grammar in it
         self._words = (
@@ -27,7 +29,10 @@ class RequestGrammar:
         self._words.fill(-1)  # while a model reasons, its grammar leaves the mask as it is
         if self._mask is not None:
             self._grammar.fill_vocab_mask(self._mask, 0)
-        return self._words.flatten()
+        words = self._words.flatten()
+        for token in self._undrafted:
+            words.view(np.uint32)[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
+        return words
 
     def accept(self, token: int) -> bool:
         if token in self._ends:

@@ -145,11 +145,13 @@ class TargetService:
             if self._ranks.is_leader:
                 entries = self._catch_up(progress.reqs, progress.lengths)
                 round_ = self._round = planner.begin(entries, progress.allocated - kv.lag())
-                has_gap = not self._is_asynchronous or planner.is_worth_a_gap(round_)
-                has_gap |= bool(last and not last.is_plain)  # that must be read in any case
-                if has_gap and last and not self._launch_blocks:
+                # A step with drafts must be read in any case.
+                has_gap = not self._is_asynchronous or bool(last and not last.is_plain)
+                may_gain = has_gap or planner.is_paced or planner.is_worth_a_gap(round_)
+                if may_gain and last and not self._launch_blocks:
                     early_s = EARLY_SHARE * (last.ends_at - last.started_at) + EARLY_S
                     planner.listen(round_, last.ends_at - early_s)
+                has_gap = has_gap or planner.is_worth_a_gap(round_)
         return self._ranks.share(has_gap)
 
     def choose(self, progress: Progress, *, has_gap: bool) -> tuple[Array, Array] | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
+from sglang_spec.srt.releases.current import GRAMMAR_GOES_FIRST
+
 
 def stop_tokens(req: Any) -> frozenset[int]:
     if "stop_tokens" not in req.__dict__:
@@ -31,9 +33,13 @@ def until_stop(req: Any, tokens: list[int]) -> int:
         return len(tokens)
     for token in tokens:
         req.output_ids.append(token)
+        if req.grammar is not None and GRAMMAR_GOES_FIRST:
+            _advance_grammar(req, token)
         req.update_finish_state(1)
         if req.grammar is not None:
-            _advance_grammar(req, token)
+            if not GRAMMAR_GOES_FIRST:
+                _advance_grammar(req, token)
+            req.grammar.finished = req.finished()
         if req.finished() or req.to_finish:
             break
     count = len(req.output_ids) - before
