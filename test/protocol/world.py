@@ -126,6 +126,9 @@ class Device:
     def borrow(self, count):
         assert count <= self._reqs.kv.spare
 
+    def load(self, steps):
+        assert len(steps) == 1
+
     def read(self):
         return self._results.popleft()
 

@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from policy.simulated import gpu_scenario, play, scenario
+from policy.simulated import GPU_PLAIN_S, gpu_scenario, play, scenario
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.drafter.allowance import Allowance
@@ -118,3 +118,18 @@ def test_steady_users_neither_lose_too_much_nor_stop_the_drafting(make, users, t
     play(target, 50)
     assert drafter.device.busy_s <= limit * drafter.users_s
     assert counters["draft_tokens", "accepted"] - accepted > 15
+
+
+def test_a_drafter_that_is_short_of_time_has_its_target_rest_and_not_wait():
+    options = {"tenant_slowdown": 0.02, "lookup": "off"}
+    target = Target(gpu_scenario(16, tenants=4, options=options, host_s=0.003 / 16))
+    [drafter], counters = target.drafters.values(), target.stats.counters
+    play(target, 100)
+    before, asks, send = counters.copy(), [], drafter.send
+    drafter.send = lambda message, now: (asks.append(bool(message.asks)), send(message, now))
+    speed, waits = play(target, 200)
+    assert 10 < sum(asks) < 100
+    assert waits < 0.05
+    assert counters["round_seconds", "gap"] - before["round_seconds", "gap"] < 0.6 * 200 * 0.003
+    assert speed > 1.05 * 16 / GPU_PLAIN_S
+    assert drafter.device.busy_s <= 0.02 * drafter.users_s

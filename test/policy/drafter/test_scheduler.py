@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from policy.drafter.toy import ToyDrafter, ToyTarget, chunks_of, flat_until, random_text
+from policy.drafter.toy import VOCABULARY, ToyDrafter, ToyTarget, chunks_of, flat_until, random_text
 
 from sglang_spec.config.limits import OF_A_DRAFTER
 from sglang_spec.protocol.draft_reqs import MOST_UNREAD
@@ -113,6 +113,25 @@ def test_beside_quick_steps_a_pass_has_several_and_is_read_once(step_s, is_quick
     drafter, _ = with_users(2, profile=flat_until(256, step_s, 4e-6), draft_priority=False)
     steps_a_pass = drafter.steps("shared") / drafter.device.seen["passes"]
     assert steps_a_pass > 2 if is_quick else steps_a_pass == 1
+
+
+def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in_them():
+    drafter, target = with_users(1, length=60, profile=flat_until(4, 0.012, 0.003))
+    rides = [work for work in drafter.device.work if hasattr(work, "sources")][:40]
+    assert (drafter.steps("prefill"), target.nodes > 20) == (0, True)
+    assert max(len(step.tokens) for step in rides) == 3
+
+
+def test_texts_that_have_run_far_ahead_are_caught_up_with_by_one_prefill():
+    drafter = ToyDrafter(flat_until(256, 0.001, 4e-6, key_s=3e-8), slots=20_000)
+    [target] = connected(drafter, [16], length=1000)
+    target.ask()
+    drafter.run_all()
+    for more, chunks in ((2, []), (12, [16 * 11])):
+        for text in target.texts.values():
+            text.extend([VOCABULARY + 1] * more)  # which no tree has
+        target.ask()
+        assert chunks_of(drafter.run_all()) == chunks
 
 
 @pytest.mark.parametrize("users", [7, 8, 9, 20])

@@ -113,7 +113,7 @@ class Allowance:
     def longest_s(self) -> float:
         """For one piece of work. A user who arrives waits for it, on average for half of it."""
         if self.has_users:
-            return self.bank_s / 2
+            return self.bank_s * (1.0 if self.is_quick else 0.5)
         if not self.expects_users:
             return math.inf
         return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)

@@ -13,6 +13,7 @@ import numpy as np
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter import choice
 from sglang_spec.policy.drafter.allowance import Allowance
+from sglang_spec.policy.drafter.rows import CHUNK_STEPS, RowCosts
 from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step, Steps
 from sglang_spec.policy.stats import Stats, blend
 from sglang_spec.protocol.arrays import Array
@@ -22,8 +23,7 @@ from sglang_spec.protocol.messages import MAX_COUNT
 from sglang_spec.protocol.sessions import DraftSessions
 
 MOST_PASS_STEPS = 10
-MIN_CHUNK, MAX_CHUNK = 16, 2048
-CHUNK_STEPS = 4  # a prefill chunk takes as long as so many draft steps
+CATCH_UP_STEPS = 2  # a small prefill takes as long as so many draft steps
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
 BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
@@ -85,11 +85,9 @@ class DraftScheduler:
         self.steps = Steps(sessions.reqs)
         self._least_step_s = self._step_s = cost.time([0], [0])
         self._bare_s = self._step_s  # of that, what its rows do not account for
-        self._chunk_times = cost.times([0], MAX_CHUNK - 1)
         self._terms = np.zeros(1, choice.TERMS)
-        terms, some = self._terms[0], min(32, device.most_rows)
-        row_s = (cost.time([0] * some, [0] * some) - self._least_step_s) / max(1, some - 1)
-        terms["row_s"], terms["key_s"] = max(row_s, self._least_step_s / 1000), cost.key_s
+        self._terms[0]["key_s"] = cost.key_s
+        self._rows = RowCosts(cost, device.most_rows)
         self._weights = np.ones(len(sessions.served))
         self._picks = self._none = np.zeros(0, choice.PICK)
         self._prefill: tuple[Array, Array] | None = None
@@ -178,8 +176,10 @@ class DraftScheduler:
             users = None
         most_steps = min(options.max_draft_priority_steps, longest_s / self._step_s)
         has_priority = options.draft_priority and self._streak < most_steps
-        may_read = options.draft_priority or not has_users
-        if (has_priority or not has_users) and self._is_readers_turn and self._choose_prefill(free):
+        riders = self._rows.beside(users or 0)
+        may_read = not has_users or (options.draft_priority and not (users and riders.read_cheaply))
+        is_readers_turn = self._is_readers_turn and may_read and (has_priority or not has_users)
+        if is_readers_turn and self._choose_prefill(free):
             self._is_readers_turn = False
             return
         # Credit that the users' own steps leave unused buys steps of our own, if theirs are slow.
@@ -190,7 +190,7 @@ class DraftScheduler:
         terms, bare_s = self._terms[0], self._bare_s if self._is_alone else allowance.step_s
         terms["price"], terms["step_s"] = allowance.price, bare_s
         terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
-        room = self._device.most_rows - (0 if self._is_alone else users or 0)
+        room, terms["row_s"], _ = self._rows.alone if self._is_alone else riders
         terms["most_rows"] = most_rows = min(MOST_ROWS, room, free)
         terms["most_s"] = max(longest_s, self._least_step_s / 2)
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
@@ -212,27 +212,24 @@ class DraftScheduler:
     def _choose_prefill(self, free: int) -> bool:
         """Each text's last token is left for a draft step, which finds what follows it."""
         reqs, allowance = self._reqs, self.allowance
-        if not len(entries := _unread_prompts(reqs.facts)):
+        entries = _far_behind(reqs.facts, self._terms, CATCH_UP_STEPS * self._least_step_s)
+        if not len(entries):
             return False
         unread = reqs["length"] - reqs["cached"]
         # The account that has had least goes first, with the prompt that is nearest its end.
         entries = entries[np.lexsort((unread[entries], -self._weights[reqs["account"][entries]]))]
         step_s = self._least_step_s
         longest_s = min(CHUNK_STEPS * step_s, max(allowance.longest_s, 1.3 * step_s))
-        ends = np.minimum((unread[entries] - 1).cumsum(), min(free, self._chunk(longest_s)))
+        ends = np.minimum((unread[entries] - 1).cumsum(), min(free, self._rows.chunk(longest_s)))
         counts = np.diff(ends, prepend=0)[: self._device.most_rows]
         entries, counts = entries[: len(counts)][counts > 0], counts[counts > 0]
         worth = PROMPT_WORTH * (counts / (unread[entries] - 1)).sum()
-        pays = worth >= allowance.price * self._chunk_times[counts.sum() - 1]
+        pays = worth >= allowance.price * self._rows.prefill_s(counts.sum())
         if (
             pays or (reqs["floor"][entries] == 0).any()
         ) and allowance.fullness >= 0.3 * allowance.has_users:
             self._prefill = entries, counts
         return self._prefill is not None
-
-    def _chunk(self, seconds: float) -> int:
-        """The most tokens of prefill that fit in that time."""
-        return max(MIN_CHUNK, int(self._chunk_times.searchsorted(seconds)))
 
     def _weigh_accounts(self, now: float) -> None:
         """An account's rows count for more, the less it has lately had."""
@@ -335,8 +332,7 @@ class DraftScheduler:
         capacity.tokens = self._device.free_slots() - TREE_SLOTS * len(reqs)
         if now - self._read_at > MEMORY_S:  # a stale measure must not keep a target from asking
             self._step_s = self._bare_s = min(self._bare_s, self._least_step_s)
-        chunk = self._chunk(CHUNK_STEPS * self._least_step_s)
-        step_s, prefill_s = self._step_s, float(self._chunk_times[chunk - 1]) / chunk
+        step_s, prefill_s = self._step_s, self._rows.token_s
         capacity.key_s = self._cost.key_s * self._sessions.busy_accounts
         if allowance.has_users and not allowance.share:
             step_s = NEVER_S
@@ -344,7 +340,8 @@ class DraftScheduler:
         elif allowance.has_users:
             step_s = 1.2 * allowance.step_s
             prefill_s *= 1 + 1 / allowance.share
-            capacity.key_s /= allowance.share
+            # Beside quick steps, about half of the allowance goes to the host.
+            capacity.key_s *= (1 + allowance.is_quick) / allowance.share
         capacity.step_s, capacity.prefill_s = step_s, prefill_s
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1
         if len(reqs) >= capacity.requests:
@@ -356,9 +353,15 @@ class DraftScheduler:
 
 
 @compiled
-def _unread_prompts(facts: Facts) -> Array:
-    """The entries that are asked for, and that have more to read than draft steps can."""
-    return np.flatnonzero(facts["is_asked"] & (facts["length"] - facts["cached"] > MOST_UNREAD))
+def _far_behind(facts: Facts, all_terms: choice.Terms, prefill_s: float) -> Array:
+    """The asked entries whose texts need a prefill, since draft rows would take too long.
+
+    Each such row reads all its text's KV, which a prefill reads only once.
+    """
+    unread, rows_s = (facts["length"] - facts["cached"]) * facts["is_asked"], 0.0
+    for req, count in zip(facts, unread):  # noqa: B905
+        rows_s += max(0, count - 2) * req.length * all_terms[0].key_s * (count <= MOST_UNREAD)
+    return np.flatnonzero(unread > (1 if rows_s > prefill_s else MOST_UNREAD))
 
 
 @compiled

@@ -29,7 +29,6 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 _BENEFIT_WEIGHT = 0.2
-PACED_SKIP = PACED_NO_WAIT = True
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
 
 
@@ -65,7 +64,7 @@ class Planner:
         self._interference, self.head = Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._rounds = 0
-        self._is_paced = False  # all useful drafters rest for rounds at a time
+        self.is_paced = False  # its drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
 
@@ -95,16 +94,12 @@ class Planner:
         insists = round_.share is not None or round_.options.mode == "ordinary"
         if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
             return True
-        return self._is_paced and self._count_trees(round_) > self._gap_cost(round_)
+        return self.is_paced and self._count_trees(round_) > self._gap_cost(round_)
 
     def _count_trees(self, round_: Round) -> int:
         """The requests whose remote trees go beyond their texts."""
         cursors = self.requests["cursors"][round_.entries, REMOTE]
         return int(np.count_nonzero(self.requests.nodes["child"][round_.entries, cursors]))
-
-    @property
-    def is_paced(self) -> bool:
-        return self._is_paced
 
     def listen(self, round_: Round, until: float) -> None:
         """Takes in trees while the device works, for as long as any are to come."""
@@ -135,6 +130,7 @@ class Planner:
         self.commit(entries, block)
         self._network.receive(promptly=False)
         none = np.zeros(len(entries), np.int64)
+        self._heed_rests(round_)
         if round_.wants_drafts:
             if head:
                 requests.plant(HEAD, head.entries, head.lengths, head.forest)
@@ -161,7 +157,7 @@ class Planner:
             wanted = (
                 wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
             )
-        if self._is_paced and PACED_SKIP:
+        if self.is_paced:  # its time brings most where no outcome but the next token is in doubt
             wanted = wanted & (plan.verified == 0)
         requests.ask(entries[~wanted], 0)
         self._ask(round_, entries[wanted], ahead=overlaps)
@@ -231,13 +227,19 @@ class Planner:
         each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
         time = TimeToRead(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
         drafters.place(placed, round_.options.prompt_keep, time, self._network.now())
-        now = self._network.now() + round_.plain_s  # when it will be asked
-        self._is_paced = bool(useful) and all(d.link.rest_s > round_.plain_s for d in useful)
-        rested = [drafter for drafter in useful if drafter.link.rests_until < now]
-        wanted = drafters.held_by(useful if round_.share else rested, entries)
-        if is_probe and not useful:
+        wanted = drafters.held_by(useful, entries)
+        if is_probe:
             wanted[(~wanted & (requests["link"][entries] != NO_LINK)).nonzero()[0][:1]] = True
         return wanted
+
+    def _heed_rests(self, round_: Round) -> None:
+        """A fixed share of drafts is asked for in any case."""
+        now, self.is_paced = self._network.now(), False
+        links = [drafter.link for drafter in self.drafters if drafter.link.entries]
+        if round_.share is None and any(link.rest_s for link in links):
+            self.is_paced = all(link.rest_s > round_.plain_s for link in links)
+            resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
+            self._wanted &= ~self.drafters.held_by(resting, round_.entries)
 
     def _is_useful(self, drafter: Drafter, round_: Round) -> bool:
         if round_.share is not None:
@@ -271,9 +273,7 @@ class Planner:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
         round_, network, requests = plan.round, self._network, self.requests
         may_look = round_.options.mode != "parallel" and self._wanted.any()
-        may_look = may_look and not (
-            self._is_paced and round_.options.mode == "auto" and PACED_NO_WAIT
-        )
+        may_look = may_look and not (self.is_paced and round_.options.mode == "auto")
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
             self._round_stats.note_outlook(round_, seen)
@@ -281,7 +281,7 @@ class Planner:
             seen = None
         if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
-            is_paced = self._is_paced and self._count_trees(round_) > 0
+            is_paced = self.is_paced and self._count_trees(round_) > 0
             self._note_benefit(0.0 if is_paced else plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()
