@@ -76,6 +76,11 @@ def test_draft_kv_yields_to_them_even_when_they_must_retract(tight_target, tight
     expected = own_answers(drafter, 56, users=9, penalty=1)
     with tight_drafter.settings(tenant_slowdown=1), drafting(tight_target, tight_drafter):
         assert own_answers(tight_drafter, 56, users=9, penalty=1) == expected
+        tight_drafter.repeat_until(
+            lambda risen: risen["drafter_steps.shared"] > 4,
+            lambda: own_answers(tight_drafter, 56, users=2),
+            expected[:2],
+        )
     assert "Retract requests" in tight_drafter.log.read_text()
     tight_drafter.assert_nothing_leaked()
 

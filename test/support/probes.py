@@ -6,6 +6,7 @@ A test turns a probe on by a file, with `Served.probing`.
 import contextlib
 import functools
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -55,6 +56,11 @@ def _counted(part, original, *args, **kwargs):
 def _run(original, scheduler):
     if service := getattr(scheduler, "spectre", None):
         parts = [(service, "turn"), (service, "forward")]
+        if service.options.role == "draft" and scheduler.enable_overlap:
+            # As on a GPU, its users' steps count as quick, so a pass has several.
+            from sglang_spec.policy.drafter import allowance
+
+            allowance.QUICK_S = math.inf
         if service.options.role == "target":  # what runs while its device waits
             parts = [(service, "choose"), (scheduler.draft_worker.runner, "load")]
             if service._parse:

@@ -23,7 +23,7 @@ from sglang_spec.protocol.messages import MAX_COUNT
 from sglang_spec.protocol.sessions import DraftSessions
 
 MOST_PASS_STEPS = 10
-CATCH_UP_STEPS = 2  # a small prefill takes as long as so many draft steps
+CATCH_UP_STEPS = 1.5  # a small prefill takes as long as so many draft steps
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
 BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
@@ -95,6 +95,7 @@ class DraftScheduler:
         self._in_flight: collections.deque[_Pass] = collections.deque()
         self._unlaunched: list[tuple[Step, float]] = []  # each with the time of its rows
         self._has_launched = False  # the device's latest step has rows of ours
+        self._slots = 0  # that the chosen rows' pass may take
         self._has_collected = False  # in this turn
         self._read_at = self._weighed_at = -math.inf
         self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
@@ -200,7 +201,8 @@ class DraftScheduler:
         terms["ends_at"] += terms["is_scarce"] * self._device.lag * bare_s  # until it is read
         self._weigh_accounts(now)
         self._picks = self._pick()
-        self._device.borrow(most_rows)
+        self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
+        self._device.borrow(int(self._slots))
         self._is_readers_turn = True
         if has_users and allowance.fullness < 0.75:
             self.note_limit("users", now)
@@ -212,7 +214,8 @@ class DraftScheduler:
     def _choose_prefill(self, free: int) -> bool:
         """Each text's last token is left for a draft step, which finds what follows it."""
         reqs, allowance = self._reqs, self.allowance
-        entries = _far_behind(reqs.facts, self._terms, CATCH_UP_STEPS * self._least_step_s)
+        more_s = max(0.0, self._rows.alone.row_s - self._rows.token_s)
+        entries = _far_behind(reqs.facts, more_s, self._cost.key_s, self._least_step_s)
         if not len(entries):
             return False
         unread = reqs["length"] - reqs["cached"]
@@ -295,7 +298,8 @@ class DraftScheduler:
             steps.append(step)
             self._unlaunched.append((step, rows_s))
             terms["ends_at"] += terms["step_s"] + rows_s
-            terms["most_rows"] -= len(step.tokens)
+            self._slots -= len(step.tokens)
+            terms["most_rows"] = min(terms["most_rows"], self._slots)
             terms["most_s"] -= rows_s + terms["fixed_s"]
             if len(steps) == most_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
                 break
@@ -353,15 +357,15 @@ class DraftScheduler:
 
 
 @compiled
-def _far_behind(facts: Facts, all_terms: choice.Terms, prefill_s: float) -> Array:
+def _far_behind(facts: Facts, more_s: float, key_s: float, step_s: float) -> Array:
     """The asked entries whose texts need a prefill, since draft rows would take too long.
 
-    Each such row reads all its text's KV, which a prefill reads only once.
+    Each such row takes `more_s`, and reads all its text's KV, which a prefill reads only once.
     """
     unread, rows_s = (facts["length"] - facts["cached"]) * facts["is_asked"], 0.0
     for req, count in zip(facts, unread):  # noqa: B905
-        rows_s += max(0, count - 2) * req.length * all_terms[0].key_s * (count <= MOST_UNREAD)
-    return np.flatnonzero(unread > (1 if rows_s > prefill_s else MOST_UNREAD))
+        rows_s += max(0, count - 2) * (more_s + req.length * key_s) * (count <= MOST_UNREAD)
+    return np.flatnonzero(unread > (1 if rows_s > CATCH_UP_STEPS * step_s else MOST_UNREAD))
 
 
 @compiled
