@@ -20,12 +20,12 @@ from sglang_spec.cli.load import SATURATED, Load
 from support.liar import Liar
 
 # Answers get shorter as the load rises, so that every run takes about as long.
-TOKENS_AT = {1: 32, 4: 28, 8: 20, 16: 14}
+TOKENS_AT = {1: 32, 4: 28, 8: 20, 16: 14, 32: 10}
 FOUR_DRAFTS = {"num_steps": 4, "verify_budget": "full", "lookup": "off"}
 
 
 def short_prompts(rig: Rig, count: int, tokens: int, **sampling: object) -> list[Request]:
-    sample = rig.requests(16, tokens, max_prompt_tokens=80, ignore_eos=True, **sampling)
+    sample = rig.requests(max(16, count), tokens, max_prompt_tokens=80, ignore_eos=True, **sampling)
     return sample[:count]
 
 
@@ -52,10 +52,18 @@ def ablation(rig: Rig) -> None:
 
 
 def load(rig: Rig) -> None:
-    arms = [rig.baseline(), rig.arm("default"), rig.arm("four-drafts", **FOUR_DRAFTS)]
+    arms = [rig.baseline(), rig.arm("default")]
     for users, tokens in TOKENS_AT.items():
         requests = short_prompts(rig, max(2, users), tokens)
         rig.run(f"load-{users}", arms, requests, [Load(users)])
+
+
+def modes(rig: Rig) -> None:
+    """Each arm but the default does without one mechanism."""
+    arms = [rig.baseline(), rig.arm("default")]
+    arms += [rig.arm(mode, mode=mode) for mode in ("parallel", "ordinary")]
+    arms += [rig.arm("no-tree", tree="off"), rig.arm("one-guess", guesses=1)]
+    rig.run("modes", arms, short_prompts(rig, 2, 32))
 
 
 def sampling(rig: Rig) -> None:
@@ -87,7 +95,7 @@ def steady_user(rig: Rig) -> None:
 # In the order in which they run. Users and faults lower the gain for a while after.
 EXPERIMENTS: dict[str, Callable[[Rig], None]] = {
     experiment.__name__.replace("_", "-"): experiment
-    for experiment in (speed, ablation, load, sampling, steady_user, faults)
+    for experiment in (speed, ablation, load, modes, sampling, steady_user, faults)
 }
 
 
@@ -98,9 +106,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/figures"))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
+    parser.add_argument("--shared-cores", action="store_true", help="Each server has all cores.")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    rig = Rig(args.prompts, args.out, args.repeats, args.seed)
+    rig = Rig(args.prompts, args.out, args.repeats, args.seed, shared=args.shared_cores)
     with rig.running(rig.drafter, rig.target, rig.plain):
         for name in (name for name in EXPERIMENTS if name in args.run):
             print(f"\n{name}", file=sys.stderr)

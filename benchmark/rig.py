@@ -23,11 +23,14 @@ from support.relay import Relay
 class Rig:
     """A target that can reach its drafter directly or through a relay, and a plain server."""
 
-    def __init__(self, file: Path, out: Path, repeats: int, seed: int) -> None:
+    def __init__(
+        self, file: Path, out: Path, repeats: int, seed: int, *, shared: bool = False
+    ) -> None:
         self.out, self.repeats, self.seed = out, repeats, seed
         self.pool = prompts.read_prompts(file)
+        own = cores.choose(*[cores.allowed_cpus() if shared else None] * 2)
         self.setup = launch.Launch(
-            models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, cores.choose(None, None), out / "logs"
+            models.DEFAULT_MODEL, models.DEFAULT_DRAFT_MODEL, own, out / "logs"
         )
         self.tokenizer = models.Tokenizer(self.setup.model)
         self.relay = Relay(int(self.setup.link.rpartition(":")[2]))
