@@ -272,7 +272,7 @@ class Planner:
     def _wait(self, plan: Plan, grammars: Grammars | None, *, may_wait: bool) -> Plan:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
         round_, network, requests = plan.round, self._network, self.requests
-        may_look = round_.options.mode != "parallel" and self._wanted.any()
+        may_look = round_.options.mode != "parallel" and bool(self._wanted.any())
         may_look = may_look and not (self.is_paced and round_.options.mode == "auto")
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:

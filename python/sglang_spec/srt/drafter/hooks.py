@@ -1,6 +1,7 @@
 """The drafter's patches. `srt/patches/` gives the reason for each."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: A
 
 def on_idle(original: Original, scheduler: Any) -> None:
     if scheduler.spectre.is_between_steps:
-        scheduler.spectre.yield_core()
+        os.sched_yield()  # a user's request may be in the HTTP process, waiting for this core
     else:
         original(scheduler)
 

@@ -5,7 +5,6 @@ and so take the same steps.
 """
 
 import math
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +32,6 @@ from sglang_spec.srt.step.ranks import Ranks
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.sessions import sessions_for
 from sglang_spec.transport.base import Peer
-
-YIELD_S = 0.01  # for which drafting stands back while another process wants its core
-_SWITCH_S = 1e-4  # a yield that takes longer has let another process run
 
 
 class DraftService:
@@ -135,15 +131,6 @@ class DraftService:
             has_worked |= drafts.run()
         self.is_between_steps = drafts.is_working and not is_due
         return has_worked
-
-    def yield_core(self) -> None:
-        """A user's request may be in the HTTP process, waiting for this core."""
-        started_at = last_at = time.monotonic()
-        patience_s = YIELD_S * self._allowance.expects_users
-        os.sched_yield()
-        while (now := time.monotonic()) - last_at > _SWITCH_S and now - started_at < patience_s:
-            last_at = now
-            os.sched_yield()
 
     def forward(self, batch: Any, forward: Callable[[Any], Any]) -> Any:
         """A step of the server's own users, which the chosen rows ride."""
