@@ -8,7 +8,7 @@ COPY python /src/python
 RUN python3 -m pip install --no-cache-dir --no-deps --break-system-packages /src \
     && rm -rf /src \
     && python3 -c "import sglang_spec.cli.main, sglang_spec.transport.over_grpc.listener" \
-    && python3 -c "from sglang_spec.srt import version as v; assert v.is_supported(), f'BASE has SGLang {v.installed()}, not {v.SUPPORTED}'"
+    && python3 -c "from sglang_spec.srt.releases import version as v; assert v.is_supported(), f'BASE has SGLang {v.installed()}, not {v.SUPPORTED}'"
 
 # The user is left as the base has it, so that this image can replace the base in a Deployment
 # that expects root. The chart and the compose file run as this one.

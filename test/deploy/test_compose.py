@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -110,3 +111,10 @@ def test_each_image_gives_its_user_the_folders_that_volumes_are_mounted_on():
     for kind in ("cpu", "gpu"):
         text = (DEPLOY / f"docker/{kind}.Dockerfile").read_text()
         assert set(re.search(r"install -d -o sglang -g sglang (.*)", text)[1].split()) == mounted
+
+
+def test_the_checks_that_end_the_gpu_images_build_pass():
+    text = (DEPLOY / "docker/gpu.Dockerfile").read_text()
+    checks = re.findall(r'python3 -c "(.*)"', text)
+    assert checks
+    run(sys.executable, "-c", "\n".join(checks))
