@@ -126,7 +126,7 @@ def rounds_with_a_head():
 
         patch(planner, "choose", choose)
         patch(planner, "is_worth_a_gap", lambda *_: True)
-        patch(planner.head, "is_wanted", lambda *_: True)
+        patch(planner.head, "requests_for", lambda round_: len(round_.entries))
         patch(server, "_drafting", Drafting(*_own_head(), "cuda"))
         patch(server, "_unread", [])
         patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(lambda *_slots: None))

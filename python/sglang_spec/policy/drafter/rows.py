@@ -13,7 +13,7 @@ _USUAL_ROWS, _USUAL_CONTEXT = 32, 512
 _HOST_S = 1e-3  # about what any number of rows in a step of the users takes the host
 
 
-class Rows(NamedTuple):
+class RowBudget(NamedTuple):
     most: int
     row_s: float  # not counting the KV that it reads
     read_cheaply: bool = False  # a prompt costs far less as such rows than as a prefill
@@ -26,7 +26,7 @@ class RowCosts:
         step_s, some = float(self._chunk_times[0]), min(_USUAL_ROWS, most_rows)
         self._least_row_s = step_s / 1000
         row_s = (cost.time([0] * some, [0] * some) - step_s) / max(1, some - 1)
-        self.alone = Rows(most_rows, max(row_s, self._least_row_s))
+        self.alone = RowBudget(most_rows, max(row_s, self._least_row_s))
         chunk = self.chunk(CHUNK_STEPS * step_s)
         self.token_s = self.prefill_s(chunk) / chunk
         self._beside = {0: self.alone}  # by the users' rows
@@ -38,7 +38,7 @@ class RowCosts:
     def prefill_s(self, tokens: int) -> float:
         return float(self._chunk_times[tokens - 1])
 
-    def beside(self, users: int) -> Rows:
+    def beside(self, users: int) -> RowBudget:
         """On a CPU, only the first few are hidden behind the reading of the weights."""
         if users not in self._beside:
             times = self._cost.times([0] * users, self._most_rows - users)
@@ -47,5 +47,5 @@ class RowCosts:
             most = len(each_s) if each_s[-1] < 2 * each_s.min() else 1 + int(each_s.argmin())
             token_s = each_s[min(most, MOST_LANES) - 1] + _USUAL_CONTEXT * self._cost.key_s
             row_s = max(added_s[most - 1] / most, self._least_row_s)
-            self._beside[users] = Rows(most, row_s, token_s < self.token_s / 2)
+            self._beside[users] = RowBudget(most, row_s, token_s < self.token_s / 2)
         return self._beside[users]
