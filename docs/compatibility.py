@@ -234,8 +234,9 @@ def note_results(release, report):
     """`report` is JUnit XML. A test has passed if one of its cases has, and none has failed."""
     passed, failed, noted = set(), set(), json.loads(PASSED.read_text())
     for case in ElementTree.parse(report).iter("testcase"):
-        _, folder, module, *classes = case.get("classname").split(".")
-        test = "::".join((f"{folder}/{module}.py", *classes, case.get("name").partition("[")[0]))
+        module, in_class, rest = case.get("classname").removeprefix("test.").partition(".Test")
+        names = [*[f"Test{rest}"] * bool(in_class), case.get("name").partition("[")[0]]
+        test = "::".join((f"{module.replace('.', '/')}.py", *names))
         if {part.tag for part in case} & {"failure", "error"}:
             failed.add(test)
         elif case.find("skipped") is None:
