@@ -7,11 +7,11 @@ from support.served import Served, eventually, role
 SMALL_POOL = ["--max-total-tokens", "4096", "--max-running-requests", "16"]
 
 
-def drafter_of(model, link, folder, *flags, env=None):
+def drafter_of(model, link, folder, *flags, **options):
     # While it has users, it drafts only inside their steps, and as much as it likes.
     sharing = ["--spectre-tenant-slowdown", "100", "--no-spectre-draft-priority"]
     flags = [*role("draft", link), *sharing, *SMALL_POOL, *flags]
-    return Served(model, flags, log=folder / "drafter.log", env=env)
+    return Served(model, flags, log=folder / "drafter.log", **options)
 
 
 def target_flags(drafter, folder):
