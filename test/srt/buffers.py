@@ -13,6 +13,7 @@ from srt import drafts, rig, steps
 from srt.shapes import random_layout
 
 TRACK_EVERY = 64
+ADAPTER_SLOTS = 8  # the default, under another name in each release
 
 
 def start(model, adapter, profile, link, requests):
@@ -75,7 +76,7 @@ def _lora_backend(name):
     from sglang_spec.srt.cpu import lora
 
     manager, args = rig.runner.lora_manager, rig.runner.server_args
-    backend = get_backend_from_name(name)(manager.max_loras_per_batch, "cpu", server_args=args)
+    backend = get_backend_from_name(name)(ADAPTER_SLOTS, "cpu", server_args=args)
     with contextlib.ExitStack() as stack, lora._Unpinned(), mock.patch.dict(vars(manager)):
         for module in rig.runner.model.modules():
             if hasattr(module, "lora_backend"):
@@ -112,6 +113,7 @@ def _step(verify, layout, seed):
         rig.scheduler.tree_cache,
         RecurrentState(rig.scheduler.tp_worker, verify),
     )
+    batch.token_to_kv_pool_allocator = rig.scheduler.token_to_kv_pool_allocator
     rig.replays.clear()
     loaded = verify.load(batch, layout, layout.contexts + layout.counts)
     recurrent.track(batch)
@@ -152,9 +154,7 @@ def draft_syncs(lora_backend, users):
 
     def on_device(patch):
         backend = get_backend_from_name(lora_backend)
-        patch(
-            manager, "lora_backend", backend(manager.max_loras_per_batch, "cuda", server_args=args)
-        )
+        patch(manager, "lora_backend", backend(ADAPTER_SLOTS, "cuda", server_args=args))
         manager.init_decode_cuda_graph_batch_info(max_bs_in_cuda_graph=16, num_tokens_per_req=1)
 
     options = {"users": users, "adapters": [*manager.loras], "more": on_device}
