@@ -134,19 +134,19 @@ def test_a_drafter_with_its_experts_on_two_nodes(model, tmp_path):
     flags = ["--tp-size", "2", "--ep-size", "2", "--nnodes", "2"]
     flags += ["--dist-init-addr", f"{HOST}:{free_port()}"]
     experts = tiny_models.qwen3_moe(tmp_path / "experts")
-    # On shared cores the ranks would spin for each other, and draft far too late.
+    # On shared cores the ranks would spin for each other.
     cores, link = sorted(os.sched_getaffinity(0)), f"zmq://{HOST}:{free_port()}"
     drafter = drafter_of(experts, link, tmp_path, *flags, cores=cores[:1])
     second = [*drafter.flags, "--node-rank", "1"]
+    slow = plugins.environment(tmp_path, "support.slow_steps")
     with (
         drafter,
         Server(experts, second, cores=cores[-1:], log=tmp_path / "second.log"),
-        target_of(model, drafter, tmp_path) as target,
+        target_of(model, drafter, tmp_path, env=slow) as target,
     ):
         assert_computes_what_transformers_does(drafter)
         alone = [ask(drafter, case)[0] for case in range(2)]
-        # Two ranks draft so slowly that only a long answer gains.
-        long = lambda: target.generate([500, 600], 400, ignore_eos=True)["text"]  # noqa: E731
+        long = lambda: target.generate([500, 600], 60, ignore_eos=True)["text"]  # noqa: E731
         with target.settings(state="paused"):
             expected = long()
         with target.settings(**CHAINS):

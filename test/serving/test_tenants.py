@@ -1,7 +1,11 @@
 """The drafter's own users, while it drafts."""
 
 import contextlib
+import json
+import os
+import signal
 import threading
+import time
 
 from families.answers import CHAINS
 from support import surface
@@ -49,6 +53,27 @@ def test_their_answers_do_not_change_when_drafts_share_their_batches(target, dra
     with drafter.settings(tenant_slowdown=1), drafting(target, drafter), drafter.counting() as rise:
         assert own_answers(drafter, 40, users=3) == alone
     assert rise["drafter_steps.shared"] > 0
+
+
+def test_their_parsers_get_single_tokens_though_the_http_process_lags(drafter):
+    """Drafting can make it lag, and SGLang then joins the outputs that have piled up."""
+    body = {"model": "any", "messages": [{"role": "user", "content": surface.PROMPTS[0]}]}
+    body |= {"stream": True, "logprobs": True, "temperature": 0, "max_tokens": 24, **NO_END}
+
+    def pieces(lag_s):
+        with drafter.post("/v1/chat/completions", body, stream=True) as response:
+            lines = response.iter_lines(chunk_size=None)
+            next(lines)
+            os.kill(drafter.pid, signal.SIGSTOP)
+            try:
+                time.sleep(lag_s)
+            finally:
+                os.kill(drafter.pid, signal.SIGCONT)
+            events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        return [event["choices"][0]["delta"].get("content") for event in events]
+
+    assert len(unhindered := pieces(0)) > 20
+    assert pieces(2) == unhindered
 
 
 def test_with_no_slowdown_allowed_no_draft_enters_their_batches(target, drafter):

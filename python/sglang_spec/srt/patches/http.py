@@ -74,7 +74,7 @@ PATCHES = (
         ("entrypoints.openai.serving_base.OpenAIServingBase.handle_request", "add_to_usage",
          "SGLang's usage has no fields for a prediction."),
     ),
-    *group("target", "tokenizer", "http.stream",
+    *group("roles", "tokenizer", "http.stream",
         (f"{_TOKENIZER}._wait_one_response", "token_by_token",
          "Most routes lose text, tool calls or logprobs that come in blocks."),
         ("entrypoints.openai.serving_chat.OpenAIServingChat._generate_chat_stream",
