@@ -72,21 +72,26 @@ def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
         asked.result()
 
 
-def _on_stock(rig: Rig, users: Users) -> list[Waits]:
+def _on_stock(rig: Rig, users: Users, answers: int = 0) -> list[Waits]:
     with asking(rig, rig.small, users) as waits:
         time.sleep(_STOCK_S)
+        for _ in range(10 * answers):  # not for ever, since the asking may have failed
+            time.sleep(_STOCK_S / 4 * (len(waits) < answers))
     return waits
 
 
 def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> tuple[Run, Slowdown]:
     """The stock server is timed just before and after, because the machine drifts."""
-    usual = _on_stock(rig, users)
+    before, pauses = _on_stock(rig, users), users.busy_share < 1
     with asking(rig, drafter, users) as waits:
         result = run()
-    usual += _on_stock(rig, users)
+    after = _on_stock(rig, users, len(waits) * pauses)
     # While the target only reads its prompts, there is little to draft.
-    during = [w for w in waits if result.began_at < w.middle < result.ended_at] or waits
-    ours, theirs = _medians(during), _medians(usual)
+    during = [n for n, w in enumerate(waits) if result.began_at < w.middle < result.ended_at]
+    during = during or [*range(len(waits))]
+    # Any server is slower after a pause, so an answer is held against those after the same one.
+    usual = [w for own in (before, after) for n, w in enumerate(own) if n in during or not pauses]
+    ours, theirs = _medians([waits[n] for n in during]), _medians(usual)
     return result, Slowdown(*(a / b - 1 for a, b in zip(ours, theirs, strict=True)))
 
 
