@@ -27,7 +27,7 @@ PRESENCE_S = 3e-5  # about what a turn costs the host with nothing to draft, so 
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
 RESTED, OVERDRAFT = 0.4, 0.5  # of a full bank
-RETURN_S = 0.03  # a client that asks again at once is back within this, and must find no step
+RETURN_S = 0.03  # within this, a client asks again or its announced request comes
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
 
@@ -40,7 +40,7 @@ class Allowance:
     def __init__(self, options: Options, lag: int, step_s: float) -> None:
         """With the overlap scheduler, work delays the loop up to `lag` turns later."""
         self.options, self._lag = options, lag
-        self.has_users = False
+        self.has_users = self.is_user_announced = False
         self.busy_share = self._long_share = 0.0
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
@@ -161,8 +161,8 @@ class Allowance:
         self._disturbed_turns = max(0, self._disturbed_turns - turns)
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
-        self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
-        self.has_users, self._worked_s = has_users, 0.0
+        self._idle_s = 0.0 if self.has_users or self.is_user_announced else self._idle_s + turn_s
+        self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
         self.taken_s += lost_s

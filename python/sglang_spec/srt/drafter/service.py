@@ -73,6 +73,9 @@ class DraftService:
     def options(self, options: Options) -> None:
         self._allowance.options = options
 
+    def expect_user(self) -> None:
+        self._allowance.is_user_announced = True
+
     def turn(self) -> None:
         self._turns += 1
         if self._is_quiet():

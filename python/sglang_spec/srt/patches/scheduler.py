@@ -200,6 +200,8 @@ PATCHES = (
          "Draft rows need rows of the table, which must not be the users'."),
         ("model_executor.model_runner.ModelRunner.forward", "forward",
          "Draft rows join the users' decode steps, unseen by the scheduler and its metrics."),
+        (f"{_SCHEDULER}.set_internal_state", "take_announcement",
+         "It carries the HTTP process's word that a user is coming."),
         (f"{_SCHEDULER}.on_idle", "on_idle",
          "Its housekeeping takes a good part of a draft step, and would run after each."),
         (f"{_SCHEDULER}.flush_cache", "flush_cache",
