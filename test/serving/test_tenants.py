@@ -76,6 +76,14 @@ def test_their_parsers_get_single_tokens_though_the_http_process_lags(drafter):
     assert pieces(2) == unhindered
 
 
+def test_a_user_of_an_idle_drafter_is_announced_before_the_first_step(drafter):
+    with drafter.probing("calls") as notes:
+        drafter.generate(CHATS[0], 2)
+    calls = [name for name, _ in notes if name != "turn"]
+    assert calls[0] == "expect_user"
+    assert set(calls[1:]) == {"forward"}
+
+
 def test_with_no_slowdown_allowed_no_draft_enters_their_batches(target, drafter):
     with drafter.settings(tenant_slowdown=0), drafting(target, drafter), drafter.counting() as rise:
         own_answers(drafter, 40, users=1)

@@ -56,6 +56,7 @@ def _counted(part, original, *args, **kwargs):
 def _run(original, scheduler):
     if service := getattr(scheduler, "spectre", None):
         parts = [(service, "turn"), (service, "forward")]
+        parts += [(service, "expect_user")] * (service.options.role == "draft")
         if service.options.role == "draft" and scheduler.enable_overlap:
             # As on a GPU, its users' steps count as quick, so a pass has several.
             from sglang_spec.policy.drafter import allowance

@@ -133,3 +133,15 @@ def test_a_drafter_that_is_short_of_time_has_its_target_rest_and_not_wait():
     assert counters["round_seconds", "gap"] - before["round_seconds", "gap"] < 0.6 * 200 * 0.003
     assert speed > 1.03 * 16 / GPU_PLAIN_S
     assert drafter.device.busy_s <= 0.05 * drafter.users_s
+
+
+def test_drafting_makes_way_for_an_announced_user_but_not_for_ever():
+    allowance = Allowance(Options(), 0, STEP_S)
+
+    def has_credit_at(now):
+        allowance.note_turn(now, False, None, is_asked=True)
+        return allowance.has_credit
+
+    assert has_credit_at(1.0)
+    allowance.is_user_announced = True
+    assert [has_credit_at(now) for now in (5.0, 5.02, 5.04)] == [False, False, True]
