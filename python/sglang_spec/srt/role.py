@@ -18,7 +18,6 @@ Original = Callable[..., Any]
 NAP_S = 0.01
 # SGLang's control message holds only numbers, so our settings travel as JSON in a key.
 SETTINGS_PREFIX = "spectre:"
-ANNOUNCEMENT = "spectre-user"  # the key that says that a request is on its way to a drafter
 
 
 class Role(Protocol):

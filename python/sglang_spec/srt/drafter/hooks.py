@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_spec.policy.drafter.steps import LANES
-from sglang_spec.srt.role import ANNOUNCEMENT
 
 Original = Callable[..., Any]
 
@@ -30,13 +29,6 @@ def on_idle(original: Original, scheduler: Any) -> None:
         os.sched_yield()  # a user's request may be in the HTTP process, waiting for this core
     else:
         original(scheduler)
-
-
-def take_announcement(original: Original, scheduler: Any, request: Any) -> Any:
-    if ANNOUNCEMENT not in request.server_args:
-        return original(scheduler, request)
-    scheduler.spectre.expect_user()
-    return None  # nobody waits for a reply
 
 
 def flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:

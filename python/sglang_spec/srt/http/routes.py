@@ -15,7 +15,7 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.releases.current import add_admin_route
-from sglang_spec.srt.role import ANNOUNCEMENT, SETTINGS_PREFIX
+from sglang_spec.srt.role import SETTINGS_PREFIX
 
 MAX_BODY_BYTES = 4096
 _tasks: set[asyncio.Task[None]] = set()
@@ -69,11 +69,3 @@ def drain(original: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any)
     task = asyncio.ensure_future(_apply(handler.tokenizer_manager, {"state": "paused"}))
     _tasks.add(task)
     original(handler, *args, **kwargs)
-
-
-async def announce_user(original: Callable[..., Any], request: Any) -> Any:
-    """A draft step then ends while the request is still being parsed and tokenized."""
-    manager = http_server._global_state.tokenizer_manager
-    if not manager.rid_to_state:
-        manager._dispatch_to_scheduler(SetInternalStateReq(server_args={ANNOUNCEMENT: 1}))
-    return await original(request)

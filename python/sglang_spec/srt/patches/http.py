@@ -94,7 +94,9 @@ PATCHES = (
     *group("draft", "tokenizer", "http.routes",
         ("managers.tokenizer_manager.SignalHandler.sigterm_handler", "drain",
          "On SIGTERM, targets must move away while the server finishes its own requests."),
-        ("entrypoints.http_server.ORJSONRequest.json", "announce_user",
+    ),
+    *group("draft", "tokenizer", "drafter.announcement",
+        ("entrypoints.http_server.ORJSONRequest.json", "send",
          "It is the first to see a user's request, for which drafting must make way."),
     ),
 )
