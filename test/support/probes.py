@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_schedule
 
 import sglang_spec
 
@@ -57,7 +58,7 @@ def _run(original, scheduler):
     if service := getattr(scheduler, "spectre", None):
         parts = [(service, "turn"), (service, "forward")]
         parts += [(service, "expect_user")] * (service.options.role == "draft")
-        if service.options.role == "draft" and scheduler.enable_overlap:
+        if service.options.role == "draft" and not get_schedule().disable_overlap_schedule:
             # As on a GPU, its users' steps count as quick, so a pass has several.
             from sglang_spec.policy.drafter import allowance
 
