@@ -1,12 +1,12 @@
 """SGLang's own machinery keeps working on both servers while drafts flow."""
 
 import contextlib
-import hashlib
 import json
 
 import pytest
 import torch
 from safetensors.torch import safe_open, save_file
+from sglang.srt.managers.mm_utils import tensor_hash
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
@@ -196,8 +196,8 @@ def test_the_weights_checksums_are_those_of_the_stored_weights(drafter):
     name = "model.layers.0.mlp.down_proj.weight"
     (rank,) = drafter.admin("/weights_checker", {"action": "checksum"}).json()["ranks"]
     with safe_open(cached_file(drafter.model, "model.safetensors"), "pt") as weights:
-        stored = weights.get_tensor(name).view(torch.uint8).numpy()
-    assert rank["checksums"][name] == hashlib.sha256(stored).hexdigest()[:16]
+        stored = weights.get_tensor(name)
+    assert rank["checksums"][name] == f"{tensor_hash(stored):016x}"
 
 
 def test_requests_retracted_for_lack_of_kv_end_as_if_nothing_had_happened(

@@ -178,7 +178,7 @@ def test_sglangs_own_load_generator_works_unchanged(target, tmp_path):
     words = f"""--backend sglang --base-url {target.url} --output-file {tmp_path}/result.jsonl
         --dataset-name random-ids --num-prompts 3 --random-input-len 12 --random-output-len 8
         --random-range-ratio 1"""
-    command = [sys.executable, "-m", "sglang.bench_serving", *words.split()]
+    command = [sys.executable, "-m", "sglang.benchmark.serving", *words.split()]
     subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     result = json.loads((tmp_path / "result.jsonl").read_text())
     assert (result["completed"], result["total_output_tokens"]) == (3, 24)

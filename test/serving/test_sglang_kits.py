@@ -4,7 +4,6 @@ Its accuracy and speed kits are left out, because they download data sets and ar
 So are those for hidden states and sampling masks, which a target refuses.
 """
 
-import functools
 import types
 import unittest
 from unittest import mock
@@ -50,7 +49,7 @@ class TestKits(
 
     def test_radix_attention(self):
         """With a smaller tree: the kit's own has 100,000 tokens, half an hour's work for a core."""
-        smaller = functools.partial(radix_cache_server_kit.gen_radix_tree, 20, 12)
+        smaller = mock.Mock(return_value=radix_cache_server_kit.gen_radix_tree(20, 12))
         with mock.patch.object(radix_cache_server_kit, "gen_radix_tree", smaller):
             super().test_radix_attention()
 

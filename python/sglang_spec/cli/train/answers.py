@@ -22,8 +22,18 @@ from sglang_spec.dspark.features import SUFFIX
 
 FORMAT_VERSION = 1
 MOST_KV_TOKENS = 2**16  # the server keeps the states of its whole pool in RAM
+_RECORDING_S, _POLL_S = 30, 0.05
 # The server would take these for its own, and try to join our group of trainers.
 _TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+
+
+async def _appears(file: Path) -> bool:
+    """The server records as it frees a request's KV, which can be after it has answered."""
+    for _ in range(round(_RECORDING_S / _POLL_S)):
+        if file.exists():
+            return True
+        await asyncio.sleep(_POLL_S)
+    return False
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -151,7 +161,7 @@ class _Answering:
                 self._room += reserved
                 if len(answer.output_ids) < 2:  # it ended in its prefill: there is nothing to draft
                     cache.path(request).with_suffix(".empty").touch()
-                elif cache.path(request).exists():
+                elif await _appears(cache.path(request)):
                     self._room -= cache.size(request)
                 else:
                     raise CommandError(f"No states were recorded: see {cache.folder}/target.log.")
