@@ -158,12 +158,12 @@ class _Answering:
                 request = self._waiting.pop()
                 self._room -= reserved
                 answer = await generate(session, self._client, request, stream=False)
-                self._room += reserved
                 if len(answer.output_ids) < 2:  # it ended in its prefill: there is nothing to draft
                     cache.path(request).with_suffix(".empty").touch()
                 elif await _appears(cache.path(request)):
                     self._room -= cache.size(request)
                 else:
                     raise CommandError(f"No states were recorded: see {cache.folder}/target.log.")
+                self._room += reserved  # not before the wait, or other workers would take it
                 self._answers += 1
                 self._tokens += len(answer.output_ids)
