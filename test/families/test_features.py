@@ -11,7 +11,6 @@ import pytest
 from families.answers import CHAINS, SAMPLINGS, TREES, assert_computes_what_transformers_does
 from families.servers import SMALL_POOL, drafter_of, target_of
 from sglang_spec.cli.servers import HOST, free_port
-from sglang_spec.srt.releases import version
 from sglang_spec.verify.device import AS_GPU_VARIABLE
 from support import tiny_models
 from support.served import Served, at_once, eventually
@@ -175,16 +174,11 @@ class Recurrent(Combined):
 
 
 class Adapted(Recurrent):
-    def test_an_adapter_that_does_not_fit_takes_no_server_down(self, target, tmp_path):
+    def test_an_adapter_that_does_not_fit_is_refused_as_it_is_loaded(self, target, tmp_path):
         """SGLang applies one to values only together with one to queries."""
         adapter, _ = tiny_models.adapter_for(target.model, tmp_path / "values", "v_proj", rank=4)
         response = target.as_admin("/load_lora_adapter", {"lora_name": "v", "lora_path": adapter})
-        if version.release() == "0.5.23":
-            assert (response.status_code, "apply the adapter v" in response.text) == (400, True)
-        else:  # SGLang itself skips the weights that do not fit, with a warning
-            adapted = ask(target, 0, lora_path="v")[0]
-            target.admin("/unload_lora_adapter", {"lora_name": "v"})
-            assert adapted == ask(target.plain, 0)[0]
+        assert (response.status_code, "cannot apply the adapter v" in response.text) == (400, True)
         assert ask(target, 1)[0] == ask(target.plain, 1)[0]
 
     @pytest.mark.slow

@@ -68,6 +68,7 @@ class CpuPlatform(CpuSRTPlatform):
         if args.chunked_prefill_size is None:
             args.chunked_prefill_size = PREFILL_CHUNK
         args.lora_backend, args.enable_lora_overlap_loading = LORA_BACKEND, False
+        args.lora_strict_loading = True  # or SGLang 1.0.1 answers without weights that do not fit
         if is_recurrent(model):
             register.require({"cpu"}, "every")
             args.max_running_requests = args.max_running_requests or RECURRENT_RUNNING_REQUESTS
