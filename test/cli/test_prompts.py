@@ -105,14 +105,14 @@ def test_sharegpt_tools_become_openai_tools(read):
 
 def test_what_is_left_out_is_named(read, capsys):
     image = {"messages": [{"role": "user", "content": [{"image_url": "secret"}]}]}
-    text = json.dumps([{"prompt": "a", "n": 4, "seed": "secret", "stop": "."}, image])
+    text = json.dumps([{"prompt": "a", "m": 4, "seed": "secret", "stop": "."}, image])
     assert read(text)[0].options == {"stop": "."}
     err = capsys.readouterr().err
-    assert "not used: n, seed." in err
+    assert "not used: m, seed." in err
     assert "have an image or another part that is not text: 1" in err
     assert "secret" not in err
     read(text, uses_options=False)
-    assert "not used: n, seed, stop." in capsys.readouterr().err
+    assert "not used: m, seed, stop." in capsys.readouterr().err
 
 
 def test_an_alpaca_instruction_is_followed_by_its_input(read):
@@ -185,7 +185,7 @@ def test_prompts_are_named_by_their_place(read):
     ("content", "message"),
     [
         ('{"prompt": "a"}\n\n{"prompt": "secret"\n{"prompt": "b"}', "line 3: not JSON"),
-        ('{"prompt": "a"}\n{"input": "secret"}', "line 2: found none of"),
+        ('{"prompt": "a"}\n{"other": "secret"}', "line 2: found none of"),
         ('[\n{"prompt": "a"},\n{"prompt": 7}]', 'line 3: "prompt" is not text'),
         ('["a", " "]', 'line 1, item 2: "prompt" is empty'),
         ('{"turns": "secret"}', 'line 1: "turns" is not a list'),
@@ -197,7 +197,7 @@ def test_prompts_are_named_by_their_place(read):
         ('{"prompt": "a", "temperature": NaN}', "must be from 0 to 100"),
         ("secret", "must end in .csv"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
-        ('"a"\n"secret café"'.encode("cp1252"), "line 2: this is not UTF-8"),
+        (b"\x80\x04\x95\x81\x00\x00secret", "is not text in UTF-8"),
         ("\n\n", "holds no prompts"),
     ],
 )
@@ -221,14 +221,14 @@ def draw(count, **sampling):
 
 
 def test_a_sample_is_seeded_stratified_and_the_head_of_any_larger_one():
-    assert Counter(request.task for request in draw(10)) == {"a": 4, "b": 4, "c": 2}
+    assert Counter(request.task for request in draw(10)) == {"a": 4, "b": 3, "c": 3}
     assert draw(10) == draw(20)[:10] != draw(10, seed=1)
     assert len({request.seed for request in draw(10)}) == 10
 
 
-def test_a_sample_keeps_to_the_lengths_and_has_no_repeats():
+def test_a_sample_keeps_to_the_lengths_and_keeps_repeats():
     names = sorted(request.name for request in draw(99, min_prompt_tokens=2, max_prompt_tokens=3))
-    assert names == ["a2", "a3", "b2", "b3", "c2"]
+    assert names == ["a2", "a3", "b2", "b3", "c2", "c2"]
 
 
 def test_a_sample_in_order_is_the_head_of_the_file():

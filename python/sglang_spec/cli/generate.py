@@ -26,6 +26,10 @@ class Request:
     # Messages and options for the chat route. The server then applies its own template, and
     # `input_ids` tell only about how long the prompt is.
     chat: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    # Or else more fields for /generate, such as a salt and further `sampling_params`.
+    native: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, hash=False)
+    samples: int = 1  # OpenAI's `n`
+    arrived: float | None = None  # by its log, in seconds
     later_turns: "Sequence[Request]" = ()  # of the conversation that it opens
     # For a turn that quotes the server's own replies: makes the real request from them.
     with_replies: "Callable[[Sequence[str]], Request] | None" = None
@@ -33,6 +37,14 @@ class Request:
     @property
     def turns(self) -> "list[Request]":
         return [self, *self.later_turns]
+
+    def each_sample(self) -> "list[Request]":
+        """SGLang too answers each as a request of its own."""
+        others = (
+            dataclasses.replace(self, name=f"{self.name}, sample {n + 1}", seed=self.seed + n)
+            for n in range(1, self.samples)
+        )
+        return [self, *others]
 
 
 @dataclasses.dataclass
@@ -126,6 +138,7 @@ async def generate(
 
 def _body(request: Request, stream: bool) -> bytes:
     sampling: dict[str, object] = {
+        **request.native.get("sampling_params", {}),
         "max_new_tokens": request.max_new_tokens,
         "temperature": request.temperature,
         "ignore_eos": request.ignore_eos,
@@ -135,7 +148,8 @@ def _body(request: Request, stream: bool) -> bytes:
     if request.custom_params:
         sampling["custom_params"] = request.custom_params
     body = {"input_ids": list(request.input_ids), "sampling_params": sampling, "stream": stream}
-    return msgspec.json.encode(body | {"rid": request.rid} if request.rid else body)
+    rid = {"rid": request.rid} if request.rid else {}
+    return msgspec.json.encode({**request.native, **body, **rid})
 
 
 def _chat_body(request: Request) -> bytes:

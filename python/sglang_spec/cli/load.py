@@ -15,7 +15,7 @@ from sglang_spec.cli.generate import Answer, Request, generate, open_session
 T = TypeVar("T")
 Send = Callable[[Request], Coroutine[Any, Any, Answer]]
 SATURATED = 1.0
-_WARM_UP_TOKENS = 8
+_WARM_UP = Request("the warm-up", range(10, 18), 8, ignore_eos=True)
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -25,9 +25,12 @@ class Load(msgspec.Struct, frozen=True):
     rate: float | None = None
     requests: int | None = None  # the first so many of the sample; None for all
     tenants: float = 0.0  # share of the time that the drafter's own users keep it busy
+    log_speed: float | None = None  # for arrivals at their log's times, whose mean `rate` is
 
     def __str__(self) -> str:
         text = f"{self.rate:g} requests/s" if self.rate else f"{self.concurrency} at a time"
+        if self.log_speed:
+            text = f"the log's times at {self.log_speed:g}x, {self.rate:.3g} requests/s"
         if self.tenants >= SATURATED:
             return f"{text}, drafter saturated"
         return f"{text}, drafter {self.tenants:.0%} busy" if self.tenants else text
@@ -36,18 +39,22 @@ class Load(msgspec.Struct, frozen=True):
 async def offer(load: Load, requests: Sequence[Request], send: Send, seed: int = 0) -> list[Answer]:
     """The answers to every turn, in order. A user finishes one conversation before the next."""
     count = len(requests)
-    delays = arrival_times(count, load.rate, seed) if load.rate else [0.0] * count
+    if load.log_speed:
+        times = [request.arrived or 0.0 for request in requests]
+        delays = [(time - times[0]) / load.log_speed for time in times]
+    else:
+        delays = arrival_times(count, load.rate, seed) if load.rate else [0.0] * count
     users = asyncio.Semaphore(count if load.rate else load.concurrency)  # wakes waiters in order
 
     async def converse(first: Request, delay: float) -> list[Answer]:
-        answers: list[Answer] = []
+        answers: list[list[Answer]] = []
         await asyncio.sleep(delay)
         async with users:
             for turn in first.turns:
                 if turn.with_replies:
-                    turn = turn.with_replies([answer.text for answer in answers])
-                answers.append(await send(turn))
-        return answers
+                    turn = turn.with_replies([samples[0].text for samples in answers])
+                answers.append(await together(map(send, turn.each_sample())))
+        return list(itertools.chain(*answers))
 
     return list(itertools.chain(*await together(map(converse, requests, delays))))
 
@@ -86,10 +93,8 @@ def ask(
 
 
 def warm_up(client: Client, like: Request) -> None:
-    """Keeps first-use costs out of the timings, and a real prompt's head out of the cache."""
-    ids = like.input_ids[-_WARM_UP_TOKENS:]
-    request = Request("the warm-up", ids, _WARM_UP_TOKENS, ignore_eos=True)
-    ask(client, [dataclasses.replace(request, temperature=like.temperature, seed=like.seed)])
+    """Keeps first-use costs out of the timings, with a prompt that is nobody's."""
+    ask(client, [dataclasses.replace(_WARM_UP, temperature=like.temperature, seed=like.seed)])
 
 
 def prefill(client: Client, requests: Sequence[Request]) -> None:
@@ -99,8 +104,10 @@ def prefill(client: Client, requests: Sequence[Request]) -> None:
     }
 
     def shorten(turn: Request) -> Request:
+        sampling = {**turn.native.get("sampling_params", {}), "min_new_tokens": 0}
         return dataclasses.replace(
             turn,
+            native={**turn.native, "sampling_params": sampling},
             max_new_tokens=turn.max_new_tokens if turn.name in quoted else 1,
             custom_params={"spectre": False},
             chat={**turn.chat, "min_tokens": 0} if turn.chat else None,

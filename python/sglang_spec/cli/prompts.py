@@ -1,17 +1,21 @@
-"""Reads prompt files: OpenAI requests, Spec-Bench, ShareGPT, Alpaca or plain prompts."""
+"""Reads prompt files: SGLang's logs, requests to its routes, data sets or plain prompts."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from sglang_spec.cli import chat, samples
+import msgspec
+
+from sglang_spec.cli import chat, logs, samples
 from sglang_spec.cli.chat import Message, NotReplayable
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.models import Messages
-from sglang_spec.cli.records import field_name, read_records
+from sglang_spec.cli.opt_outs import Word, word_of
+from sglang_spec.cli.records import field_name, read_records, seconds
 from sglang_spec.cli.terminal import say
 
 # Spec-Bench counts MT-bench as one task.
@@ -30,16 +34,43 @@ _CONVERSATION_KEYS = ("turns", "conversations", "conversation")
 # "conversation" may be a name.
 _PROMPT_KEYS = (
     *("turns", "conversations", "messages", "prompt", "question"),
-    *("instruction", "conversation", "text"),
+    *("instruction", "conversation", "text", "input", "input_ids"),
 )
-_ANSWER_KEYS = ("answer", "reference", "expected", "completion", "response", "output")
+_REPLY_KEYS = ("completion", "response", "output")
+_ANSWER_KEYS = ("answer", "reference", "expected", *_REPLY_KEYS)
+_TIME_KEYS = ("timestamp", "time", "created_at", "created")
+_SYSTEM_KEYS = ("system", "system_prompt", "instructions")
 _WRAPPER_KEYS = ("request", "body", "params", "extra_body")
 # These change no answer, so nobody need be told that they are not used.
-_LABEL_KEYS = ("", "id", "stream", "stream_options", "user", "metadata", "method", "timestamp")
+_LABEL_KEYS = (
+    *("", "id", "stream", "stream_options", "user", "metadata", "method", "headers"),
+    *("spectre", "x_spectre", "meta_info", "sglext", "output_ids", *_TIME_KEYS, *_ANSWER_KEYS),
+)
+# Of a request's `sampling_params`, those in which `bench` has a say. The rest go as they are.
+_READ_PARAMS = (
+    "max_new_tokens",
+    "temperature",
+    "sampling_seed",
+    "n",
+    "ignore_eos",
+    "custom_params",
+)
+_SALTS = ("cache_salt", "extra_key")
 _MOST_NAMED = 10
+
+Encode = Callable[..., list[int]]  # as `Tokenizer.encode`
 
 # Stands where a conversation goes on and the file has no reply: the server's own is put there.
 OWN_REPLY: Message = {"role": "assistant", "content": None}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Logged:
+    """The last answer in a record. It has a text, or token ids, or both."""
+
+    messages: Messages  # all before it; for a raw prompt, as the Prompt's
+    text: str
+    output_ids: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +82,25 @@ class Prompt:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     conversation: Messages = dataclasses.field(default=(), repr=False)  # empty for one request
     raw: bool = False  # text to go on from, to which no chat template is applied
+    # A raw prompt's tokens, if the file has them. It may then lack the text, which is "".
+    input_ids: Sequence[int] = dataclasses.field(default=(), repr=False)
+    logged: Logged | None = None
+    spectre: Word = None  # what it said about drafters, or what the server did with it
+    arrived: float | None = None  # in seconds
+
+    @property
+    def kept_from_drafters(self) -> bool:
+        return self.spectre not in (None, True)
+
+    def tokens(self, encode: Encode, messages: Messages | None = None) -> list[int]:
+        """Of the question, or of other `messages` of this record."""
+        try:
+            tools = self.options.get("tools")
+            return list(
+                self.input_ids or encode(messages or self.messages, raw=self.raw, tools=tools)
+            )
+        except ValueError as error:
+            raise CommandError(f"{self.name}: {error}.") from None
 
     def turns(self) -> Iterable[Messages]:
         """The messages of each request that a client would have sent, in order."""
@@ -75,18 +125,24 @@ def built_in() -> list[Prompt]:
     ]
 
 
-def read_prompts(path: Path, *, uses_options: bool = True) -> list[Prompt]:
+def read_prompts(
+    path: Path, *, uses_options: bool = True, column: str | None = None
+) -> list[Prompt]:
     """Says what it leaves out. Raises CommandError, with the line, for what is not a prompt."""
     prompts: list[Prompt] = []
     skipped: dict[str, list[int]] = {}
     unused: set[str] = set()
     on_line: Counter[int] = Counter()  # an array may be all on one line
-    for line, record in read_records(path, _PROMPT_KEYS):
+    keys = (field_name(column),) if column else _PROMPT_KEYS
+    for line, record in logs.requests(read_records(path, keys)):
         on_line[line] += 1
         item = on_line[line]
         try:
+            if isinstance(record, NotReplayable):
+                raise record
             fields = _fields(record)
-            prompt = _take_prompt(f"{path.name}:{line}" + f"#{item}" * (item > 1), fields)
+            name = f"{path.name}:{line}" + f"#{item}" * (item > 1)
+            prompt = _take_prompt(name, fields, keys, word_of(record))
         except NotReplayable as reason:
             skipped.setdefault(str(reason), []).append(line)
         except ValueError as error:
@@ -110,7 +166,7 @@ def read_prompts(path: Path, *, uses_options: bool = True) -> list[Prompt]:
 
 
 def _is_label(key: str) -> bool:
-    return key in _LABEL_KEYS or key in _ANSWER_KEYS or key.endswith("_id")
+    return key in _LABEL_KEYS or key.endswith("_id")
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -127,32 +183,106 @@ def _fields(record: Any) -> dict[str, Any]:
     return fields
 
 
-def _take_prompt(name: str, fields: dict[str, Any]) -> Prompt:
+def _take_prompt(name: str, fields: dict[str, Any], keys: Sequence[str], word: Word) -> Prompt:
     """Leaves in `fields` what it does not use."""
-    key = next((key for key in _PROMPT_KEYS if key in fields), None)
-    if key is None:
-        raise ValueError(f"found none of {', '.join(_PROMPT_KEYS)} with a value")
+    if isinstance(fields.get("text"), dict):  # the Responses API's
+        fields |= chat.response_format(fields.pop("text"))
+    if (key := next((key for key in keys if key in fields), None)) is None:
+        raise ValueError(
+            f"found none of {', '.join(keys)} with a value. --column names the field of the prompt"
+        )
+    url = str(fields.pop("url", "")).partition("?")[0]
+    if url.endswith("/embeddings"):
+        raise NotReplayable(chat.NO_ANSWER)
+    if "previous_response_id" in fields:
+        raise NotReplayable(chat.NO_HISTORY)
     labels = [str(fields.pop(label, "")).strip() for label in ("category", "task")]
     task = next(filter(None, labels), "all")
     if key == "turns":
         task = "chat" if task.lower() in _MT_BENCH else task
         fields["reference"] = _first(chat.nested(fields.get("reference")))
-    options = chat.take_options(fields)
-    raw = str(fields.pop("url", "")).endswith("/v1/completions")
-    system = chat.content(fields.pop("system", None) or fields.pop("system_prompt", None))
-    messages = [{"role": "system", "content": system}] if system.strip() else []
-    messages += _take_messages(key, fields)
-    if key in _CONVERSATION_KEYS:
-        messages = _with_own_replies(messages)
+    native = key in ("text", "input_ids") and bool(fields.keys() & {"sampling_params", "input_ids"})
+    ids = _token_ids(fields.pop("input_ids", None), "input_ids") if native else ()
+    question = [{"role": "user", "content": chat.content(fields.pop("text", ""))}] if native else []
+    messages = question or _take_conversation(key, fields)
+    options = _take_options(fields, native)
     ends = [len(messages)] if options.get("continue_final_message") else _ends(messages)
     if not ends:
         raise ValueError("no message is from the user")
+    if native and not (ids or messages[0]["content"]):
+        raise ValueError(f'"{key}" is empty')
     end = ends[0 if key in _CONVERSATION_KEYS else -1]
     reply = messages[end]["content"] if end < len(messages) else None
     # Messages that end with a question are one request of a log, whose earlier ones have lines too.
     whole = key in _CONVERSATION_KEYS or reply is not None
-    answer = _answer(fields) or (reply or "").strip()
-    return Prompt(name, task, messages[:end], answer, options, messages if whole else (), raw)
+    return Prompt(
+        name,
+        task,
+        messages[:end],
+        _answer(fields) or (reply or "").strip(),
+        options,
+        messages if whole else (),
+        raw=native or url.endswith(("/v1/completions", "/generate")),
+        input_ids=ids,
+        logged=_logged(messages, ends, fields),
+        spectre=word,
+        arrived=next((seconds(fields[key]) for key in _TIME_KEYS if key in fields), None),
+    )
+
+
+def _take_options(fields: dict[str, Any], native: bool) -> dict[str, Any]:
+    sampling = chat.nested(fields.pop("sampling_params", {})) if native else {}
+    if not isinstance(sampling, dict):
+        raise ValueError('"sampling_params" is not an object')
+    sampling = {key: value for key, value in sampling.items() if value is not None}
+    fields |= {key: sampling.pop(key) for key in _READ_PARAMS if key in sampling}
+    for key in _SALTS:
+        # As one salt, they would let every tenant gain from the answers to all the others.
+        if fields.get(key) == "<redacted>":
+            fields[f"{key}_(redacted)"] = fields.pop(key)
+    return chat.take_options(fields) | ({"sampling_params": sampling} if native else {})
+
+
+def _token_ids(value: Any, key: str) -> list[int]:
+    try:
+        return msgspec.convert(chat.nested(value) or [], list[Annotated[int, msgspec.Meta(ge=0)]])
+    except msgspec.ValidationError:
+        raise ValueError(f'"{key}" is not a list of token ids') from None
+
+
+def _logged(messages: Messages, ends: Sequence[int], fields: Mapping[str, Any]) -> Logged | None:
+    """The reply beside a request, or else the last one within a conversation."""
+    ids = _token_ids(fields.get("output_ids"), "output_ids")
+    text = next(filter(None, (_reply_text(fields.get(key)) for key in _REPLY_KEYS)), "")
+    if (text or ids) and ends[-1] == len(messages) and OWN_REPLY not in messages:
+        return Logged(messages, text, ids)
+    for end in reversed(ends):
+        reply = messages[end] if end < len(messages) else {}
+        if reply.get("content") and "tool_calls" not in reply and OWN_REPLY not in messages[:end]:
+            return Logged(messages[:end], reply["content"])
+    return None
+
+
+def _reply_text(reply: Any) -> str:
+    """Text, or the body of an answer of any route. A call of a tool has no text to go by."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        if isinstance(reply, dict):
+            reply = reply.get("body", reply)
+            reply = reply["choices"][0] if "choices" in reply else reply
+            reply = reply.get("output") or reply.get("message") or reply.get("text") or reply
+        if isinstance(reply, str):
+            return chat.text(reply, "the answer")
+        [message] = chat.messages(reply if isinstance(reply, list) else [reply])
+        return "" if "tool_calls" in message else str(message["content"])
+    return ""
+
+
+def _take_conversation(key: str, fields: dict[str, Any]) -> list[Message]:
+    systems = [fields.pop(name, None) for name in _SYSTEM_KEYS if name != key]
+    system = chat.content(next(filter(None, systems), None))
+    messages = [{"role": "system", "content": system}] if system.strip() else []
+    messages += _take_messages(key, fields)
+    return _with_own_replies(messages) if key in _CONVERSATION_KEYS else messages
 
 
 def _take_messages(key: str, fields: dict[str, Any]) -> list[Message]:
@@ -162,7 +292,7 @@ def _take_messages(key: str, fields: dict[str, Any]) -> list[Message]:
             raise ValueError(f'"{key}" is not a list')
         if key == "turns":
             return [_user(turn, f"turn {number}") for number, turn in enumerate(turns or [""], 1)]
-        return list(chat.messages(turns))
+        return chat.messages(turns)
     question = _user(value, f'"{key}"')
     if key == "instruction" and (given := chat.content(fields.pop("input", None))).strip():
         question["content"] += f"\n\n{given}"

@@ -1,5 +1,6 @@
-"""Splits a file of JSON, CSV or plain text into records, each with the line on which it starts."""
+"""Splits a log, or a file of JSON, CSV or text, into records, each with its first line."""
 
+import contextlib
 import csv
 import gzip
 import io
@@ -9,10 +10,25 @@ import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import chardet
+
+from sglang_spec.cli.chat import NotReplayable
 from sglang_spec.cli.errors import CommandError
+
+Located = tuple[int, Any]  # a line, and its record or the NotReplayable that says why there is none
+
+HOW_TO_LOG = "launch with --log-requests --log-requests-level 3 --log-requests-format json"
+# Among all that there are, a few accents are too little to tell one from another.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# Docker and kubectl may put more before SGLang's own time.
+_LOG_LINE = re.compile(r'^[^{"\n]*\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^\]\n]{0,40}\] ', re.MULTILINE)
+_LOGGED_REQUEST = re.compile(r'\{"timestamp": "[^"]*", "event": "request\.')
+_TEXT_REQUEST = re.compile(r"\] (Receive|Receive OpenAI|Finish): obj=")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?:?|sum|summe|gesamt", re.IGNORECASE)
 
 # Files that were joined have byte order marks inside; DOS ends a file with Ctrl-Z.
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
@@ -25,16 +41,36 @@ _MOST_TITLE_ROWS = 20
 _DELIMITERS = "\x1f,;\t|"
 
 
-def read_records(path: Path, columns: Collection[str]) -> Iterator[tuple[int, Any]]:
+def read_records(path: Path, columns: Collection[str]) -> Iterator[Located]:
     """A table's header is the first row that names one of `columns`."""
-    text = _FENCE.sub("", _read_text(path))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".pkl", ".pickle"):
+        raise CommandError(
+            f"{path} is a pickle, which can run code, so it is never opened. For a log that can "
+            f"be read, {HOW_TO_LOG}."
+        )
+    text = _FENCE.sub("", _read_text(path))
     if suffix in (".csv", ".tsv"):
         return _rows(path, text, columns)
+    if not _JSON_START.match(text) and _LOG_LINE.search(text):
+        if _LOGGED_REQUEST.search(text):
+            return _logged(text)
+        if suffix != ".txt" or _TEXT_REQUEST.search(text):
+            raise CommandError(f"{path} is a server's log with no requests in JSON: {HOW_TO_LOG}.")
     if suffix == ".txt" and not _JSON_START.match(text):
         lines = (line.strip(" \t\ufeff\x1a") for line in text.split("\n"))
         return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     return _values(path, text)
+
+
+def seconds(value: Any) -> float | None:
+    """From ISO 8601, or from a number of seconds or, if it is too large for that, milliseconds."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        number = float(value)
+        return (number if number < 1e11 else number / 1e3) if 0 <= number < 1e14 else None
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(str(value)).timestamp()
+    return None
 
 
 def field_name(key: str) -> str:
@@ -50,18 +86,26 @@ def _read_text(path: Path) -> str:
         raise CommandError(f"{path} is not a whole gzip file.") from None
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CommandError(
-            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
-        ) from None
+        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+        text = data.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError:
+        raise CommandError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tuple[int, Any]]:
+def _logged(text: str) -> Iterator[Located]:
+    for line, row in enumerate(text.split("\n"), 1):
+        if match := _LOGGED_REQUEST.search(row):
+            try:
+                yield line, _DECODER.raw_decode(row, match.start())[0]
+            except (ValueError, RecursionError):
+                yield line, NotReplayable("are cut short")
+        elif _TEXT_REQUEST.search(row):
+            yield line, NotReplayable("are not in JSON")
+
+
+def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Located]:
     csv.field_size_limit(sys.maxsize)
     delimiter, line = _find_header(path, text, columns)
     lines = itertools.islice(io.StringIO(text), line - 1, None)
@@ -73,11 +117,11 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tuple[int
         for row in reader:
             if "".join(row[len(header) :]).strip():
                 raise csv.Error("it has more cells than the header")
-            cells = {name: cell.strip() for name, cell in zip(header, row, strict=False)}
+            cells = {x: cell.strip() for x, cell in zip(header, row, strict=False) if cell.strip()}
             # Files that were joined repeat their header.
-            is_record = [cell.lstrip("\ufeff") for cell in row] != header
-            if is_record and any(cells.values()):
-                yield line, {name: cell for name, cell in cells.items() if cell}
+            if cells and [cell.lstrip("\ufeff") for cell in row] != header:
+                is_total = _TOTAL.fullmatch(next(iter(cells.values())))
+                yield line, NotReplayable("are a table's total") if is_total else cells
             line = first + reader.line_num
     except csv.Error as error:
         raise CommandError(
@@ -93,10 +137,13 @@ def _find_header(path: Path, text: str, columns: Collection[str]) -> tuple[str, 
             [cells] = csv.reader([row], delimiter=delimiter, skipinitialspace=True)
             if any(field_name(cell) in columns for cell in cells):
                 return delimiter, line
-    raise CommandError(f"{path} needs a header row that names one of {', '.join(columns)}.")
+    raise CommandError(
+        f"{path} needs a header row that names one of {', '.join(columns)}. "
+        "--column names the column that holds the prompts."
+    )
 
 
-def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def _values(path: Path, text: str) -> Iterator[Located]:
     line, counted = 1, 0
     for start, value in _located_values(path, text):
         line, counted = line + text.count("\n", counted, start), start

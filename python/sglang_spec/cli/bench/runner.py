@@ -113,7 +113,8 @@ class Benchmark:
         self, load: Load, arm: Arm, requests: Sequence[Request], label: str
     ) -> list[list[Answer]]:
         """The answers of the arm's server, and those of the drafter to its own users."""
-        done, total, finished = 0, sum(len(r.turns) for r in requests), asyncio.Event()
+        done, finished = 0, asyncio.Event()
+        total = sum(turn.samples for request in requests for turn in request.turns)
 
         async def send(request: Request) -> Answer:
             nonlocal done

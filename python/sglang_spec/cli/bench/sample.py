@@ -5,15 +5,13 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.models import Messages
-from sglang_spec.cli.prompts import OWN_REPLY, Prompt, with_replies
+from sglang_spec.cli.prompts import OWN_REPLY, Encode, Prompt, with_replies
 from sglang_spec.cli.terminal import say
 
-Encode = Callable[..., list[int]]  # as `Tokenizer.encode`
 DEFAULT_NEW_TOKENS = 64
 
 
@@ -35,24 +33,29 @@ def sample(
     prompts: Sequence[Prompt], count: int, encode: Encode, settings: SampleSettings
 ) -> list[Request]:
     """Up to `count` conversations. Only as much of a large file is tokenized as is needed."""
-    seen: set[tuple[int, ...]] = set()
+    asked: set[tuple[int, ...]] = set()  # the last turn of each record so far
 
-    def is_wanted(turn: Request) -> bool:
-        """A repeated prompt would be answered from the prefix cache, and from memory."""
-        ids = tuple(turn.input_ids)
-        repeated = ids in seen
-        seen.add(ids)
-        return len(ids) >= settings.min_prompt_tokens and not repeated
+    def wanted_turns(prompt: Prompt, seed: int) -> Iterator[Request]:
+        """A log may have a record for each turn of a conversation, with all the turns before."""
+        last = sum(1 for _ in prompt.turns())
+        # The server's own replies can be quoted only if every turn before has been asked.
+        quotes = OWN_REPLY in prompt.conversation
+        for number, turn in enumerate(_turns(prompt, seed, encode, settings), 1):
+            ids = tuple(turn.input_ids)
+            if number == last:
+                asked.add(ids)
+            if len(ids) < settings.min_prompt_tokens:
+                if quotes:
+                    return
+            elif quotes or number == last or ids not in asked:
+                yield turn
 
     def conversations(task: str, own: list[Prompt]) -> Iterator[Request]:
         rng = random.Random(f"{settings.seed}/{task}")
         if not settings.in_order:
             rng.shuffle(own)
         for prompt in own:
-            # The server's own replies can be quoted only if every turn before has been asked.
-            select = itertools.takewhile if OWN_REPLY in prompt.conversation else filter
-            turns = _turns(prompt, rng.getrandbits(31), encode, settings)
-            if wanted := list(select(is_wanted, turns)):
+            if wanted := list(wanted_turns(prompt, rng.getrandbits(31))):
                 yield dataclasses.replace(wanted[0], later_turns=tuple(wanted[1:]))
 
     by_task: dict[str, list[Prompt]] = {}
@@ -92,10 +95,8 @@ def _request(
     """`replies` are the server's to the turns before."""
     messages, options = with_replies(messages, replies), dict(prompt.options)
     raw = settings.raw or prompt.raw
-    try:
-        ids = encode(messages, raw=raw, tools=options.get("tools"))
-    except ValueError as error:
-        raise CommandError(f"{name}: {error}") from None
+    ids = dataclasses.replace(prompt, raw=raw).tokens(encode, messages)
+    word = {} if prompt.spectre is None else {"spectre": prompt.spectre}
     limits = [options.pop("max_tokens", None), settings.max_new_tokens]
     temperature = options.pop("temperature", 0.0)
     request = Request(
@@ -106,8 +107,12 @@ def _request(
         temperature if settings.temperature is None else settings.temperature,
         options.pop("seed", seed),
         options.pop("ignore_eos", False) or settings.ignore_eos,
-        custom_params=options.pop("custom_params", None),
+        custom_params=options.pop("custom_params", {}) | word or None,
+        samples=options.pop("n", 1),
+        arrived=prompt.arrived,
     )
+    if "sampling_params" in options:
+        return dataclasses.replace(request, native=options)
     if not options and all(message.keys() == {"role", "content"} for message in messages):
         return request
     chat = {"messages": messages, **options, "input_ids": ids if raw else None}

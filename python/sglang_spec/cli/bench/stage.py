@@ -47,7 +47,7 @@ class StagedServer:
     def cache(self, requests: Sequence[Request]) -> None:
         """A target that would draft from its earlier answers must first forget them."""
         memory = {**self._found, **(self._changed or {})}.get("memory", "off")
-        salted = any(request.chat and request.chat.get("cache_salt") for request in requests)
+        salted = any((request.chat or request.native).get("cache_salt") for request in requests)
         if memory == "shared" or (memory == "salted" and salted):
             self.flush()
         if missing := [request for request in requests if request.name not in self._cached]:
