@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 
 import pytest
@@ -36,12 +37,20 @@ def test_a_cache_that_was_made_otherwise_is_not_mixed_in(tmp_path):
         answers.Cache(tmp_path, answers.Recipe(1, "org/large", (1, 3), 10, 0.0), 1, 1).open()
 
 
-def test_the_cache_stays_within_its_bound_with_many_answers_under_way(tmp_path, monkeypatch):
+@pytest.mark.parametrize("states_are_late", [False, True])
+def test_the_cache_stays_within_its_bound_with_many_answers_under_way(
+    tmp_path, monkeypatch, states_are_late
+):
     cache = answers.Cache(tmp_path, RECIPE, 100_000, 1000)
 
     async def generate(_session, _client, request, **_):
         await asyncio.sleep(0)
-        cache.path(request).write_bytes(bytes(8000))
+        record = functools.partial(cache.path(request).write_bytes, bytes(8000))
+        # Late for every other answer, so that a worker looks for room while another one waits.
+        if states_are_late and request.input_ids[0] % 2:
+            asyncio.get_running_loop().call_later(0.01, record)
+        else:
+            record()
         return Answer(request, 0, output_ids=[1, 2])
 
     monkeypatch.setattr(answers, "generate", generate)

@@ -7,9 +7,11 @@ from dspark import heads
 from sglang_spec.dspark import evaluation
 from sglang_spec.dspark.features import Sample
 from sglang_spec.dspark.optimizer import Levelled
-from sglang_spec.dspark.training import Schedule, Trainer
+from sglang_spec.dspark.training import Trainer, warmth
+from sglang_spec.training.loop import Schedule
 
-SCHEDULE = Schedule(steps=120, batch_size=4, anchors=8, learning_rate=1e-2, seed=0)
+SCHEDULE = Schedule(steps=120, batch_size=4, learning_rate=1e-2, seed=0)
+ANCHORS = 8
 
 
 def test_a_block_sees_nothing_from_its_anchor_on_nor_any_other_block(scrambled, files):
@@ -37,27 +39,27 @@ def test_the_loss_is_the_papers(scrambled, files):
         losses.append(0.1 * surprise + 0.9 * distance + doubt)
     second = torch.tensor(-1 / 4).exp()
     expected = (losses[0] + second * losses[1]) / (1 + second)
-    torch.testing.assert_close(scrambled([sample], anchors, SCHEDULE.warmth(119)), expected)
+    torch.testing.assert_close(scrambled([sample], anchors, warmth(119, 120)), expected)
 
 
 @pytest.mark.parametrize("rank", [8, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_head_learns_what_only_the_hidden_states_tell(files, tmp_path, rank):
     made = heads.objective(files, markov_rank=rank, confidence_head_with_markov=bool(rank))
     assert evaluation.replay(made, files[20:]).accept_length() < 1.2
-    Trainer(made, files[:20], SCHEDULE).run(tmp_path / "state", 1e9)
+    Trainer(made, files[:20], SCHEDULE, ANCHORS).run(tmp_path / "state", 1e9)
     assert evaluation.replay(made, files[20:]).by_position()[0] > 0.8
 
 
 def test_a_run_that_is_killed_ends_as_if_it_had_not_been(files, tmp_path, monkeypatch):
     short = dataclasses.replace(SCHEDULE, steps=9)
     whole, killed, resumed = (heads.objective(files) for _ in range(3))
-    Trainer(whole, files, short).run(tmp_path / "whole", 1e9)
-    first = Trainer(killed, files, short)
+    Trainer(whole, files, short, ANCHORS).run(tmp_path / "whole", 1e9)
+    first = Trainer(killed, files, short, ANCHORS)
     batch = first._batch
     monkeypatch.setattr(first, "_batch", lambda: batch() if first.step < 5 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         first.run(tmp_path / "state", 0)
-    second = Trainer(resumed, files, short)
+    second = Trainer(resumed, files, short, ANCHORS)
     assert (second.restore(tmp_path / "state"), second.step) == (True, 5)
     second.run(tmp_path / "state", 0)
     torch.testing.assert_close(resumed.weights(), whole.weights(), atol=1e-4, rtol=1e-3)

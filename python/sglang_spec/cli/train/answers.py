@@ -1,5 +1,6 @@
-"""Has a real server answer the prompts, and record its hidden states as it does."""
+"""Has a real server answer the prompts, and for a head record its hidden states as it does."""
 
+import argparse
 import asyncio
 import dataclasses
 import hashlib
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+import torch
+from filelock import FileLock
 
 from sglang_spec.cli import launch
 from sglang_spec.cli.client import Client
@@ -18,10 +21,11 @@ from sglang_spec.cli.load import together
 from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.config.options import ALGORITHM
-from sglang_spec.dspark.features import SUFFIX
+from sglang_spec.dspark.features import SUFFIX, Sample
 
 FORMAT_VERSION = 1
 MOST_KV_TOKENS = 2**16  # the server keeps the states of its whole pool in RAM
+MOST_PROMPT_TOKENS = 4096
 _RECORDING_S, _POLL_S = 30, 0.05
 # The server would take these for its own, and try to join our group of trainers.
 _TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -41,7 +45,7 @@ class Recipe(msgspec.Struct, frozen=True):
 
     version: int
     model: str
-    layers: tuple[int, ...]
+    layers: tuple[int, ...]  # with none, a sample has only its tokens
     max_new_tokens: int
     temperature: float
 
@@ -54,6 +58,12 @@ class Cache:
     recipe: Recipe
     most_bytes: int
     token_bytes: int
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, layers: tuple[int, ...], token_bytes: int) -> "Cache":
+        recipe = Recipe(FORMAT_VERSION, args.model, layers, args.max_new_tokens, args.temperature)
+        folder = args.cache or args.output / "cache"
+        return cls(folder, recipe, int(args.cache_gb * 1e9), token_bytes)
 
     @property
     def profile(self) -> Path:
@@ -98,10 +108,47 @@ class Cache:
         return 1024 + tokens * (self.token_bytes + 8)
 
 
+def askable(requests: Sequence[Request], window: int | None) -> list[Request]:
+    """Without repeats, and without those that are too long. `window` is the model's, if known."""
+    if not requests:
+        return []
+    longest = MOST_PROMPT_TOKENS
+    if window:
+        longest = min(longest, window - requests[0].max_new_tokens - 1)
+    if longest < 1:
+        raise CommandError("--max-new-tokens leaves no room for a prompt in this model's window.")
+    if long := [request.name for request in requests if len(request.input_ids) > longest]:
+        say(f"Left out, being over {longest} tokens: {len(long)}, first {long[0]}.", stderr=True)
+    return list({r.rid: r for r in requests if len(r.input_ids) <= longest}.values())
+
+
 def collect(
-    cache: Cache, requests: Sequence[Request], flags: Sequence[str], concurrency: int
+    cache: Cache,
+    requests: Sequence[Request],
+    flags: Sequence[str],
+    concurrency: int,
+    running: Client | None = None,
 ) -> list[Path]:
-    """The samples for `requests`, as far as the cache has room. Only missing ones are made."""
+    """The samples for `requests`, as far as the cache has room. Only missing ones are made.
+
+    They are made by the server that is `running`, or else by one that is launched with `flags`.
+    """
+    cache.folder.mkdir(parents=True, exist_ok=True)
+    # Of several processes, the first has the target answer, and the others find it done.
+    with FileLock(cache.folder / "lock"):
+        _make_missing(cache, requests, flags, concurrency, running)
+    if left := sum(not _is_settled(cache, request) for request in requests):
+        say(f"{left} prompts are left out: --cache-gb has no room for them.", stderr=True)
+    return [cache.path(request) for request in requests if cache.path(request).exists()]
+
+
+def _make_missing(
+    cache: Cache,
+    requests: Sequence[Request],
+    flags: Sequence[str],
+    concurrency: int,
+    running: Client | None,
+) -> None:
     cache.open()
     missing = [request for request in requests if not _is_settled(cache, request)]
     room = cache.most_bytes - sum(file.stat().st_size for file in cache.folder.glob(f"*{SUFFIX}"))
@@ -114,13 +161,11 @@ def collect(
             )
         longest = max(len(request.input_ids) + request.max_new_tokens for request in missing)
         pool = max(2 * longest, min(MOST_KV_TOKENS, concurrency * longest))
-        server = _server(cache, ["--max-total-tokens", str(pool), *flags])
-        with launch.supervising([server]):
-            launch.bring_up([server])
-            asyncio.run(_Answering(cache, Client(server.url), missing, room).run(concurrency))
-    if left := sum(not _is_settled(cache, request) for request in requests):
-        say(f"{left} prompts are left out: --cache-gb has no room for them.", stderr=True)
-    return [cache.path(request) for request in requests if cache.path(request).exists()]
+        servers = [] if running else [_server(cache, ["--max-total-tokens", str(pool), *flags])]
+        with launch.supervising(servers):
+            launch.bring_up(servers)
+            client = running or Client(servers[0].url)
+            asyncio.run(_Answering(cache, client, missing, room).run(concurrency))
 
 
 def _is_settled(cache: Cache, request: Request) -> bool:
@@ -135,7 +180,13 @@ def _server(cache: Cache, flags: Sequence[str]) -> Server:
     env: dict[str, str | None] = {name: None for name in os.environ if name.startswith(_TORCHRUN)}
     if "TORCHELASTIC_RUN_ID" in env:
         env["OMP_NUM_THREADS"] = None  # torchrun's share for one trainer; the others are waiting
-    return Server(cache.recipe.model, [*ours, *flags], log=cache.folder / "target.log", env=env)
+    flags = [*ours, *flags] if cache.recipe.layers else flags
+    return Server(cache.recipe.model, flags, log=cache.folder / "target.log", env=env)
+
+
+def _save_tokens(path: Path, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    tokens = torch.tensor([*prompt, *answer])
+    Sample(tokens, torch.tensor(len(prompt)), torch.empty(0), torch.empty(0)).save(path)
 
 
 class _Answering:
@@ -158,6 +209,8 @@ class _Answering:
                 request = self._waiting.pop()
                 self._room -= reserved
                 answer = await generate(session, self._client, request, stream=False)
+                if len(answer.output_ids) >= 2 and not cache.recipe.layers:
+                    _save_tokens(cache.path(request), request.input_ids, answer.output_ids)
                 if len(answer.output_ids) < 2:  # it ended in its prefill: there is nothing to draft
                     cache.path(request).with_suffix(".empty").touch()
                 elif await _appears(cache.path(request)):

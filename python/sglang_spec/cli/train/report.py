@@ -1,6 +1,5 @@
 """What a finished head is worth, on answers that neither trained nor calibrated it."""
 
-import json
 import statistics
 from pathlib import Path
 
@@ -8,18 +7,18 @@ import torch
 
 from sglang_spec.cli import plots
 from sglang_spec.cli.terminal import say, show_table
+from sglang_spec.cli.train.run import Output
 from sglang_spec.dspark import checkpoint
 from sglang_spec.dspark.drafting import Drafting
 from sglang_spec.dspark.evaluation import Rounds, Weights, uncalibrated
 from sglang_spec.policy.cost import CostModel, read_profile
 from sglang_spec.verify.device import Stopwatch
 
-FORMAT_VERSION = 1
 _CONTEXT = 256
 
 
 def publish(
-    folder: Path,
+    output: Output,
     rounds: Rounds,
     untrained: float,
     answers: dict[str, int],
@@ -27,7 +26,7 @@ def publish(
     device: torch.device,
 ) -> None:
     """It loads the head from its files, as a server will."""
-    head, notes = checkpoint.load(folder)
+    head, notes = checkpoint.load(output.folder)
     raw, fitted = uncalibrated(head.config.block_size), notes.calibration
     errors = rounds.calibration_error(raw), rounds.calibration_error(fitted)
     speedup = _speedup(rounds, Drafting(head, notes, str(device)), profile, device)
@@ -42,7 +41,6 @@ def publish(
     if speedup:
         say(f"Expected speedup at one request, from chains alone: {speedup:.2f}x (estimated)")
     report = {
-        "version": FORMAT_VERSION,
         "answers": answers,
         "accept_length": rounds.accept_length(),
         "untrained_accept_length": untrained,
@@ -52,9 +50,9 @@ def publish(
         "reliability": rounds.reliability(fitted),
         "expected_speedup": speedup,
     }
-    (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+    output.write_report(report)
     if plots.can_draw():
-        _draw(rounds, {"as trained": raw, "calibrated": fitted}, folder / "calibration.png")
+        _draw(rounds, {"as trained": raw, "calibrated": fitted}, output.folder / "calibration.png")
     else:
         say(f"For a plot of the calibration: {plots.INSTALL}.", stderr=True)
 

@@ -1,0 +1,167 @@
+"""From prompts or logs to an adapter for a drafter."""
+
+import argparse
+import dataclasses
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.utils.logging import disable_progress_bar
+
+from sglang_spec.cli import models
+from sglang_spec.cli.client import Client
+from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.generate import Request
+from sglang_spec.cli.prompts import Prompt
+from sglang_spec.cli.terminal import progress, say, show_table
+from sglang_spec.cli.train import answers, live, run
+from sglang_spec.dspark.features import read_tokens
+from sglang_spec.training import adapter
+from sglang_spec.training.examples import Example, Examples
+from sglang_spec.training.loop import Schedule, rank_and_count
+
+HELD_OUT, LEAST_HELD_OUT = 0.1, 4
+_NO_ADAPTER, _NEW = "none", "new"
+
+
+def train(args: argparse.Namespace) -> int:
+    prompts, output = run.usable_prompts(args), run.Output(args.output)
+    output.refuse_finished(adapter.WEIGHTS_FILE)
+    drafters = [live.RunningDrafter(url, args.identity) for url in args.drafter_url]
+    if not drafters and (args.identity or args.go_on is True):
+        raise CommandError("--identity, and --go-on with no folder, need --drafter-url.")
+    for drafter in drafters:
+        live.require_model(drafter, args.draft_model, "--draft-model")
+    present = [drafter.present() for drafter in drafters]
+    start = present[0] if args.go_on is True else args.go_on
+    for folder in filter(None, [start, *present]):
+        for name in (adapter.CONFIG_FILE, adapter.WEIGHTS_FILE):  # or PEFT would ask the Hub
+            if not (folder / name).is_file():
+                raise CommandError(f"Cannot read the adapter in {folder}: it has no {name} here.")
+    models.download(args.draft_model)
+    with output.writing(), run.process_group() as device:
+        torch.manual_seed(args.seed)
+        student = _load(args, start, device)
+        for drafter in drafters:
+            drafter.require_room(student.config.r, student.config.target_modules)
+        training, testing = split(examples_from(prompts, args))
+        names = ("model", "draft_model", "rank", "modules", "epochs", "learning_rate", "seed")
+        plan = {name: getattr(args, name) for name in names} | {"go_on": str(args.go_on)}
+        plan["answers"] = run.digest(example.tokens.tobytes() for example in training)
+        output.keep_to_plan(plan)
+        steps = math.ceil(args.epochs * len(training) / rank_and_count()[1])
+        schedule = Schedule(steps, 1, args.learning_rate, args.seed)
+        output.train(adapter.Trainer(student, training, schedule), args.save_every)
+        if not run.leads():
+            return 0
+        student.save(output.folder)
+        rivals = [start, *(drafter.present() for drafter in drafters)]
+        is_better = _report(output, student, rivals, len(training), testing)
+        for drafter in drafters if is_better else ():
+            drafter.switch_to(output.folder)
+        output.mark_finished()
+        # It holds the prompts, and the folder is now the drafter's to read.
+        if not args.cache:
+            shutil.rmtree(output.folder / "cache", ignore_errors=True)
+    if not is_better:
+        say("The new adapter is no better, so do not serve it. More answers may help.")
+    elif not drafters:
+        say(f"Serve it with --lora-paths draft-1={output.folder} --spectre-draft-adapter draft-1")
+    return 0 if is_better else 1
+
+
+def _load(args: argparse.Namespace, start: Path | None, device: torch.device) -> adapter.Drafter:
+    disable_progress_bar()  # type: ignore[no-untyped-call]
+    with progress(f"Loading {args.draft_model}"):
+        try:
+            model = adapter.load_model(args.draft_model, device)
+            if start:
+                return adapter.Drafter.with_adapter_from(model, start)
+            return adapter.Drafter.with_new_adapter(model, args.rank, args.modules)
+        except (OSError, ValueError) as error:
+            raise CommandError(f"Cannot adapt {args.draft_model}: {error}.") from None
+
+
+def split(examples: Sequence[Example]) -> tuple[Sequence[Example], Sequence[Example]]:
+    """Those to train on, and those to hold out."""
+    run.require_enough(len(examples), "answers to different prompts")
+    held = max(LEAST_HELD_OUT, min(run.MOST_HELD_OUT, round(HELD_OUT * len(examples))))
+    return examples[held:], examples[:held]
+
+
+def examples_from(prompts: Sequence[Prompt], args: argparse.Namespace) -> list[Example]:
+    """In the order of their prompts' hashes, so that runs on logs that overlap hold out alike."""
+    tokenizer = models.Tokenizer(args.model)
+    config: Any = AutoConfig.from_pretrained(args.draft_model).get_text_config()
+    try:
+        maker = Examples(tokenizer.loaded, models.Tokenizer(args.draft_model).loaded, config)
+    except ValueError as error:
+        raise CommandError(f"{args.draft_model} cannot draft for {args.model}: {error}.") from None
+    cache = answers.Cache.of(args, layers=(), token_bytes=0)
+    made: dict[str | None, Example | None] = {}  # by the prompt's hash
+    unanswered = []
+    for prompt in prompts:
+        logged = None if args.ask else prompt.logged
+        tokens = prompt.tokens(tokenizer.encode, logged.messages if logged else None)
+        request = cache.request(prompt.name, tokens)
+        if logged:
+            ids = logged.output_ids or tokenizer.loaded.encode(
+                logged.text, add_special_tokens=False
+            )
+            made[request.rid] = maker.make(tokens, ids)
+        else:
+            unanswered.append(request)
+    if made:
+        say(f"Answers in the file, taken to be the target's own: {len(made)}.", stderr=True)
+    for file in _ask(cache, [r for r in unanswered if r.rid not in made], args):
+        both, prompt_length = read_tokens(file)
+        made[file.stem] = maker.make(both[:prompt_length].tolist(), both[prompt_length:].tolist())
+    if unusable := sum(example is None for example in made.values()):
+        say(f"Left out, being empty or in another model's tokens: {unusable}.", stderr=True)
+    return [example for key in sorted(made, key=str) if (example := made[key])]
+
+
+def _ask(cache: answers.Cache, requests: list[Request], args: argparse.Namespace) -> list[Path]:
+    if not requests:
+        return []
+    running = None
+    if args.target_url:
+        live.require_model(running := Client(args.target_url), args.model, "--model")
+        # These are other people's prompts: keep them out of that server's memory of answers.
+        requests = [dataclasses.replace(r, custom_params={"spectre": False}) for r in requests]
+    requests = answers.askable(requests, models.context_length(args.model))
+    return answers.collect(cache, requests, args.model_flags, args.concurrency, running)
+
+
+def _report(
+    output: run.Output,
+    student: adapter.Drafter,
+    rivals: Sequence[Path | None],
+    trained_on: int,
+    testing: Sequence[Example],
+) -> bool:
+    """Whether the new adapter beats having none, and each of its rivals."""
+    # After a kill, one drafter of several may have been switched already.
+    others = {folder.resolve() for folder in rivals if folder} - {output.folder.resolve()}
+    with progress("Comparing"):
+        before = {_NO_ADAPTER: student.hit_rate_with(None, testing)}
+        try:
+            before |= {
+                str(other): student.hit_rate_with(other, testing) for other in sorted(others)
+            }
+        except ValueError as error:
+            raise CommandError(f"Cannot compare: {error}.") from None
+        after = student.hit_rate(testing)
+    tokens = sum(example.answer_length for example in testing)
+    show_table(
+        f"The drafter's first choice, for {tokens} tokens of {len(testing)} held-out answers",
+        ("Adapter", "Hit rate"),
+        [(name, f"{rate:.1%}") for name, rate in (*before.items(), (_NEW, after))],
+    )
+    counts = {"training": trained_on, "testing": len(testing)}
+    output.write_report({"answers": counts, "hit_rate": after, "earlier_hit_rates": before})
+    return after > max(before.values())
