@@ -21,22 +21,17 @@ fi
 pytest test/gpu
 sglang-spec doctor --model "$MODEL" --draft-model "$DRAFT_MODEL"
 
-against() {
-    name=$1 flags=$2
-    shift 2
-    echo "== Against $name: that is the arm called plain"
-    # The pools are capped so that a drafter fits beside a target.
-    sglang-spec bench --model "$MODEL" --draft-model "$DRAFT_MODEL" \
-        --model-flags="--max-total-tokens 32768 ${MODEL_FLAGS:-}" --baseline-flags="$flags" \
-        --drafter-flags="--max-total-tokens 32768 --base-gpu-id $((gpus - 1))" \
-        --concurrency 1,8,32 --max-new-tokens 256 --no-total-baseline --low-memory \
-        --allow-mismatch --log-dir "$RESULTS/$name" --output "$RESULTS/$name.json" "$@"
+chain="--speculative-num-steps 4 --speculative-eagle-topk 1 --speculative-num-draft-tokens 5"
+rival() {
+    echo "--rival=--speculative-algorithm $1 --speculative-draft-model-path $2 $chain"
 }
+[ -z "${EAGLE3:-}" ] || set -- "$(rival EAGLE3 "$EAGLE3")" "$@"
 
 mkdir -p "$RESULTS"
-peer="--speculative-num-steps 4 --speculative-eagle-topk 1 --speculative-num-draft-tokens 5"
-against no-speculation "" "$@"
-against standalone \
-    "--speculative-algorithm STANDALONE --speculative-draft-model-path $DRAFT_MODEL $peer" "$@"
-[ -z "${EAGLE3:-}" ] || against eagle3 \
-    "--speculative-algorithm EAGLE3 --speculative-draft-model-path $EAGLE3 $peer" "$@"
+# The pools are capped so that a drafter fits beside a target.
+sglang-spec bench --model "$MODEL" --draft-model "$DRAFT_MODEL" \
+    --model-flags="--max-total-tokens 32768 ${MODEL_FLAGS:-}" \
+    --drafter-flags="--max-total-tokens 32768 --base-gpu-id $((gpus - 1))" \
+    --concurrency 1,8,32 --max-new-tokens 256 --no-total-baseline --low-memory \
+    --allow-mismatch --log-dir "$RESULTS" --output "$RESULTS/bench.json" \
+    "$(rival STANDALONE "$DRAFT_MODEL")" "$@"

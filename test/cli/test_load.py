@@ -39,6 +39,21 @@ def test_a_turn_is_sent_only_when_the_one_before_is_answered(load):
     assert all(events.index(f"got {c}1") < events.index(f"ask {c}2") for c in "abc")
 
 
+def test_a_log_is_replayed_at_its_own_times_however_busy_the_server_is(monkeypatch):
+    waits, everyone = [], asyncio.Barrier(3)
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    async def send(_request):
+        await asyncio.wait_for(everyone.wait(), 60)
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    requests = [Request(str(time), (), 1, arrived=time) for time in (100, 101, 160)]
+    asyncio.run(offer(Load(rate=0.1, log_speed=2), requests, send))
+    assert waits == [0, 0.5, 30]
+
+
 def test_arrivals_are_seeded_and_have_their_rate():
     times = arrival_times(200, 4, seed=1)
     assert times == arrival_times(200, 4, seed=1) != arrival_times(200, 4, seed=2)

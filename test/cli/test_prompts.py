@@ -290,3 +290,111 @@ def test_flags_cap_a_requests_length_and_replace_its_temperature(read, settings,
 def test_the_answer_is_the_one_to_the_question_that_is_taken(tmp_path, record, answer):
     (file := tmp_path / "examples.jsonl").write_text(json.dumps(record))
     assert read_prompts(file)[0].answer == answer
+
+
+def test_anthropic_and_responses_requests_become_openai_requests(read):
+    use = {"type": "tool_use", "id": "1", "name": "find", "input": {"what": "gare"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"text": "Là."}]}
+    thought = {"type": "thinking", "thinking": "Hm."}
+    anthropic = {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            USER,
+            {"role": "assistant", "content": [thought, {"type": "text", "text": "Wait."}, use]},
+            {"role": "user", "content": [result]},
+        ],
+        "tools": [{"name": "find", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "find"},
+        "max_tokens": 9,
+    }
+    responses = {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": TEXT}]},
+            {"type": "reasoning", "summary": []},
+            {"role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+            {
+                "type": "function_call",
+                "call_id": "1",
+                "name": "find",
+                "arguments": '{"what": "gare"}',
+            },
+            {"type": "function_call_output", "call_id": "1", "output": "Là."},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+        "tool_choice": {"type": "function", "name": "find"},
+        "max_output_tokens": 9,
+    }
+    call = {"role": "assistant", "content": "Wait.", "tool_calls": [CALL | {"id": "1"}]}
+    expected = [SYSTEM, USER, call, {"role": "tool", "content": "Là.", "tool_call_id": "1"}]
+    choice = {"type": "function", "function": {"name": "find"}}
+    options = {"tools": [TOOL], "tool_choice": choice, "max_tokens": 9}
+    prompts = read(json.dumps([anthropic, responses]))
+    assert [(list(p.turns()), p.options) for p in prompts] == [([expected], options)] * 2
+
+
+def test_a_responses_request_keeps_its_schema_and_needs_its_history(read, capsys):
+    schema = {"name": "place", "schema": {"type": "object"}}
+    asked = {"input": TEXT, "text": {"format": {"type": "json_schema", **schema}}}
+    [prompt] = read(json.dumps([asked, {"input": "And?", "previous_response_id": "r"}]))
+    assert prompt.messages == [USER]
+    assert prompt.options == {"response_format": {"type": "json_schema", "json_schema": schema}}
+    assert "go on from a session or a response" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("total", ["Total;;;50", ";;Grand Total:;50"])
+def test_a_spreadsheet_is_read_by_its_column_without_its_total(read, encoding, total):
+    texts = ["Où est l\u2019hôtel à 5 €?", "Total these: 1, 2"]
+    rows = ["n;prompt;User message;cost", *(f"2;other;{text};25" for text in texts), total]
+    prompts = read("\r\n".join(rows).encode(encoding), "p.csv", column="User message")
+    assert [prompt.messages[0]["content"] for prompt in prompts] == texts
+    assert prompts[0].options == {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        ({}, None),
+        ({"custom_params": {"spectre": True, "spectre_prediction": "a"}}, True),
+        ({"custom_params": {"spectre": "off"}}, False),
+        ({"custom_params": '{"spectre": 0}'}, False),
+        ({"extra_body": {"custom_params": {"spectre": "local"}}}, "local"),
+        ({"custom_params": {"spectre": False}, "body": {"custom_params": {}}}, False),
+        ({"custom_params": {"Use_Spectre": True}}, False),
+        ({"custom_params": {"spectre": "perhaps"}}, False),
+        ({"custom_params": {"spectre": True}, "headers": {"X-Spectre": "local"}}, "local"),
+        ({"headers": [["x-spectre", "false"]]}, False),
+        ({"headers": {"X-Spectre": "true", "X-Spectre-Salt": "a"}}, True),
+        ({"url": "/v1/chat/completions?spectre=false"}, False),
+        ({"response": {"sglext": {"spectre": {"remote": False}}}}, "local"),
+        ({"response": [{}, {"sglext": {"spectre": {"remote": False}}}]}, "local"),
+        ({"meta_info": {"spectre": {"remote": True}}}, None),
+        ({"tools": [{"name": "film", "parameters": {"spectre": {}}}]}, None),
+    ],
+)
+def test_the_strictest_word_about_drafters_holds(read, fields, word):
+    [prompt] = read(json.dumps({"prompt": "a"} | fields))
+    assert (prompt.spectre, prompt.kept_from_drafters) == (word, word in (False, "local"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": TEXT, "completion": "Là."},
+        {"messages": [USER, ANSWER, USER]},
+        {"request": {"messages": [USER]}, "response": {"choices": [{"message": ANSWER}]}},
+        {"prompt": TEXT, "response": {"body": {"choices": [{"text": "Là."}]}}},
+        {"messages": [USER], "response": {"role": "assistant", "content": [{"text": "Là."}]}},
+        {"input": TEXT, "response": {"text": {}, "output": [{"type": "reasoning"}, ANSWER]}},
+    ],
+)
+def test_a_logged_answer_comes_with_all_that_was_before_it(read, record):
+    logged = read(json.dumps(record))[0].logged
+    assert (logged.messages, logged.text) == ([USER], "Là.")
+
+
+def test_the_last_reply_is_the_logged_answer_and_a_reference_is_none(read):
+    turns = [USER, ANSWER, USER, ANSWER | {"content": "Ici."}]
+    talk, test = read(json.dumps([{"conversation": turns}, {"prompt": "a", "answer": "b"}]))
+    assert (talk.logged.messages, talk.logged.text, test.logged) == (turns[:3], "Ici.", None)

@@ -39,8 +39,9 @@ _OTHER_NAMES = {
     "sampling_seed": "seed",
     "stop_sequences": "stop",
 }
-# Data sets have columns of these names that hold text, and are no options.
-_ALSO_COLUMNS = ("seed", "prediction", "reasoning")
+# Data sets have columns of these names that hold text, and are no options. A table's
+# "n" may number its rows.
+_ALSO_COLUMNS = ("seed", "prediction", "reasoning", "n")
 _MOST_SAMPLES = 1024
 _ROLES = {
     "human": "user",

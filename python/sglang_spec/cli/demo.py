@@ -1,7 +1,6 @@
 """Answer a few prompts with a drafter and without, and compare the answers and the speed."""
 
 import argparse
-import asyncio
 from collections.abc import Callable, Sequence
 
 from sglang_spec.cli import launch, load, models, samples
@@ -9,20 +8,15 @@ from sglang_spec.cli.arguments import checked, token_count
 from sglang_spec.cli.bench import caveats, metrics
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.client import Client
-from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.generate import Answer, Request, generate, open_session
+from sglang_spec.cli.generate import Answer, Request
+from sglang_spec.cli.prompts import Prompt
 from sglang_spec.cli.terminal import progress, say, show_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--prompt",
-        action="append",
-        type=checked(_prompt),
-        metavar="TEXT",
-        help="A prompt of your own; may be repeated (default: three short ones).",
-    )
+    text = "A prompt of your own; may be repeated (default: three short ones)."
+    add("--prompt", action="append", type=checked(_prompt), metavar="TEXT", help=text)
     text = "Longest answer (default 80)."
     add("--max-new-tokens", type=token_count, default=80, metavar="N", help=text)
     launch.add_arguments(parser)
@@ -38,10 +32,7 @@ def run(args: argparse.Namespace) -> int:
     prompts = args.prompt or samples.PROMPTS[:3]
     with launch.from_arguments(args) as setup:
         say(f"{setup.draft_model} drafts for {setup.model}.", "bold")
-        if setup.cores.shared:
-            say("The two share cores here, so drafting takes time from the target.")
-        models.download(setup.draft_model)
-        models.download(setup.model)
+        setup.download()
         requests = _requests(setup.model, prompts, args.max_new_tokens)
         drafted, counters = _with_drafter(setup, prompts, requests)
         say("\nNow the same without a drafter, on the target's cores.", "bold")
@@ -50,12 +41,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _requests(model: str, prompts: Sequence[str], max_new_tokens: int) -> list[Request]:
-    tokenizer = models.Tokenizer(model)
-    try:
-        encoded = [tokenizer.encode([{"role": "user", "content": text}]) for text in prompts]
-    except ValueError as error:
-        raise CommandError(f"A prompt cannot be used: {error}") from None
-    return [Request(f"prompt {n}", ids, max_new_tokens) for n, ids in enumerate(encoded, 1)]
+    encode = models.Tokenizer(model).encode
+    asked = [
+        Prompt(f"prompt {number}", "all", [{"role": "user", "content": text}])
+        for number, text in enumerate(prompts, 1)
+    ]
+    return [Request(prompt.name, prompt.tokens(encode), max_new_tokens) for prompt in asked]
 
 
 def _with_drafter(
@@ -71,7 +62,7 @@ def _with_drafter(
         answers, before = [], client.require("target")
         for prompt, request in zip(prompts, requests, strict=True):
             say(f"\n> {prompt}", "bold cyan")
-            answers.append(_ask(client, request, _printer()))
+            answers += load.ask(client, [request], on_chunk=_printer())
             cut_short = answers[-1].meta_info["finish_reason"].get("type") == "length"
             say(" [...]" if cut_short else "", "dim")
         drafter.check_alive()
@@ -87,18 +78,8 @@ def _without_drafter(setup: launch.Launch, requests: Sequence[Request]) -> list[
         with progress("Answering", lambda: f"{len(answers)} of {len(requests)} done"):
             load.warm_up(client, requests[0])
             for request in requests:
-                answers.append(_ask(client, request))
+                answers += load.ask(client, [request])
         return answers
-
-
-def _ask(
-    client: Client, request: Request, on_chunk: Callable[[Answer], None] | None = None
-) -> Answer:
-    async def ask() -> Answer:
-        async with open_session() as session:
-            return await generate(session, client, request, on_chunk)
-
-    return asyncio.run(ask())
 
 
 def _printer() -> Callable[[Answer], None]:

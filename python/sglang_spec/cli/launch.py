@@ -18,7 +18,7 @@ from sglang_spec.cli.terminal import progress, say
 from sglang_spec.config.options import ALGORITHM
 
 _FLAGS = {
-    "model": "the target and the plain servers alike",
+    "model": "every server of the large model",
     "target": "the target only",
     "drafter": "the drafter",
     "baseline": "the plain servers only",
@@ -53,13 +53,22 @@ class Launch:
 
     def plain(self) -> Server:
         """The baseline on the same target hardware."""
-        flags = [*self.model_flags, *self.baseline_flags]
-        return Server(self.model, flags, cores=self.cores.target, log=self.logs / "plain.log")
+        return self.stock("plain", self.baseline_flags)
 
     def plain_total(self, extra_flags: Sequence[str] = ()) -> Server:
         """The baseline on the same total hardware."""
-        flags = [*self.model_flags, *self.baseline_flags, *extra_flags]
-        return Server(self.model, flags, cores=self.cores.total, log=self.logs / "plain-total.log")
+        return self.stock("plain-total", [*self.baseline_flags, *extra_flags], self.cores.total)
+
+    def stock(self, name: str, flags: Sequence[str], on: Sequence[int] | None = None) -> Server:
+        """The large model with no flag of ours, on the target's cores unless others are given."""
+        flags, log = [*self.model_flags, *flags], self.logs / f"{name}.log"
+        return Server(self.model, flags, cores=on or self.cores.target, log=log)
+
+    def download(self) -> None:
+        models.download(self.draft_model)
+        models.download(self.model)
+        if self.cores.shared:
+            say("The target and the drafter share cores, so the target has less.", stderr=True)
 
 
 def _role(role: str) -> list[str]:
@@ -74,15 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for role, share in (("target", "three quarters"), ("drafter", "a quarter")):
         text = f"The {role}'s cores, such as 0-3,8 (default: {share})."
         add(f"--{role}-cores", type=checked(cores.parse_cpus), metavar="LIST", help=text)
+    split = checked(shlex.split)
     for name, who in _FLAGS.items():
         text = f"More flags for {who}, as in --{name}-flags='--flag value'."
-        add(
-            f"--{name}-flags",
-            type=checked(shlex.split),
-            action="extend",
-            metavar="FLAGS",
-            help=text,
-        )
+        add(f"--{name}-flags", type=split, action="extend", metavar="FLAGS", help=text)
     add("--log-dir", type=Path, metavar="DIR", help="Keep the servers' logs here.")
 
 

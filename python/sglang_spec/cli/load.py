@@ -82,11 +82,14 @@ def ask(
     requests: Sequence[Request],
     concurrency: int = 1,
     change: Callable[[Request], Request] = lambda request: request,
+    on_chunk: Callable[[Answer], None] | None = None,
 ) -> list[Answer]:
     async def ask_all() -> list[Answer]:
         async with open_session() as session:
             return await offer(
-                Load(concurrency), requests, lambda turn: generate(session, client, change(turn))
+                Load(concurrency),
+                requests,
+                lambda turn: generate(session, client, change(turn), on_chunk),
             )
 
     return asyncio.run(ask_all())

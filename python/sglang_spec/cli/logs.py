@@ -24,6 +24,7 @@ _COPIED = ("cache_salt", "extra_key", "lora_path")
 _MEDIA = ("image_data", "video_data", "audio_data", "input_embeds", "modalities")
 _WARM_UP = "The capital city of France is"  # which a server asks itself as it starts
 _CUT_AT = 1024  # level 2 leaves so many items on either side of "..."
+_SOME_DATE = 1e9
 _MOST_AWAITED = 256
 
 
@@ -60,6 +61,8 @@ def requests(records: Iterable[Located]) -> Iterator[Located]:
     for line, record in records:
         if (event := _event(record)) is None:
             yield line, record
+        elif isinstance(event, NotReplayable):
+            yield line, event
         elif event.event == _OPENAI:
             predictions.expect(event.obj)
             if not latest:
@@ -77,7 +80,7 @@ def requests(records: Iterable[Located]) -> Iterator[Located]:
     in_doubt = any(word_of(event.meta) == "local" for _, event, _ in latest.values())
     # The exported record of a stream may have a time only on a clock that starts anywhere.
     clocks = ((time, _uptime(event)) for _, event, time in latest.values())
-    start = next((time - uptime for time, uptime in clocks if time and uptime), 0)
+    start = next((time - uptime for time, uptime in clocks if time and uptime), _SOME_DATE)
     for line, event, time in latest.values():
         try:
             uptime = _uptime(event)
@@ -87,7 +90,7 @@ def requests(records: Iterable[Located]) -> Iterator[Located]:
             yield line, reason
 
 
-def _event(record: Any) -> _Event | None:
+def _event(record: Any) -> _Event | NotReplayable | None:
     if not isinstance(record, dict):
         return None
     if "request_parameters" in record:
@@ -96,9 +99,10 @@ def _event(record: Any) -> _Event | None:
         record = {"event": "exported", "obj": request, "out": {"meta_info": meta}}
     elif record.get("event") not in (_OPENAI, _RECEIVED, _FINISHED):
         return None
-    with contextlib.suppress(msgspec.ValidationError):
+    try:
         return msgspec.convert(record, _Event)
-    return None
+    except msgspec.ValidationError:
+        return NotReplayable("are not as SGLang wrote them")
 
 
 def _split(event: _Event) -> Iterator[_Event]:

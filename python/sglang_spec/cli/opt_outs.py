@@ -24,7 +24,9 @@ def _words(record: Any) -> Iterator[Word]:
     unread = [record]
     while unread:
         value = nested(unread.pop())
-        if isinstance(value, list) and value and not isinstance(value[0], int):  # not token ids
+        if isinstance(value, list) and len(value) == 2 and str(value[0]).lower() == "x-spectre":
+            yield _word("spectre", value[1])  # headers may be a list of pairs
+        elif isinstance(value, list) and value and not isinstance(value[0], int):  # not token ids
             unread += value
         elif isinstance(value, dict):
             for key, inner in value.items():

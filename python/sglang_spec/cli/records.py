@@ -28,7 +28,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 _LOG_LINE = re.compile(r'^[^{"\n]*\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^\]\n]{0,40}\] ', re.MULTILINE)
 _LOGGED_REQUEST = re.compile(r'\{"timestamp": "[^"]*", "event": "request\.')
 _TEXT_REQUEST = re.compile(r"\] (Receive|Receive OpenAI|Finish): obj=")
-_TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?:?|sum|summe|gesamt", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?:?|summe|gesamt", re.IGNORECASE)
 
 # Files that were joined have byte order marks inside; DOS ends a file with Ctrl-Z.
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
@@ -49,12 +49,13 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Located]:
             f"{path} is a pickle, which can run code, so it is never opened. For a log that can "
             f"be read, {HOW_TO_LOG}."
         )
-    text = _FENCE.sub("", _read_text(path))
+    saved = _read_text(path)
+    text = _FENCE.sub("", saved.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
     if suffix in (".csv", ".tsv"):
         return _rows(path, text, columns)
     if not _JSON_START.match(text) and _LOG_LINE.search(text):
         if _LOGGED_REQUEST.search(text):
-            return _logged(text)
+            return _logged(saved)
         if suffix != ".txt" or _TEXT_REQUEST.search(text):
             raise CommandError(f"{path} is a server's log with no requests in JSON: {HOW_TO_LOG}.")
     if suffix == ".txt" and not _JSON_START.match(text):
@@ -88,14 +89,15 @@ def _read_text(path: Path) -> str:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
     try:
         found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
-        text = data.decode(found["encoding"] or "utf-8")
+        return data.decode(found["encoding"] or "utf-8")
     except UnicodeDecodeError:
         raise CommandError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def _logged(text: str) -> Iterator[Located]:
-    for line, row in enumerate(text.split("\n"), 1):
+    """A progress bar's carriage returns start no line, or our numbers would not be grep's."""
+    lines = enumerate(text.split("\n"), 1)
+    for line, row in ((line, row) for line, rows in lines for row in rows.split("\r")):
         if match := _LOGGED_REQUEST.search(row):
             try:
                 yield line, _DECODER.raw_decode(row, match.start())[0]
@@ -120,7 +122,7 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Located]:
             cells = {x: cell.strip() for x, cell in zip(header, row, strict=False) if cell.strip()}
             # Files that were joined repeat their header.
             if cells and [cell.lstrip("\ufeff") for cell in row] != header:
-                is_total = _TOTAL.fullmatch(next(iter(cells.values())))
+                is_total = _TOTAL.fullmatch(next((x for x in cells.values() if x[0].isalpha()), ""))
                 yield line, NotReplayable("are a table's total") if is_total else cells
             line = first + reader.line_num
     except csv.Error as error:

@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 from pathlib import Path
 
 import psutil
@@ -9,6 +10,7 @@ from sglang_spec.cli.bench import command as bench_command
 from sglang_spec.cli.bench.results import Results
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.client import ADMIN_KEY_VARIABLE
+from sglang_spec.cli.load import Load
 from support.mock_server import LAUNCH_SETTINGS, launches
 
 SMALL = ["--max-new-tokens", 10, "--output", "r.json"]
@@ -112,6 +114,63 @@ def test_a_logged_request_reaches_the_chat_route_whole(bench, target):
     assert runs()[1].metrics.accept_length == 3
 
 
+def test_sglangs_records_are_replayed_in_the_order_in_which_they_came(bench, target):
+    def exported(rid, time, **sampling):
+        request = {"rid": rid, "input_ids": [5, 6], "cache_salt": "team"}
+        request["sampling_params"] = {"max_new_tokens": 4, "regex": "a+"} | sampling
+        return {"request_parameters": json.dumps(request), "request_received_ts": time}
+
+    kept = exported("a", 9) | {"spectre": {"remote": False}}
+    twice = [exported(rid, 8, n=2, sampling_seed=3) for rid in "bc"]
+    assert bench(*write(kept, *twice), "--variant", "on")[0] == 0
+    common = {"max_new_tokens": 4, "regex": "a+", "temperature": 1.0, "ignore_eos": False}
+    *samples, last = bodies = target.bodies("/generate")[-3:]
+    assert {body["sampling_params"]["sampling_seed"] for body in samples} == {3, 4}
+    assert last["sampling_params"]["custom_params"] == {"spectre": "local"}
+    for body in bodies:
+        assert (body["input_ids"], body["cache_salt"]) == ([5, 6], "team")
+        assert body["sampling_params"].items() >= common.items()
+    names = [timing.name for timing in runs()[1].requests]
+    assert names == ["p.jsonl:2", "p.jsonl:2, sample 2", "p.jsonl:1"]
+
+
+def test_a_request_that_opted_out_does_so_wherever_its_text_goes(bench, target):
+    records = [{"text": "a", "input_ids": [64], "headers": {"x-spectre": "false"}}] * 2
+    assert bench(*write(*records), "--warm-cache")[0] == 0
+    sent = [b["sampling_params"] for b in target.bodies("/generate") if 64 in b["input_ids"]]
+    assert [sampling["custom_params"] for sampling in sent] == [{"spectre": False}] * 8
+
+
+def test_the_ids_of_another_tokenizer_give_way_to_the_text(bench, target):
+    records = [{"text": "abc", "input_ids": [1]}, {"input_ids": [2]}, {"text": "de"}]
+    status, _, err = bench(*write(*records), "--raw")
+    assert (status, "are skipped: 1" in err) == (0, True)
+    assert [len(body["input_ids"]) for body in target.bodies("/generate")[-2:]] == [3, 2]
+
+
+def test_log_times_take_the_whole_file_in_the_order_of_time(command, target):
+    stamps = [f"2026-03-01T10:00:{second:02}Z" for second in (8, *range(7))]
+    write(*({"Said": "a", "timestamp": stamp} for stamp in stamps))
+    flags = ["--prompts", "p.jsonl", "--column", "Said", "--log-times", 400, "--repeats", 1]
+    assert command("bench", "--target-url", target.url, *flags, *SMALL)[0] == 0
+    assert {run.load for run in runs()} == {Load(rate=400, requests=8, log_speed=400)}
+    assert [timing.name[-1] for timing in runs()[0].requests] == list("23456781")
+
+
+@pytest.mark.parametrize(
+    ("stamps", "message"),
+    [
+        ([0, "01/02/2026 10:00"], "p.jsonl:2 has no"),
+        ([46082.41, 46082.42], "a spreadsheet's days"),
+        ([5, 5], "two different times"),
+    ],
+)
+def test_log_times_refuse_times_that_are_in_doubt(bench, stamps, message):
+    status, _, err = bench(*write(*({"text": "a", "time": x} for x in stamps)), "--log-times")
+    assert status == 2
+    assert message in err
+
+
 @pytest.mark.parametrize("cache", [[], ["--warm-cache"]])
 def test_a_conversation_goes_on_from_the_files_reply_or_else_the_servers(bench, target, cache):
     recorded = [{"from": x, "value": x} for x in ("human", "gpt", "human")]
@@ -206,6 +265,31 @@ def test_launched_servers_are_described_without_paths_keys_or_prompts(
     assert not any(psutil.pid_exists(pid) for x in launches(mock_sglang) for pid in x["pids"])
 
 
+def test_rivals_run_under_their_own_names_on_the_targets_hardware(launched, command):
+    rivals = ["--rival", "--speculative-algorithm NGRAM", "--rival", "odd:--mock-wrong-from 5"]
+    flags = ["--model-flags=--page-size 1", "--baseline-flags=--tp-size 1", "--no-total-baseline"]
+    status, out, _ = launched(*rivals, *flags, "--variant", "on", "--repeats", 1)
+    assert status == 0
+    assert [run.arm for run in runs()] == ["plain", "on", "ngram", "odd"]
+    servers = Results.read(Path("r.json")).servers
+    assert servers["ngram"].flags == ["--page-size", "1", "--speculative-algorithm", "NGRAM"]
+    assert servers["ngram"].cores == servers["target"].cores
+    assert "(6) in odd" in out
+    assert "in every run but a rival's" in out
+
+    results = Results.read(Path("r.json"))
+    for run, speed in zip(results.runs, (10, 60, 20, 40), strict=True):
+        run.metrics.decode_tokens_per_s = speed
+    results.write(Path("r.json"))
+    tables = command("bench", "--show", "r.json")[1].split("Speedup over ")[1:]
+    speedups = {table.split(",")[0]: re.findall(r"(\w+) +(\S+x)", table) for table in tables}
+    assert speedups == {
+        "plain": [("on", "6.00x"), ("ngram", "2.00x"), ("odd", "4.00x")],
+        "ngram": [("on", "3.00x")],
+        "odd": [("on", "1.50x")],
+    }
+
+
 def test_low_memory_keeps_one_large_server_alive(launched, mock_sglang):
     assert launched("--low-memory", "--no-total-baseline", "--repeats", 2)[0] == 0
     assert len(runs()) == 6
@@ -218,8 +302,8 @@ def test_low_memory_keeps_one_large_server_alive(launched, mock_sglang):
     [
         ("--prompts none.jsonl", "Cannot read none.jsonl"),
         ("--concurrency 1,0", "whole number"),
-        ("--concurrency 32", "has 12 distinct prompts"),
-        ("--max-prompt-tokens 3", "has 0 distinct prompts"),
+        ("--concurrency 32", "has 12 prompts"),
+        ("--max-prompt-tokens 3", "has 0 prompts"),
         ("--max-new-tokens 600", "does not fit"),
         ("--tasks qa", "There are: all"),
         ("--tenants 30", "share from 0 to 1"),
@@ -227,6 +311,11 @@ def test_low_memory_keeps_one_large_server_alive(launched, mock_sglang):
         ("--variant a:speed=1", "'speed' is none of"),
         ("--variant mode=auto", "expected NAME:"),
         ("--variant plain", "is taken"),
+        ("--rival NGRAM", "expected SGLang's flags"),
+        ("--rival=--speculative-algorithm=SPECTRE", "a rival is a stock server"),
+        ("--rival=--a --rival=--b", "'rival' is taken"),
+        ("--rival spectre:--a", "'spectre' is taken"),
+        ("--log-times", "need --prompts"),
         ("--output none/r.json", "Cannot write"),
         ("--plot r.doc", ".png"),
         ("--baseline-url 127.0.0.1:1", "needs --target-url"),

@@ -55,7 +55,7 @@ class Target:
 def target(monkeypatch, tmp_path):
     made_up = Target()
     tokenizer = types.SimpleNamespace(
-        encode=lambda messages: [int(messages[0]["content"])], decode=lambda ids: str(ids[-1])
+        encode=lambda messages, **_: [int(messages[0]["content"])], decode=lambda ids: str(ids[-1])
     )
     monkeypatch.setattr(command, "Client", lambda _url: made_up)
     monkeypatch.setattr(command.models, "Tokenizer", lambda _model: tokenizer)

@@ -3,11 +3,14 @@
 import argparse
 import contextlib
 import dataclasses
+import datetime
 import hashlib
-import os
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from sglang_spec.cli import launch, models, plots, prompts
 from sglang_spec.cli.bench import options, plot, table, tenants
@@ -18,21 +21,24 @@ from sglang_spec.cli.bench.sample import SampleSettings, sample
 from sglang_spec.cli.bench.variants import DEFAULT_VARIANTS
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.files import check_writable
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.load import Load
+from sglang_spec.cli.prompts import Prompt
 from sglang_spec.cli.servers import Server
 from sglang_spec.cli.terminal import say
 
 add_arguments = options.add_arguments
 
 _DEFAULT_PROMPTS = 6
+_SPREADSHEET_DAYS = range(43_000, 55_000)  # from 2017 to 2050
 _NOTED = ("tasks", "tenant_burst", "tenant_tokens", "low_memory")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
-        _check_writable(args.plot)
+        check_writable(args.plot)
     results = Results.read(args.show) if args.show else _measure(args)
     table.show(results, counters=args.counters)
     if args.plot and results.runs:
@@ -43,29 +49,44 @@ def run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace) -> Results:
     options.check(args)
     output = args.output or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
-    _check_writable(output)
-    if args.prompts and output.resolve() == args.prompts.resolve():
-        raise CommandError("--output would overwrite --prompts.")
+    check_writable(output, beside=args.prompts)
     pool = _pool(args)
     with contextlib.ExitStack() as stack:
         setup = None if args.target_url else stack.enter_context(launch.from_arguments(args))
         arms = _launched_arms(args, setup) if setup else _running_arms(args)
         benchmark = _benchmark(args, arms, pool, output)
         if setup:
-            models.download(setup.draft_model)
-            models.download(setup.model)
-            if setup.cores.shared:
-                say("The target and the drafter share cores, so the target has less.", stderr=True)
+            setup.download()
         say(f"Results go to {output} after each run.", stderr=True)
         return benchmark.run()
 
 
-def _pool(args: argparse.Namespace) -> list[prompts.Prompt]:
-    pool = prompts.read_prompts(args.prompts) if args.prompts else prompts.built_in()
+def _pool(args: argparse.Namespace) -> list[Prompt]:
+    pool = (
+        prompts.read_prompts(args.prompts, column=args.column)
+        if args.prompts
+        else prompts.built_in()
+    )
     known = sorted({prompt.task for prompt in pool})
     if unknown := [task for task in args.tasks or () if task not in known]:
         raise CommandError(f"No prompt has the task {unknown[0]!r}. There are: {', '.join(known)}.")
-    return [prompt for prompt in pool if not args.tasks or prompt.task in args.tasks]
+    pool = [prompt for prompt in pool if not args.tasks or prompt.task in args.tasks]
+    if kept := sum(prompt.kept_from_drafters for prompt in pool):
+        say(f"Requests that were kept from drafters, and will be again: {kept}.", stderr=True)
+    if args.log_times and (timeless := next((p for p in pool if p.arrived is None), None)):
+        raise CommandError(
+            f'--log-times: {timeless.name} has no "timestamp" in ISO 8601 or in seconds. '
+            "SGLang exports one for every request if it has --enable-metrics."
+        )
+    # SGLang exports a request when it ends, and logs of several servers may have been joined.
+    if (args.in_order or args.log_times) and all(p.arrived is not None for p in pool):
+        pool.sort(key=lambda prompt: prompt.arrived or 0)
+    if args.log_times and int(pool[0].arrived or 0) in _SPREADSHEET_DAYS:
+        raise CommandError(
+            f"--log-times: the time of {pool[0].name} could be seconds or a spreadsheet's days. "
+            "Write it as in 2026-03-01 10:00:00."
+        )
+    return pool
 
 
 def _launched_arms(args: argparse.Namespace, setup: launch.Launch) -> list[Arm]:
@@ -73,7 +94,11 @@ def _launched_arms(args: argparse.Namespace, setup: launch.Launch) -> list[Arm]:
     differs = flags or setup.cores.total != setup.cores.target
     wanted = differs and not args.no_total_baseline and not all(args.tenants)
     total = setup.plain_total(flags) if wanted else None
-    return _arms(args, setup.target(), [setup.drafter()], setup.plain(), total)
+    arms = _arms(args, setup.target(), [setup.drafter()], setup.plain(), total)
+    for rival in args.rival or ():
+        endpoint = Endpoint.of(rival.name, setup.stock(rival.name, rival.flags))
+        arms.append(Arm(rival.name, "rival", endpoint, arms[0].drafters))
+    return arms
 
 
 def _running_arms(args: argparse.Namespace) -> list[Arm]:
@@ -118,18 +143,18 @@ def _arms(
 
 
 def _benchmark(
-    args: argparse.Namespace, arms: Sequence[Arm], pool: Sequence[prompts.Prompt], output: Path
+    args: argparse.Namespace, arms: Sequence[Arm], pool: Sequence[Prompt], output: Path
 ) -> Benchmark:
     tokenizer, context = _model(args.model, arms[1].endpoint)
-    given = {**vars(args), "context": context}
+    given = {**vars(args), "context": context, "in_order": args.in_order or bool(args.log_times)}
     settings = SampleSettings(**{f.name: given[f.name] for f in dataclasses.fields(SampleSettings)})
-    closed = args.concurrency or ([] if args.rate else [1])
+    closed = args.concurrency or ([] if args.rate or args.log_times else [1])
     needed = max(args.num_prompts or 1, *(users * args.requests_per_user for users in closed), 1)
-    size = args.num_prompts or _DEFAULT_PROMPTS
-    requests = sample(pool, max(size, needed), tokenizer.encode, settings)
+    size = args.num_prompts or (len(pool) if args.log_times else _DEFAULT_PROMPTS)
+    requests = sample(_for_model(pool, tokenizer), max(size, needed), tokenizer.encode, settings)
     if len(requests) < needed:
         raise CommandError(
-            f"{args.prompts or 'The built-in set'} has {len(requests)} distinct prompts of the "
+            f"{args.prompts or 'The built-in set'} has {len(requests)} prompts of the "
             f"tasks and lengths asked for, and this needs {needed}. Give more with --prompts, "
             "widen the filters, or lower --num-prompts or --concurrency."
         )
@@ -137,16 +162,14 @@ def _benchmark(
         _check_context(requests, context)
     if absent := {prompt.task for prompt in pool} - {request.task for request in requests}:
         say(f"The sample has no prompt of: {', '.join(sorted(absent)[:10])}.", stderr=True)
-    shapes = [(users, None, max(size, users * args.requests_per_user)) for users in closed]
-    shapes += [(1, rate, size) for rate in args.rate or ()]
+    size = min(size, len(requests))
+    loads = [Load(users, requests=max(size, users * args.requests_per_user)) for users in closed]
+    loads += [Load(rate=rate, requests=size) for rate in args.rate or ()]
+    loads += [_at_log_times(requests[:size], speed) for speed in args.log_times or ()]
     ids = [list(turn.input_ids) for request in requests for turn in request.turns]
     return Benchmark(
         arms,
-        [
-            Load(users, rate, min(count, len(requests)), share)
-            for users, rate, count in shapes
-            for share in args.tenants
-        ],
+        [replace(load, tenants=share) for load in loads for share in args.tenants],
         requests,
         repeats=args.repeats,
         warm_cache=args.warm_cache,
@@ -161,6 +184,29 @@ def _benchmark(
             **{name: getattr(args, name) for name in _NOTED},
         },
     )
+
+
+def _at_log_times(requests: Sequence[Request], speed: float) -> Load:
+    seconds = ((requests[-1].arrived or 0) - (requests[0].arrived or 0)) / speed
+    if not seconds:
+        raise CommandError("--log-times needs requests of at least two different times.")
+    length = datetime.timedelta(seconds=math.ceil(seconds))
+    say(f"At {speed:g}x, the {len(requests)} requests of a run come within {length}.", stderr=True)
+    return Load(rate=len(requests) / seconds, requests=len(requests), log_speed=speed)
+
+
+def _for_model(pool: Sequence[Prompt], tokenizer: models.Tokenizer) -> Sequence[Prompt]:
+    """A log's token ids mean nothing to a model that has another tokenizer."""
+    loaded, logged = tokenizer.loaded, [prompt for prompt in pool if prompt.input_ids]
+    both = next((prompt for prompt in logged if prompt.messages[0]["content"]), None)
+    if max((max(prompt.input_ids) for prompt in logged), default=0) < len(loaded) and (
+        not both or loaded.decode(both.input_ids) == both.messages[0]["content"]
+    ):
+        return pool
+    usable = [p for p in pool if not p.input_ids or p.messages[0]["content"]]
+    lost = f"Records that have no text, and are skipped: {len(pool) - len(usable)}."
+    say(f"The file's token ids are not this model's, so its text is used. {lost}", stderr=True)
+    return [dataclasses.replace(prompt, input_ids=()) for prompt in usable]
 
 
 def _model(model: str | None, endpoint: Endpoint) -> tuple[models.Tokenizer, int | None]:
@@ -190,9 +236,3 @@ def _check_context(requests: Sequence[Request], limit: int) -> None:
                 f"{request.name} has {len(request.input_ids)} tokens, and with its answer does not "
                 f"fit the model's {limit}. Lower --max-prompt-tokens or --max-new-tokens."
             )
-
-
-def _check_writable(path: Path) -> None:
-    special = path.exists() and not path.is_file()
-    if special or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CommandError(f"Cannot write {path}: name a file in a folder that you can write to.")

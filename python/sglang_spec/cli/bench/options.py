@@ -6,18 +6,19 @@ from pathlib import Path
 
 from sglang_spec.cli import launch
 from sglang_spec.cli.arguments import checked, count, listed, token_count
-from sglang_spec.cli.bench.variants import Variant
+from sglang_spec.cli.bench.variants import DEFAULT_VARIANTS, Rival, Variant
 from sglang_spec.cli.client import parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.load import SATURATED
 from sglang_spec.config.declare import number
 
 _LAUNCH_ONLY = (
-    *("transport", "target_cores", "drafter_cores", "log_dir", "low_memory"),
+    *("transport", "target_cores", "drafter_cores", "log_dir", "low_memory", "rival"),
     *("model_flags", "target_flags", "drafter_flags", "baseline_flags", "total_baseline_flags"),
 )
 _RUNNING_ONLY = ("drafter_url", "baseline_url", "total_baseline_url")
 _BASELINE_NAMES = ("plain", "plain-total", "paused")
+_SERVER_NAMES = ("target", "drafter")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
-    text = "OpenAI requests, a data set, CSV or text, also as .gz (default: 12 built-in prompts)."
+    text = "SGLang's log, requests, a data set, CSV or text, also as .gz (default: 12 of our own)."
     add("--prompts", type=Path, metavar="FILE", help=text)
+    add("--column", metavar="NAME", help="The column or field that holds the prompts.")
     text = "Size of the sample, drawn evenly from the tasks (default 6, or all if there are fewer)."
     add("--num-prompts", type=count, metavar="N", help=text)
     add("--in-order", action="store_true", help="Take the file's first ones instead, in its order.")
@@ -52,12 +54,15 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
 
 def _add_loads(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
-    text = "Closed loops with so many users (default 1, unless --rate is given)."
+    text = "Closed loops with so many users (default 1, unless another load is given)."
     add("--concurrency", type=listed(count), metavar="N[,N]", help=text)
     text = "Take more prompts where a user would have fewer than this (default 1)."
     add("--requests-per-user", type=count, default=1, metavar="N", help=text)
     text = "Poisson arrivals, in requests a second."
     add("--rate", type=listed(number(float, 1e-4, 1e5)), metavar="R[,R]", help=text)
+    text = "Arrivals at the file's own times, or so many times as fast. Takes the whole file."
+    speeds = listed(number(float, 1e-3, 1e6))
+    add("--log-times", type=speeds, nargs="?", const=[1.0], metavar="SPEED[,SPEED]", help=text)
     text = "The drafter's own users: none, a busy share in bursts, such as 0.3, or saturate."
     add("--tenants", type=listed(_tenant_share), default=[0.0], metavar="SHARE[,SHARE]", help=text)
     text = "Their requests in a burst, or their number when they saturate (default 2)."
@@ -76,13 +81,13 @@ def _tenant_share(text: str) -> float:
 
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("comparison").add_argument
-    add(
-        "--variant",
-        type=checked(Variant.parse),
-        action="append",
-        metavar="NAME[:KEY=VALUE,...]",
-        help="Settings to measure; may be repeated (default: as launched, and lookup=off).",
+    text = "Settings to measure; may be repeated (default: as launched, and lookup=off)."
+    variant = checked(Variant.parse)
+    add("--variant", type=variant, action="append", metavar="NAME[:KEY=VALUE,...]", help=text)
+    text = (
+        "A stock server to measure too, such as '--speculative-algorithm NGRAM'; may be repeated."
     )
+    add("--rival", type=checked(Rival.parse), action="append", metavar="[NAME:]FLAGS", help=text)
     add("--repeats", type=count, default=3, metavar="N", help="Runs of each (default 3).")
     text = "Prefill each prompt once, and time decoding only."
     add("--warm-cache", action="store_true", help=text)
@@ -123,10 +128,12 @@ def check(args: argparse.Namespace) -> None:
         if getattr(args, name):
             verb = "cannot be used with" if args.target_url else "needs"
             raise CommandError(f"--{name.replace('_', '-')} {verb} --target-url.")
-    variants = args.variant or []
-    names = [*_BASELINE_NAMES, *(variant.name for variant in variants)]
-    if taken := [name for name in names if names.count(name) > 1]:
-        raise CommandError(f"The name {taken[0]!r} is taken: give that --variant another.")
+    variants, rivals = args.variant or DEFAULT_VARIANTS, [x.name for x in args.rival or ()]
+    names = [*_BASELINE_NAMES, *(variant.name for variant in variants), *rivals]
+    if taken := [x for x in names if names.count(x) > 1 or (x in rivals and x in _SERVER_NAMES)]:
+        raise CommandError(f"The name {taken[0]!r} is taken: put another first, as in 'NAME:...'.")
+    if (args.column or args.log_times) and not args.prompts:
+        raise CommandError("--column and --log-times need --prompts.")
     uses_drafter = any(args.tenants) or any(variant.drafter for variant in variants)
     if args.target_url and uses_drafter and not args.drafter_url:
         raise CommandError("--tenants and drafter.* settings need --drafter-url.")

@@ -30,7 +30,7 @@ def _draw(results: Results, axes: Any) -> None:
         label = label.replace("$", r"\$")  # or it is read as mathematics
         axes.plot([p[0] for p in points], [p[1] for p in points], style, label=label)
         for speed, total, load in points:
-            text = f"{load.rate:g}/s" if load.rate else str(load.concurrency)
+            text = f"{load.rate:.3g}/s" if load.rate else str(load.concurrency)
             axes.annotate(text, (speed, total), (4, 4), textcoords="offset points", fontsize=7)
     axes.set_xlabel("Speed per user (tokens/s)")
     axes.set_ylabel(f"{'Decoding' if warm else 'End-to-end'} throughput (tokens/s)")

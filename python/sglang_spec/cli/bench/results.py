@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import os
 import platform
 import re
 from collections.abc import Sequence
@@ -17,13 +16,15 @@ import psutil
 from sglang_spec.cli.bench.metrics import Metrics, Percentiles, Timing
 from sglang_spec.cli.cores import allowed_cpus
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.files import write_json
 from sglang_spec.cli.load import Load
 
 FORMAT = "sglang-spec-bench"
 VERSION = 1
 
-# A baseline on the same target hardware, one on the same total hardware, or a speculative server.
-Kind = Literal["baseline", "total-baseline", "variant"]
+# Plain decoding on the same target hardware or the same total hardware, our target, or a stock
+# server that speculates in its own way.
+Kind = Literal["baseline", "total-baseline", "variant", "rival"]
 _PATH = re.compile(r"""(?<![^\s="',])(?:file://|~)?/(?:[^/="',]*/)*([^/="',]+)/?""")
 _SECRET_FLAG = re.compile(r"--[\w-]*(key|password|secret|token)")
 
@@ -115,18 +116,11 @@ class Results(msgspec.Struct):
 
     @property
     def outputs_equal(self) -> bool:
-        return not any(run.all_mismatches for run in self.runs)
+        """A rival's answers are not ours to vouch for."""
+        return not any(run.all_mismatches for run in self.runs if run.kind != "rival")
 
     def write(self, path: Path) -> None:
-        """Replaces the file in one step, so that an interrupt leaves the last version whole."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
-            draft.replace(path)
-        except OSError as error:
-            raise CommandError(f"Cannot write {path}: {error.strerror}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+        write_json(path, self)
 
     @classmethod
     def read(cls, path: Path) -> "Results":

@@ -1,5 +1,6 @@
 """Results as tables."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,7 +44,7 @@ def show(results: Results, *, counters: bool = False) -> None:
         say(f"\n== {load} ({size}) ==", "bold")
         _speeds(group)
         if variants := [row for row in group if row.kind == "variant"]:
-            _speedups(variants)
+            _speedups([row for row in group if row.kind in ("variant", "rival")])
             _sources(variants)
             if load.tenants:
                 _tenants(variants)
@@ -117,21 +118,31 @@ def _speeds(rows: Sequence[Row]) -> None:
     show_table("Speed: median (lowest-highest) of the repeats", header, body)
 
 
+def _over(
+    title: str,
+    rows: Sequence[Row],
+    over: Kind,
+    figures: dict[str, Figure] = _SPEEDS,
+    text: Callable[[Spread | None, str], str] = _spread,
+) -> None:
+    def speedup(row: Row, figure: Figure) -> str:
+        return _marked(text(row.speedup(figure, over), "x"), row.ratios(figure, over))
+
+    body = [[_label(row), *(speedup(row, figure) for figure in figures.values())] for row in rows]
+    _ratios(title, ["", *figures], body)
+
+
 def _speedups(rows: Sequence[Row]) -> None:
-    def show(title: str, figures: dict[str, Figure], over: Kind, text: Callable[..., str]) -> None:
-        def speedup(row: Row, figure: Figure) -> str:
-            return _marked(text(row.speedup(figure, over), "x"), row.ratios(figure, over))
-
-        body = [[_label(row), *(speedup(row, f) for f in figures.values())] for row in rows]
-        _ratios(title, ["", *figures], body)
-
     for kind, hardware in _BASELINES.items():
         if base := next((run.arm for run in rows[0].baselines if run.kind == kind), None):
-            show(f"Speedup over {base}, {hardware} hardware", _SPEEDS, kind, _spread)
+            _over(f"Speedup over {base}, {hardware} hardware", rows, kind)
+    for rival in (row for row in rows if row.kind == "rival"):
+        ours = [dataclasses.replace(x, baselines=rival.runs) for x in rows if x.kind == "variant"]
+        _over(f"Speedup over {rival.arm}, same target hardware", ours, "rival")
     tasks = Counter(timing.task for timing in rows[0].runs[0].requests)
     if len(tasks) > 1:
         figures = {f"{task}\nn={count}": of_task(task) for task, count in tasks.items()}
-        show("Speedup per user by task, same target hardware", figures, "baseline", _median)
+        _over("Speedup per user by task, same target hardware", rows, "baseline", figures, _median)
     for row in rows:
         if plain := [t.counters for t in row.targets if not caveats.speculated(t.counters)]:
             where = f"{len(plain)} of {len(row.runs)} repeats ({caveats.why_plain(plain[-1])})"
@@ -235,4 +246,5 @@ def _verdict(results: Results) -> None:
             where = f"{run.arm}, {run.load}, repeat {run.repeat + 1}"
             say(f"Outputs DIFFER from the baseline's ({len(mismatches)}) in {where}: {some}", "red")
     if results.runs and results.outputs_equal:
-        say("Outputs equal the baseline's in every run.", "bold green")
+        but = " but a rival's" * any(run.all_mismatches for run in results.runs)
+        say(f"Outputs equal the baseline's in every run{but}.", "bold green")

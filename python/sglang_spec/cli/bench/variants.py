@@ -1,13 +1,14 @@
-"""Named settings that a running target and its drafters are switched to."""
+"""What is measured beside plain decoding: our target under other settings, and rivals."""
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sglang_spec.config.declare import number
 from sglang_spec.config.live import LIVE
-from sglang_spec.config.options import FLAGS, MAX_NUM_STEPS
+from sglang_spec.config.options import ALGORITHM, FLAGS, MAX_NUM_STEPS
 
 _PARSE: dict[str, Callable[[str], Any]] = {flag.name: flag.parse for flag in FLAGS if flag.parse}
 _PARSE["num_steps"] = number(int, 1, MAX_NUM_STEPS)
@@ -38,6 +39,23 @@ class Variant:
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
         return cls(name, settings[""], settings["drafter"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    name: str
+    flags: Sequence[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Rival":
+        """Reads `[NAME:]FLAGS`. Without a name, it takes that of its algorithm."""
+        if not (match := re.fullmatch(r"\s*(?:(\w[\w.+-]*):)?\s*(--.+)", text, re.DOTALL)):
+            raise ValueError("expected SGLang's flags, such as '--speculative-algorithm NGRAM'")
+        flags = shlex.split(match[2])
+        found = re.search(r"--speculative-algo\w*[ =](\w+)", " ".join(flags))
+        if found and found[1].upper() == ALGORITHM:
+            raise ValueError("a rival is a stock server: give our own settings as a --variant")
+        return cls(match[1] or (found[1].lower() if found else "rival"), flags)
 
 
 DEFAULT_VARIANTS = (Variant("spectre"), Variant("no-lookup", {"lookup": "off"}))

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import os
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from sglang_spec.cli.calibrate.pace import Pace
 from sglang_spec.cli.calibrate.trial import Audit, Setting, Trial
 from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.files import check_writable, write_json
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.prompts import Prompt, read_prompts
 from sglang_spec.cli.terminal import say
@@ -35,39 +35,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("what", choices=["parse"], help="What to calibrate.")
     text = 'JSONL, such as {"prompt": "...", "answer": "..."}, or conversations with their replies.'
     add("--examples", type=Path, required=True, metavar="FILE", help=text)
+    add("--column", metavar="NAME", help="The column or field that holds the prompts.")
     text = "For --spectre-parse-calibration (default parse.json)."
     add("--output", type=Path, default=Path("parse.json"), metavar="FILE", help=text)
-    text = "Most accuracy to lose (default 0.02: two points)."
-    add(
-        "--max-loss", type=checked(number(float, 1e-4, 1)), default=0.02, metavar="SHARE", help=text
-    )
-    text = "How sure to be of that (default 0.95)."
-    add(
-        "--confidence",
-        type=checked(number(float, 0.5, 0.9999)),
-        default=0.95,
-        metavar="SHARE",
-        help=text,
-    )
-    text = "Share of the examples that only check the choice (default 0.25)."
-    add(
-        "--held-out",
-        type=checked(number(float, 0.01, 0.9)),
-        default=0.25,
-        metavar="SHARE",
-        help=text,
-    )
+    for flag, low, high, default, text in (
+        ("--max-loss", 1e-4, 1, 0.02, "Most accuracy to lose (default 0.02: two points)."),
+        ("--confidence", 0.5, 0.9999, 0.95, "How sure to be of that (default 0.95)."),
+        ("--held-out", 0.01, 0.9, 0.25, "Share that only checks the choice (default 0.25)."),
+    ):
+        share = checked(number(float, low, high))
+        add(flag, type=share, default=default, metavar="SHARE", help=text)
     text = "How to mark an answer (default auto: by its last number if one is expected)."
     add("--match", choices=list(MATCHES), default="auto", help=text)
     add("--num-examples", type=count, metavar="N", help="Use only so many, drawn at random.")
     add("--max-new-tokens", type=token_count, default=512, metavar="N", help="Default 512.")
-    add(
-        "--levels",
-        type=count,
-        default=5,
-        metavar="N",
-        help="Thresholds for each score (default 5).",
-    )
+    text = "Thresholds for each score (default 5)."
+    add("--levels", type=count, default=5, metavar="N", help=text)
     text = "Let the drafter go on once the target has rewritten a failed segment (default on)."
     add("--resume", action=argparse.BooleanOptionalAction, default=True, help=text)
     add("--concurrency", type=count, default=8, metavar="N", help="Requests at once (default 8).")
@@ -82,12 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
-    if args.output.is_dir() or not os.access(args.output.parent, os.W_OK):
-        raise CommandError(
-            f"Cannot write {args.output}: give --output a file in a folder of yours."
-        )
-    if args.output.resolve() == args.examples.resolve():
-        raise CommandError("--output would overwrite the examples.")
+    check_writable(args.output, beside=args.examples)
     tuning, held_out = _split(args)
     needed = statistics.examples_needed(args.max_loss, choice.level_of_each(args.confidence))
     if len(tuning) < needed:
@@ -98,9 +76,7 @@ def run(args: argparse.Namespace) -> int:
         )
     with _target(args) as client:
         calibration = _Calibrator(args, client).calibrate(tuning, held_out)
-    partial = args.output.with_name(f"{args.output.name}.partial")
-    partial.write_bytes(msgspec.json.format(msgspec.json.encode(calibration)) + b"\n")
-    os.replace(partial, args.output)
+    write_json(args.output, calibration)
     if calibration.judging is None:
         say(
             f"No threshold is both safe and faster: leave PARSE off. The curve is in {args.output}."
@@ -111,11 +87,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _split(args: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
-    prompts = read_prompts(args.examples, uses_options=False)
+    prompts = read_prompts(args.examples, uses_options=False, column=args.column)
+    if kept := sum(prompt.kept_from_drafters for prompt in prompts):
+        say(f"Examples that were kept from drafters, and are left out: {kept}.", stderr=True)
+    prompts = [prompt for prompt in prompts if not prompt.kept_from_drafters]
     if bare := next((prompt for prompt in prompts if not prompt.answer), None):
         raise CommandError(f'{bare.name} has no "answer", and no reply to its question.')
     # A prompt that came twice would count as two pieces of evidence.
-    prompts = list({repr(prompt.messages): prompt for prompt in prompts}.values())
+    prompts = list({repr((p.messages, p.input_ids)): p for p in prompts}.values())
     random.Random(args.seed).shuffle(prompts)
     if len(prompts := prompts[: args.num_examples]) < MIN_EXAMPLES:
         raise CommandError(f"A calibration takes {MIN_EXAMPLES} different examples at the least.")
@@ -131,8 +110,7 @@ def _target(args: argparse.Namespace) -> Iterator[Client]:
     args.target_flags = ["--spectre-parse", "request", *(args.target_flags or ())]
     args.drafter_flags = ["--spectre-draft-kv-share", "0.9", *(args.drafter_flags or ())]
     with launch.from_arguments(args) as setup:
-        for model in (setup.draft_model, setup.model):
-            models.download(model)
+        setup.download()
         with launch.supervising(servers := [setup.drafter(), setup.target()]):
             launch.bring_up(servers)
             yield Client(servers[1].url)
@@ -195,10 +173,7 @@ class _Calibrator:
 
     def _request(self, prompt: Prompt) -> Request:
         self._references[prompt.name] = prompt.answer
-        try:
-            ids = self._tokenizer.encode(prompt.messages)
-        except ValueError as error:
-            raise CommandError(f"{prompt.name}: {error}.") from None
+        ids = dataclasses.replace(prompt, options={}).tokens(self._tokenizer.encode)
         return Request(prompt.name, ids, self._args.max_new_tokens, custom_params={FIELD: False})
 
     def _is_right(self, request: Request, tokens: list[int]) -> bool:

@@ -1,7 +1,6 @@
 """Keeps each answer as it comes, so that a calibration can go on after an interruption."""
 
 import contextlib
-import dataclasses
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,9 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
 
 FORMAT_VERSION = 1
+# A request's fields that make its key. Any change here would lose the journals that exist.
+_KEYED = """input_ids max_new_tokens task temperature seed ignore_eos rid custom_params chat
+    later_turns with_replies"""
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -52,5 +54,6 @@ class Journal:
             file.write(msgspec.json.encode(entry) + b"\n")
 
     def _key(self, request: Request) -> str:
-        what = msgspec.json.encode([self._setting, dataclasses.replace(request, name="")])
+        fields = {"name": ""} | {name: getattr(request, name) for name in _KEYED.split()}
+        what = msgspec.json.encode([self._setting, fields])
         return hashlib.blake2b(what, digest_size=12).hexdigest()
