@@ -1,4 +1,4 @@
-"""The files in data/ are parts of what a target wrote, with SmolLM2-135M on SGLang 0.5.23."""
+"""The files in data/ are parts of what a target wrote, on SGLang 0.5.23 unless they name another."""
 
 import json
 import pickle
@@ -124,10 +124,12 @@ def test_a_part_of_an_answer_is_no_answer(read, record):
 
 
 def test_the_server_may_have_kept_a_request_that_did_not_ask_for_it(read):
-    unanswered = json.dumps({"event": "request.received", "obj": {"rid": "c", "text": "Hey"}})
     sent, kept = (finished({"spectre": {"remote": x}}, rid=str(x)) for x in (True, False))
-    assert [p.spectre for p in read(sent + kept + unanswered)] == [None, "local", "local"]
-    assert [p.spectre for p in read(sent + unanswered)] == [None, None]
+    assert [prompt.spectre for prompt in read(sent + kept)] == [None, "local"]
+
+
+def test_the_samples_of_a_request_are_one_record_on_sglang_1_0_too():
+    assert [prompt.options["n"] for prompt in read_prompts(DATA / "exported-1.0.1.log")] == [2]
 
 
 @pytest.mark.parametrize(
@@ -138,8 +140,10 @@ def test_the_server_may_have_kept_a_request_that_did_not_ask_for_it(read):
         (finished(sampling_params={"max_new_tokens": 0}), "ask for no text"),
         (finished(text=None, input_ids=[1] * 1024 + ["..."] + [1] * 1024), "were logged without"),
         ('{"request_parameters": 7}', "are not as SGLang wrote them"),
+        ('{"event": "request.received", "obj": {"rid": "c", "text": "a"}}', "were refused or"),
+        (finished({"finish_reason": {"type": "abort", "status_code": 400}}), "were refused or"),
     ],
-    ids=["image", "session", "embedding", "cut", "damaged"],
+    ids=["image", "session", "embedding", "cut", "damaged", "unanswered", "refused"],
 )
 def test_what_cannot_be_replayed_is_skipped_aloud(read, capsys, record, reason):
     assert len(read(finished(rid="b") + record)) == 1

@@ -15,7 +15,6 @@ import msgspec
 
 from sglang_spec.cli import chat
 from sglang_spec.cli.chat import NotReplayable
-from sglang_spec.cli.opt_outs import word_of
 from sglang_spec.cli.records import HOW_TO_LOG, Located, seconds
 
 _OPENAI, _RECEIVED, _FINISHED = "request.received.openai", "request.received", "request.finished"
@@ -47,6 +46,11 @@ class _Event(msgspec.Struct):
         return self.out.meta_info if self.out else {}
 
     @property
+    def finish(self) -> dict[str, Any]:
+        finish = self.meta.get("finish_reason")
+        return finish if isinstance(finish, dict) else {}
+
+    @property
     def sampling(self) -> dict[str, Any]:
         sampling = self.obj.get("sampling_params")
         return sampling if isinstance(sampling, dict) else {}
@@ -76,16 +80,17 @@ def requests(records: Iterable[Located]) -> Iterator[Located]:
     if not latest:  # someone has picked out the lines of OpenAI's routes
         for line, event in as_sent:
             yield line, event.obj | {"headers": event.headers, "timestamp": event.timestamp}
-    # Only an answer tells that the server's own settings kept its request from drafters.
-    in_doubt = any(word_of(event.meta) == "local" for _, event, _ in latest.values())
+    has_answers = any(event.out for _, event, _ in latest.values())
     # The exported record of a stream may have a time only on a clock that starts anywhere.
     clocks = ((time, _uptime(event)) for _, event, time in latest.values())
     start = next((time - uptime for time, uptime in clocks if time and uptime), _SOME_DATE)
     for line, event, time in latest.values():
         try:
+            # The server may have refused it, and would then refuse the replay too.
+            if (has_answers and not event.out) or event.finish.get("status_code"):
+                raise NotReplayable("were refused or never answered")
             uptime = _uptime(event)
-            request = _request(event) | {"timestamp": time or (uptime and start + uptime)}
-            yield line, request | ({"x_spectre": "local"} if in_doubt and not event.out else {})
+            yield line, _request(event) | {"timestamp": time or (uptime and start + uptime)}
         except NotReplayable as reason:
             yield line, reason
 
@@ -118,11 +123,10 @@ def _split(event: _Event) -> Iterator[_Event]:
 
 def _is_a_clients(event: _Event) -> bool:
     """With `n` above 1, SGLang first caches the prompt by a request for no tokens."""
-    finish = event.meta.get("finish_reason")
     return not (
         str(event.obj.get("rid")).startswith("HEALTH_CHECK")
         or (event.obj.get("text") == _WARM_UP and event.sampling.get("max_new_tokens") == 8)
-        or finish == {"type": "length", "length": 0}
+        or event.finish.get("length") == 0
     )
 
 
@@ -174,8 +178,7 @@ def _request(event: _Event) -> dict[str, Any]:
 
 def _answer(event: _Event) -> dict[str, Any]:
     """Only a whole one: with --incremental-streaming-output, the log has just the last piece."""
-    out, finish = event.out, event.meta.get("finish_reason")
-    if not out or (isinstance(finish, dict) and finish.get("type") == "abort"):
+    if not (out := event.out) or event.finish.get("type") == "abort":
         return {}
     if len(out.output_ids or ()) != event.meta.get("completion_tokens") or _is_cut(out.output_ids):
         return {}
