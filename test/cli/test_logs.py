@@ -1,4 +1,4 @@
-"""The files in data/ are parts of what a target wrote, on SGLang 0.5.23 unless they name another."""
+"""The files in data/ are parts of what a target wrote, on SGLang 0.5.23 or as they are named."""
 
 import json
 import pickle
