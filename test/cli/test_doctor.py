@@ -94,9 +94,15 @@ def test_what_keeps_running_servers_from_gaining_is_named(command, serve):
     target.settings["state"] = "shadow"
     target.counters = {"draft_tokens.accepted": 10, "draft_tokens.rejected": 990}
     target.counters |= {"rounds.plain": 900, "rounds.parallel": 100}
+    target.counters |= {"shadow_seconds.plain": 30, "shadow_seconds.speculative": 12}
+    target.counters |= {"shadow_tokens.remote": 500, "shadow_tokens.memory": 100}
+    target.counters |= {"shadow_tokens.none": 400, "shadow_tokens.head": 0}
     _, out, _ = command("doctor", "--skip-install", "--url", target.url, "--url", drafter.url)
-    for warning in ("Its state is shadow", "1% of the draft", "90% of its rounds", "No target"):
+    for warning in ("Its state is shadow", "1% of the draft", "No target"):
         assert f"warn {warning}" in out
+    assert "busy" not in out  # totals since the launch say nothing about the present load
+    for result in ("saved 18.0 s of that (2.50x", "foresaw: remote 50%, memory 10%."):
+        assert result in " ".join(out.split())
 
 
 def test_a_drafter_that_is_up_but_of_no_use_is_named(command, serve):

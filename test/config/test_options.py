@@ -5,6 +5,7 @@ import os
 import pytest
 import yaml
 
+from sglang_spec.config.access import Access
 from sglang_spec.config.address import Address
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import LIVE, changed, settings_of
@@ -96,7 +97,11 @@ def test_a_servers_settings_can_be_put_back_as_they_were_read(role):
 @pytest.mark.parametrize(
     ("role", "settings", "advice"),
     [
-        ("target", {"drafters": "zmq://a:1"}, "cannot be set here"),
+        ("target", {"cost_profile": "a"}, "cannot be set here"),
+        ("target", {"drafters": "zmq://a:1"}, "drafters: .* --admin-api-key"),
+        ("target", {"drafters": ["zmq://a:1", "a:2"]}, "drafters: expected zmq://host:port"),
+        ("target", {"drafters": None}, "drafters: expected"),
+        ("target", {"drafters": [f"zmq://a:{n}" for n in range(1, 258)]}, "at most 256"),
         ("target", {"num_steps": 4}, "num_steps: expected a whole number from 1 to 3"),
         ("target", {"mode": None}, "mode: expected"),
         ("draft", {"mode": "auto"}, "cannot be set here"),
@@ -164,3 +169,17 @@ def test_every_default_and_every_choice_can_be_written_in_a_config_file(flag):
 def test_a_value_of_the_wrong_shape_is_named(text, advice):
     with pytest.raises(ConfigError, match=advice):
         take_flags(yaml.safe_load(text), FLAGS)
+
+
+def test_a_new_drafter_is_held_to_what_a_launch_demands(tmp_path):
+    (tmp_path / "token").write_text("a-long-secret-for-this-test")
+    options = Options(
+        role="target", has_admin=True, access=Access(token_file=str(tmp_path / "token"))
+    )
+    with pytest.raises(ConfigError, match="unencrypted"):
+        changed(options, {"drafters": ["grpc://drafter.example:1"]})
+
+
+def test_one_flag_makes_a_target_that_has_no_drafter():
+    options = read("--spectre-remote never")
+    assert (options.role, options.drafters) == ("target", ())

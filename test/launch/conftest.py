@@ -15,6 +15,7 @@ speculative-algorithm: SPECTRE
 spectre-role: draft
 spectre-listen:
   - {link}
+  - {other_link}
 spectre-state: on
 spectre-draft-priority: false
 spectre-tenant-slowdown: 100
@@ -33,14 +34,21 @@ def link():
 
 
 @pytest.fixture(scope="package")
+def other_link():
+    """The drafter listens here too."""
+    return f"grpc://{HOST}:{free_port()}"
+
+
+@pytest.fixture(scope="package")
 def model(folder):
     return tiny_models.qwen3(folder / "model", seed=2)
 
 
 @pytest.fixture(scope="package")
-def pair(request, folder, link, model):
+def pair(request, folder, link, other_link, model):
     workers = 2 if request.config.getoption("--slow") else 1
-    (folder / "drafter.yaml").write_text(CONFIG.format(link=link, workers=workers))
+    text = CONFIG.format(link=link, other_link=other_link, workers=workers)
+    (folder / "drafter.yaml").write_text(text)
     small, config = tiny_models.qwen3(folder / "small"), ["--config", str(folder / "drafter.yaml")]
     flags = [*role("target", link), "--spectre-parse", "request", "--tokenizer-worker-num", "2"]
     flags += ["--spectre-cost-profile", str(folder / "cost.json"), *SMALL_POOL]

@@ -80,6 +80,9 @@ def main(model, other_model, link, cost_profile):
         seen["from_disk"] = drafted_rollouts()
         seen["errors"]["input_ids"] = error_of(engine.generate, input_ids=[10**8])
         seen["status"] = engine.get_server_info()["internal_states"][0]["spectre"]
+        seen["errors"]["remote: expected"] = error_of(engine.spectre, remote="sometimes")
+        engine.spectre(remote="never", drafters=[])
+        seen["changed"] = engine.spectre(remote="on-request", lookup=True)["settings"]
     print(json.dumps(seen))
 
 

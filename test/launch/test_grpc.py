@@ -11,7 +11,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, Server, free_port
 from sglang_spec.srt.releases.targets import release_of
-from support.served import TIMEOUT_S, role
+from support.served import TIMEOUT_S, eventually, role
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,3 +67,30 @@ def test_a_prediction_is_read(chat):
 def test_a_misplaced_opt_out_and_a_bad_value_are_refused(chat):
     assert "belongs in custom_params" in chat(spectre=False)["message"]
     assert "stop_token_ids" in chat(stop_token_ids=[10**8])["message"]
+
+
+def test_a_stricter_policy_holds(model, folder, link, pair):
+    flags = [
+        "--spectre-drafters",
+        link,
+        "--spectre-remote",
+        "on-request",
+        "--spectre-lookup",
+        "off",
+    ]
+    flags += [
+        "--spectre-verify-budget",
+        "full",
+        "--spectre-cost-profile",
+        str(folder / "cost.json"),
+    ]
+    with listening("target", model, folder, *flags) as (server, ask):
+
+        def sent(**fields):
+            ask(**fields)
+            status = requests.get(f"{server.url}/spectre", timeout=TIMEOUT_S).json()
+            return status["drafters"][0]["up"], status["counters"]["prompt_tokens.sent"]
+
+        eventually(lambda: sent()[0])
+        assert sent() == (True, 0)
+        eventually(lambda: sent(custom_params={"spectre": True})[1])

@@ -32,7 +32,7 @@ def test_importing_the_package_stays_light(seen):
     assert seen["light"]
 
 
-@pytest.mark.parametrize("cause", [*rollouts.REFUSED, "input_ids"])
+@pytest.mark.parametrize("cause", [*rollouts.REFUSED, "input_ids", "remote: expected"])
 def test_what_cannot_work_raises_with_the_cause(seen, cause):
     assert cause in seen["errors"][cause]
 
@@ -40,6 +40,11 @@ def test_what_cannot_work_raises_with_the_cause(seen, cause):
 def test_keywords_are_settings(seen):
     settings = seen["status"]["settings"]
     assert (settings["lookup"], settings["verify_budget"]) == ("off", "full")
+
+
+def test_its_owner_changes_settings_with_no_key(seen):
+    expected = {"remote": "on-request", "drafters": [], "lookup": "on"}
+    assert expected.items() <= seen["changed"].items()
 
 
 def test_rollouts_are_a_servers_plain_answers_with_the_latest_weights(seen, target, drafter):

@@ -66,19 +66,16 @@ def test_memory_keeps_salts_apart_and_leaves_out_who_opts_out(target):
             ]
 
 
-def test_a_flush_new_weights_and_turning_it_off_each_empty_memory(target):
+def test_a_flush_and_turning_it_off_each_empty_memory_and_new_weights_do_not(target):
     def turn_off():
         with target.settings(memory="off"):
             pass
 
-    weights = {"model_path": MEDIUM, "flush_cache": False}
     with target.settings(verify_budget="full"):
         recalled(target, "a")
-        for empty in (
-            target.flush,
-            turn_off,
-            lambda: target.admin("/update_weights_from_disk", weights),
-        ):
+        with target.asleep(weights=MEDIUM):
+            pass
+        for empty in (target.flush, turn_off):
             assert recalled(target, "a")
             empty()
             assert not recalled(target, "a")

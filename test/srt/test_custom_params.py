@@ -1,11 +1,24 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
+from starlette.requests import Request
 
-from sglang_spec.srt.http.custom_params import normalize, opts_out
+from sglang_spec.config.consent import WORDS, stays_local
+from sglang_spec.srt.http import salts
+from sglang_spec.srt.http.custom_params import normalize
+from sglang_spec.srt.http.opt_outs import words_around
+from sglang_spec.srt.sessions import inherit_opt_out
 
 
-def normalized(params=None, body=None, defaults=None):
+def request_with(*headers):
+    raw = [(name.lower().encode(), value.encode()) for name, value in headers]
+    return Request({"type": "http", "headers": raw, "query_string": b""})
+
+
+def normalized(params=None, body=None, defaults=None, headers=()):
     params = dict(params or {})
-    normalize(params, body or {}, defaults or {}, opts_out(body or {}))
+    normalize(params, body or {}, defaults or {}, words_around(request_with(*headers), body or {}))
     return params.get("custom_params")
 
 
@@ -111,3 +124,68 @@ def test_a_route_that_must_answer_exactly_is_not_overruled():
 def test_what_we_do_not_know_is_refused(body, named):
     with pytest.raises(ValueError, match=named):
         normalized(body=body)
+
+
+@pytest.mark.parametrize(("header", "own"), list(itertools.product(WORDS, WORDS)))
+def test_of_header_and_body_the_stricter_holds(header, own):
+    headers = [] if header is None else [("X-Spectre", str(header))]
+    custom = normalized(body={"custom_params": {"spectre": own}}, headers=headers) or {}
+    expected = next((word for word in (False, "local", True) if word in (header, own)), None)
+    assert custom.get("spectre") == expected
+
+
+@pytest.mark.parametrize("values", [["true", "local"], ["local", "true"], ["true, LOCAL "]])
+def test_a_clients_header_does_not_hide_a_proxys(values):
+    assert normalized(headers=[("X-Spectre", value) for value in values]) == {"spectre": "local"}
+
+
+def test_a_header_that_means_nothing_is_refused():
+    with pytest.raises(ValueError, match="X-Spectre"):
+        normalized(headers=[("X-Spectre", "no thanks")])
+
+
+@pytest.mark.parametrize("header", ["false", "local"])
+@pytest.mark.parametrize("own", [False, None, True])
+def test_no_body_wins_parse_back_from_a_header(header, own):
+    body = {"custom_params": {"spectre": own, "spectre_parse": True}}
+    custom = normalized(body=body, headers=[("X-Spectre", header)])
+    assert stays_local(custom["spectre"], "always") or not custom["spectre_parse"]
+
+
+def test_a_misplaced_local_holds_and_a_misplaced_yes_is_no_consent():
+    assert normalized(body={"metadata": {"spectre": "local"}}) == {"spectre": "local"}
+    assert normalized(body={"metadata": {"spectre": True}}) is None
+
+
+@pytest.mark.parametrize("policy", ["always", "on-request"])
+@pytest.mark.parametrize("parse", [False, True])
+def test_no_turn_of_a_session_lets_out_the_text_of_one_that_stayed(policy, parse):
+    def leaves(custom):
+        wants_drafter = custom["spectre"] is not False or custom["spectre_parse"]
+        return wants_drafter and not stays_local(custom["spectre"], policy)
+
+    for words in itertools.product(WORDS, repeat=3):
+        session, may_leave = SimpleNamespace(), True
+        for place, word in enumerate(words):
+            params = SimpleNamespace(
+                custom_params={"spectre": word, "spectre_parse": parse or place > 0}
+            )
+            may_leave = may_leave and leaves(params.custom_params)
+            inherit_opt_out(lambda *_: None, session, SimpleNamespace(sampling_params=params))
+            assert may_leave or not leaves(params.custom_params), words
+
+
+def salt_of(headers=(), body=None):
+    obj = SimpleNamespace(cache_salt=None)
+    salts.settle(obj, request_with(*(("X-Spectre-Salt", salt) for salt in headers)), body or {})
+    return obj.cache_salt
+
+
+def test_a_bodys_salt_only_narrows_the_headers():
+    alice = salt_of(["alice"])
+    others = [salt_of(["bob"], {"cache_salt": own}) for own in (None, "alice", alice)]
+    others += [salt_of([], {"cache_salt": own}) for own in (None, "alice", alice)]
+    others += [salt_of(["alice", "bob"]), salt_of(["alice"], {"cache_salt": "x"})]
+    assert len({alice, *others}) == 1 + len(others)
+    assert alice == salt_of(["alice"], {"cache_salt": ""})
+    assert salt_of([], {"options": {"cache_salt": "x"}}) == "x"

@@ -42,10 +42,9 @@ def at_once(function, items, users=None):
 
 
 class Served(Server):
-    def __init__(self, model, flags=(), **options):
-        super().__init__(
-            model, [*flags, "--enable-metrics", "--admin-api-key", ADMIN_KEY], **options
-        )
+    def __init__(self, model, flags=(), admin_key=ADMIN_KEY, **options):
+        keys = ["--admin-api-key", admin_key] if admin_key else []
+        super().__init__(model, [*flags, "--enable-metrics", *keys], **options)
 
     def start(self):
         if not self.running:

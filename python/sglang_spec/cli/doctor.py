@@ -5,7 +5,7 @@ import dataclasses
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -256,7 +256,17 @@ def _check_gain(status: Status) -> Iterator[Finding]:
             yield Finding("warn", text, "Choose a drafter that was tuned as the target was.")
         else:
             yield Finding("ok", text)
-    rounds = sum(value for name, value in counters.items() if name.startswith("rounds."))
-    if rounds >= _ENOUGH and (plain := counters.get("rounds.plain", 0)) > rounds / 2:
-        fix = "A busy target has no room for drafts. If it is not busy, add or speed up drafters."
-        yield Finding("warn", f"{plain / rounds:.0%} of its rounds so far had no draft.", fix)
+    if plain_s := counters.get("shadow_seconds.plain", 0):
+        yield _shadow_result(counters, plain_s)
+
+
+def _shadow_result(counters: Mapping[str, float], plain_s: float) -> Finding:
+    prefix, speculative_s = "shadow_tokens.", counters["shadow_seconds.speculative"]
+    tokens = {k.removeprefix(prefix): n for k, n in counters.items() if k.startswith(prefix) and n}
+    total = sum(tokens.values())
+    shares = [f"{name} {n / total:.0%}" for name, n in tokens.items() if name != "none"]
+    text = (
+        f"In shadow it has decoded {total:.0f} tokens in {plain_s:.1f} s. Drafts would have saved "
+        f"{plain_s - speculative_s:.1f} s of that ({plain_s / speculative_s:.2f}x, estimated)."
+    )
+    return Finding("note", text, f"Tokens that drafts foresaw: {', '.join(shares) or 'none'}.")

@@ -113,7 +113,7 @@ class Access:
 
     def _check_tls_flags(self, role: Role, addresses: Sequence[Address]) -> None:
         cert, key, ca = (path is not None for path in (self.tls_cert, self.tls_key, self.tls_ca))
-        if (cert or ca) and all(address.scheme != "grpc" for address in addresses):
+        if (cert or ca) and addresses and all(address.scheme != "grpc" for address in addresses):
             raise ConfigError(
                 "The --spectre-tls flags protect only grpc:// addresses: use one, or protect "
                 "zmq:// with --spectre-token-file alone."

@@ -5,6 +5,7 @@ import ipaddress
 from urllib.parse import urlsplit
 
 SCHEMES = ("zmq", "grpc")
+MAX_ADDRESSES = 256  # in one list; each has a thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,4 +48,6 @@ DEFAULT_ADDRESS = Address("zmq", "127.0.0.1", 30009)
 def parse_addresses(urls: str) -> tuple[Address, ...]:
     """Reads `URL[,URL]`, without repeats."""
     items = [url for url in urls.split(",") if url.strip()] or [urls]
+    if len(items) > MAX_ADDRESSES:
+        raise ValueError(f"expected at most {MAX_ADDRESSES} addresses, got {len(items)}")
     return tuple(dict.fromkeys(map(Address.parse, items)))

@@ -26,12 +26,14 @@ _OUTCOMES = ("accepted", "rejected")
 FALLBACKS = (
     *("no_drafter", "drafter_busy", "drafter_prefill", "not_worth_it", "kv_full"),
     *("paused", "shadow", "opt_out", "multimodal", "logit_processor", "routed_experts"),
-    *("drafter_paused", "grammar", "undescribable"),
+    *("drafter_paused", "grammar", "undescribable", "local"),
+    *("slow_drafter", "hit_rate", "interference"),
 )
 SOURCES = ("remote", "head", "lookup", "both", "memory", "prediction", "grammar")
 _PARSE_OUTCOMES = (
     *("whole", "part", "none", "audit", "unsupported", "paused", "aborted", "error"),
     *("no_drafter", "drafter_lost", "drafter_slow", "overlong", "kv_full", "exact_is_faster"),
+    "local",
 )
 _REFUSALS = (
     *("version", "tokenizer", "full", "busy", "pace", "memory", "context"),
@@ -67,6 +69,12 @@ METRICS = (
     Metric("missed_deadlines", "counter", "target", "Waits for drafts that ran out."),
     Metric("prompt_tokens", "counter", "target", "Prompt tokens sent to drafters, or left out.",
            {"fate": ("sent", "skipped")}),
+    Metric("shadow_tokens", "counter", "target",
+           "Tokens of answers in `shadow`, by the source of the draft that would have been "
+           "accepted for them, if any.", {"source": (*SOURCES, "none")}),
+    Metric("shadow_seconds", "counter", "target",
+           "What decoding has cost in `shadow`, and what it would have cost with drafts.",
+           {"decoding": ("plain", "speculative")}),
     Metric("parse_requests", "counter", "target",
            "PARSE's requests, by how much of the draft passed, or why they took the exact path.",
            {"outcome": _PARSE_OUTCOMES}),
@@ -83,7 +91,7 @@ METRICS = (
     Metric("verify_price", "gauge", "target", "The least survival at which a draft token pays."),
     Metric("plain_step_seconds", "gauge", "target", "The last round's cost with no draft."),
     Metric("drafter_addresses", "gauge", "target",
-           "Addresses of drafters that it was given: 0 if it has only a DSpark head."),
+           "Addresses of drafters that it was given: 0 if it speculates only locally."),
     Metric("drafter_up", "gauge", "target", "1 while a drafter answers.", {"drafter": None}),
     Metric("drafter_paused", "gauge", "target", "1 while a drafter answers that it is paused.",
            {"drafter": None}),
@@ -114,6 +122,9 @@ METRICS = (
     Metric("tenant_slowdown_limit", "gauge", "draft", "The value of `--spectre-tenant-slowdown`."),
     Metric("state", "gauge", None, "1 for the state that the server is in.",
            {"state": ("on", "paused", "shadow")}),
+    Metric("build_info", "gauge", None,
+           "1 for the version of sglang-spec that each peer runs. This server's has no `peer`.",
+           {"peer": None, "version": None}),
     Metric("errors", "counter", None,
            "Errors in our own work. Each dropped the drafts at hand, and changed no answer."),
     Metric("peer_faults", "counter", None, "Unusable messages, and connections turned away."),

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import DEFAULT_ADDRESS, Address, parse_addresses
+from sglang_spec.config.consent import Policy
 from sglang_spec.config.declare import (
     ConfigError,
     Flag,
@@ -68,10 +69,17 @@ class Options:
     )
     drafters: tuple[Address, ...] = option(
         (DEFAULT_ADDRESS,),
-        "The drafters. A DNS name stands for all its addresses. With a DSpark head, the default "
-        "is none.",
+        "The drafters. A DNS name stands for all its addresses. With a DSpark head or "
+        "`--spectre-remote never`, the default is none.",
         parse=parse_addresses,
         metavar="URL[,URL]",
+        role="target",
+    )
+    remote: Policy = choice(
+        "always",
+        "always|on-request|never",
+        "Which requests may go to drafters: all that do not opt out, only those that say "
+        '`"spectre": true`, or none. The others speculate locally. `never` alone makes a target.',
         role="target",
     )
     zmq_addr: str | None = option(
@@ -267,6 +275,9 @@ class Options:
         role="target",
     )
     access: Access = dataclasses.field(default_factory=Access)
+    has_admin: bool = (
+        False  # a key, or being inside its owner's program, keeps others from settings
+    )
     parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
     parse_yield: Yield | None = None  # how that calibration's examples fared
     # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
@@ -299,7 +310,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> Options:
-    """Checks the parsed flags against each other."""
+    """Checks the parsed flags against each other, and adds those that they imply."""
+    if getattr(args, "spectre_remote", None) == "never":
+        args.spectre_role = getattr(args, "spectre_role", None) or "target"
+        args.speculative_algorithm = getattr(args, "speculative_algorithm", None) or ALGORITHM
     given = {f: value for f in FLAGS if (value := getattr(args, f.dest, None)) is not None}
     values = {flag.name: value for flag, value in given.items()}
     role = values.get("role")
@@ -307,8 +321,10 @@ def read_options(args: argparse.Namespace) -> Options:
     if role is None:
         return Options(**values)
     _read_zmq_spelling(values, "listen" if role == "draft" else "drafters")
-    if ("dspark_path" in values or "record_path" in values) and values.get("parse", "off") == "off":
+    has_head = "dspark_path" in values or "record_path" in values
+    if values.get("remote") == "never" or (has_head and values.get("parse", "off") == "off"):
         values.setdefault("drafters", ())
+    values["has_admin"] = bool(getattr(args, "admin_api_key", None) or "spectre_is_engine" in args)
     access = Access(**{f.name: values.pop(f.name) for f in flags_of(Access) if f.name in values})
     options = Options(**values, **_calibrated(values, args), access=access)
     if bool(options.record_path) != bool(options.record_layers):

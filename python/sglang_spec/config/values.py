@@ -25,7 +25,7 @@ def take_flags(values: dict[Any, Any], flags: Iterable[Flag]) -> list[str]:
             if (name != flag.dest and not negated) or (value := values.pop(key)) is None:
                 continue
             if flag.parse is not None:
-                words.append(f"{flag.spelling}={_text(key, value, flag.metavar or '')}")
+                words.append(f"{flag.spelling}={text_of(key, value, flag.metavar or '')}")
             elif (truth := _TRUTHS.get(str(value).strip().lower())) is None:
                 raise ConfigError(f"{key}: expected true or false, got {value!r}.")
             elif truth != negated:
@@ -35,10 +35,10 @@ def take_flags(values: dict[Any, Any], flags: Iterable[Flag]) -> list[str]:
     return words
 
 
-def _text(key: str, value: object, form: str) -> str:
+def text_of(key: str, value: object, form: str) -> str:
     """`form` is the flag's metavar, which tells choices, lists and paths from other text."""
     if isinstance(value, list | tuple) and "," in form:
-        return ",".join(_text(key, item, form) for item in value)
+        return ",".join(text_of(key, item, form) for item in value)
     if isinstance(value, list | tuple | set | dict) or value is None:
         raise ConfigError(f"{key}: expected {form}, got {value!r}.")
     if isinstance(value, bool):

@@ -29,7 +29,7 @@ class Link:
         self.number, self._reqs, self._hello, self._sessions = number, reqs, hello, sessions
         self._ids = itertools.count()
         self.entries: dict[int, int] = {}  # by request id
-        self.model = ""
+        self.model = self.release = ""
         self.round_trip_s = self.step_s = self.prefill_s = self.key_s = 0.0
         self.reset("no answer yet")
 
@@ -140,6 +140,7 @@ class Link:
         elif not self.up:
             self.up, self.reason, self._speak_at = True, "", now
             self.model, self.is_translated = welcome.model, welcome.translated
+            self.release = welcome.release[:64]
             self.max_context = min(welcome.max_context, m.MAX_TOKENS // 2)
 
     def _note_load(self, message: m.Trees, arrived_at: float | None) -> None:

@@ -65,6 +65,7 @@ class Hello(Struct, tag=1, array_like=True):
     vocabulary: Annotated[list[Count], Meta(max_length=8192)]  # see `vocabulary.fingerprint`
     can_describe: bool = False  # its tokenizer, if it is refused with "describe"
     tokenizer: TokenizerData | None = None  # only in the Hello after such a refusal
+    release: Text = ""  # of the target's software, for people
 
 
 class Welcome(Struct, tag=2, array_like=True):
@@ -73,6 +74,7 @@ class Welcome(Struct, tag=2, array_like=True):
     model: Text
     max_context: Count  # most tokens that the drafter holds for one request
     translated: bool = False  # the drafter has another tokenizer
+    release: Text = ""  # of the drafter's software, for people
 
 
 class Refusal(Struct, tag=3, array_like=True):

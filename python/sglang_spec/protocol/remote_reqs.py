@@ -46,6 +46,7 @@ FACTS = record(
     is_unsent="?",
     is_done="?",  # nothing more is coming for it
     # The policy's own.
+    is_local="?",  # no drafter may have it
     kind="i8",  # for the calibration: 1 if it is sampled, and 2 with an adapter
     losses="i8",  # of a drafter
     retry_at="f8",

@@ -55,6 +55,7 @@ class Session:
     reply_at: float = math.inf  # at the latest
     due_at: float = 0.0  # from when it wants to hear of every tree that grows
     is_translated: bool = False
+    release: str = ""
 
     def open_entries(self) -> Array:
         return np.fromiter(self.entries.values(), np.int64, len(self.entries))
@@ -62,6 +63,8 @@ class Session:
 
 class DraftSessions(Generic[P]):
     """One session for each connection. Request ids mean nothing outside their session."""
+
+    release = ""  # that targets are told of
 
     def __init__(self, model: str, fingerprint: list[int], capacity: Capacity) -> None:
         self._model, self._fingerprint, self.capacity = model, fingerprint, capacity
@@ -100,10 +103,11 @@ class DraftSessions(Generic[P]):
                 return self._refuse(hello, "full", f"the drafter has {MAX_SESSIONS} targets")
             account, expires_at = self._account(identity), now + HANDSHAKE_LEASE_S
             session = Session(hello.session, hello.model, expires_at, identity, account)
-            self.sessions[peer] = session
+            self.sessions[peer], session.release = session, hello.release[:64]
             self._accounts.setdefault(account, []).append(session)
         context, translated = self.capacity.max_context, self.sessions[peer].is_translated
-        return m.Welcome(hello.session, m.VERSION, self._model[-200:], context, translated)
+        model = self._model[-200:]
+        return m.Welcome(hello.session, m.VERSION, model, context, translated, self.release)
 
     def _account(self, identity: str) -> int:
         for number, sessions in self._accounts.items():

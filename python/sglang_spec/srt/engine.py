@@ -10,6 +10,8 @@ from sglang.srt.server_args import ServerArgs
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import ALGORITHM, FLAGS, add_flags
 from sglang_spec.config.values import take_flags
+from sglang_spec.srt import settings
+from sglang_spec.srt.options import options_of
 
 
 def _server_args(**keywords: Any) -> Any:
@@ -20,6 +22,7 @@ def _server_args(**keywords: Any) -> Any:
         ours = parser.parse_args(take_flags(keywords, FLAGS))
     except argparse.ArgumentError as error:
         raise ConfigError(str(error)) from None
+    ours.spectre_is_engine = True
     if ours.spectre_role:
         keywords.setdefault("speculative_algorithm", ALGORITHM)
     vars(ours).update(msgspec.structs.asdict(ServerArgs(**keywords)))
@@ -45,3 +48,13 @@ class Engine(engine.Engine):
             raise (
                 stop.__context__ if isinstance(stop.__context__, ConfigError) else stop
             ) from None
+
+    def spectre(self, **changes: Any) -> dict[str, Any]:
+        """Changes live settings as `POST /spectre` does, if any are given. Returns the status."""
+        manager = self.tokenizer_manager
+        if options_of(manager.server_args).role is None:
+            raise ConfigError("This engine has no spectre_role.")
+        if changes:
+            self.loop.run_until_complete(settings.change(manager, changes))
+        status: dict[str, Any] = self.loop.run_until_complete(settings.status(manager))
+        return status

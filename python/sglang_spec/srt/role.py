@@ -1,6 +1,7 @@
 """What the two roles have in common inside the scheduler, and the hooks that drive them."""
 
 import json
+import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,12 +9,13 @@ import zmq
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.config.live import changed
+from sglang_spec.config.live import changed, settings_of
 from sglang_spec.config.options import Options
 from sglang_spec.protocol.link import HEARTBEAT_S
 from sglang_spec.srt import memory
 from sglang_spec.srt.options import options_of
 
+logger = logging.getLogger(__name__)
 Original = Callable[..., Any]
 NAP_S = 0.01
 # SGLang's control message holds only numbers, so our settings travel as JSON in a key.
@@ -76,9 +78,13 @@ def set_internal_state(original: Original, scheduler: Any, request: Any) -> Any:
     key = next(iter(request.server_args), "")
     if not key.startswith(SETTINGS_PREFIX):
         return original(scheduler, request)
-    try:
-        settings = dict(json.loads(key.removeprefix(SETTINGS_PREFIX)))
-        scheduler.spectre.options = changed(scheduler.spectre.options, settings)
+    role: Role = scheduler.spectre
+    before = settings_of(role.options)
+    try:  # checked here too, since SGLang's own `/set_internal_state` leads here
+        role.options = changed(role.options, dict(json.loads(key.removeprefix(SETTINGS_PREFIX))))
     except (ConfigError, ValueError, TypeError, RecursionError):
         return SetInternalStateReqOutput(updated=False)
+    for name, value in settings_of(role.options).items():
+        if value != before[name]:  # a warning, so that a quiet server's log has it too
+            logger.warning("sglang-spec: %s changed from %a to %a", name, before[name], value)
     return SetInternalStateReqOutput(updated=True)

@@ -37,9 +37,10 @@ class Telemetry:
                 for values in itertools.product(*(v or () for v in metric.labels.values())):
                     stats.count(metric.name, *values, by=0)
             if leader and get_observability().enable_metrics:
-                by_drafter = "drafter" in metric.labels
-                self._series[metric.name] = None if by_drafter else _create(metric)
-        self._drafter_gauges = _DrafterGauges()
+                by_peer = metric.kind == "gauge" and None in metric.labels.values()
+                self._series[metric.name] = None if by_peer else _create(metric)
+        self._peer_gauges = _PeerGauges()
+        self._versions: set[Key] = set()
 
     def peer_label(self, name: str) -> str:
         if len(self._peers) < MAX_PEER_LABELS:
@@ -49,12 +50,23 @@ class Telemetry:
     def forget_peer(self, name: str) -> None:
         """Drops a drafter's series, so that the next one can have its place."""
         self._peers.discard(name)
-        gauges = self.stats.gauges
-        for key in [key for key in gauges if self._series.get(key[0]) is None and key[1:]]:
-            self._exported.pop(key, None)
-            if key[1] in (name, "other"):
-                del gauges[key]
-        self._drafter_gauges.clear()
+        self._drop({key for key in self.stats.gauges if key[1:] in ((name,), ("other",))})
+
+    def note_versions(self, peers: dict[str, str]) -> None:
+        """Of all that are connected. An early release, or another program, tells none."""
+        versions: set[Key] = {("build_info", "", __version__)}
+        for peer, version in itertools.islice(peers.items(), MAX_PEER_LABELS):
+            versions.add(("build_info", peer or "unnamed", version or "unknown"))
+        if gone := self._versions - versions:
+            self._drop(gone)
+        self._versions = versions
+        self.stats.gauges |= dict.fromkeys(versions, 1)
+
+    def _drop(self, keys: set[Key]) -> None:
+        for key in keys:
+            self.stats.gauges.pop(key, None)
+        self._exported = {k: v for k, v in self._exported.items() if self._series[k[0]]}
+        self._peer_gauges.clear()
 
     def is_due(self, now: float) -> bool:
         return now >= self._export_at
@@ -74,7 +86,7 @@ class Telemetry:
                 metric, series = self._metrics[key[0]], self._series[key[0]]
                 series = series.labels(*key[1:]) if series and key[1:] else series
                 if series is None:
-                    self._drafter_gauges.set(metric, key[1], value)
+                    self._peer_gauges.set(metric, key[1:], value)
                 elif metric.kind == "counter":
                     series.inc(value - self._exported.get(key, 0))
                 else:
@@ -100,21 +112,21 @@ class Telemetry:
         }
 
 
-class _DrafterGauges:
+class _PeerGauges:
     """SGLang's processes share metrics through files, from which no series can be removed. So
-    those of drafters, who come and go, have a file of their own that can be begun again."""
+    those of peers, who come and go, have a file of their own that can be begun again."""
 
     def __init__(self) -> None:
         folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", "")
-        self._path = Path(folder, f"gauge_livemostrecent_drafters{os.getpid()}.db")
+        self._path = Path(folder, f"gauge_livemostrecent_peers{os.getpid()}.db")
         self._file: Any = None
 
-    def set(self, metric: Metric, label: str, value: float) -> None:
+    def set(self, metric: Metric, labels: Key, value: float) -> None:
         from prometheus_client.mmap_dict import MmapedDict, mmap_key
 
         self._file = self._file or MmapedDict(str(self._path))  # type: ignore[no-untyped-call]
         name = metric.exposed_name
-        key = mmap_key(name, name, list(metric.labels), [label], metric.help)
+        key = mmap_key(name, name, list(metric.labels), list(labels), metric.help)
         self._file.write_value(key, value, time.time())
 
     def clear(self) -> None:

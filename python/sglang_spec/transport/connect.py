@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 import socket
 from collections.abc import Sequence
@@ -38,14 +39,24 @@ def listen(addresses: Sequence[Address], access: Access) -> Transport[ToDrafter,
 
 def connect(
     addresses: Sequence[Address], access: Access, *, resolver: Resolver = resolve
-) -> Transport[ToTarget, ToDrafter]:
+) -> "DiallingHub":
     """A target's transport. It returns at once, and connects whenever a drafter is there."""
     resources = contextlib.ExitStack()
     keyring = _open_keyring(access, "target", addresses, resources)
     state = ConnectionState()
-    dials = {scheme: _dial(scheme, keyring, state) for scheme in {a.scheme for a in addresses}}
-    resources.callback(Discovery(addresses, dials, state, resolver).close)
-    return Hub(state, resources, dials=True)
+    dial_for = functools.cache(lambda scheme: _dial(scheme, keyring, state))
+    hub = DiallingHub(state, resources, Discovery(dial_for, state, resolver))
+    hub.follow(addresses)
+    return hub
+
+
+class DiallingHub(Hub[ToTarget, ToDrafter]):
+    def __init__(
+        self, state: ConnectionState, resources: contextlib.ExitStack, discovery: Discovery
+    ) -> None:
+        super().__init__(state, resources, dials=True)
+        resources.callback(discovery.close)
+        self.follow = discovery.follow
 
 
 def _open_keyring(

@@ -67,31 +67,37 @@ def redial(dial: Dial, endpoint: ResolvedAddress, stopping: threading.Event) -> 
 
 class Discovery:
     def __init__(
-        self,
-        addresses: Sequence[Address],
-        dials: dict[str, Dial],
-        state: ConnectionState,
-        resolver: Resolver,
+        self, dial_for: Callable[[str], Dial], state: ConnectionState, resolver: Resolver
     ) -> None:
-        self._dials = dials
+        """`dial_for` takes a scheme."""
+        self._dial_for = dial_for
         self._state = state
         self._resolver = resolver
         self._lock = threading.Lock()
         self._closed = False
         # None until the first lookup ends.
-        self._answers: dict[Address, list[str] | None] = dict.fromkeys(addresses)
+        self._answers: dict[Address, list[str] | None] = {}
         self._dialers: dict[ResolvedAddress, Worker] = {}
-        names = [address for address in addresses if not _is_ip(address.host)]
-        for address in addresses:
-            if address not in names:
-                self._record(address, [address.host])
-        # A thread for each name, so that one slow lookup does not hold up the others.
-        self._watchers = [Worker("dns", functools.partial(self._watch, name)) for name in names]
+        self._watchers: dict[Address, Worker] = {}
+
+    def follow(self, addresses: Sequence[Address]) -> None:
+        """The whole new list. The connections to those that were in the old one stay."""
+        with self._lock:
+            for name in self._watchers.keys() - set(addresses):
+                self._watchers.pop(name).stop()
+            self._answers = {
+                address: [address.host] if _is_ip(address.host) else self._answers.get(address)
+                for address in addresses
+            }
+            self._update()
+            for name in set(addresses) - self._watchers.keys():
+                if not _is_ip(name.host):  # a thread each, so that a slow lookup holds up no other
+                    self._watchers[name] = Worker("dns", functools.partial(self._watch, name))
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for worker in (*self._watchers, *self._dialers.values()):
+        for worker in (*self._watchers.values(), *self._dialers.values()):
             worker.stop()
         for dialer in self._dialers.values():
             dialer.close()
@@ -116,18 +122,21 @@ class Discovery:
 
     def _record(self, address: Address, hosts: list[str]) -> None:
         with self._lock:
-            if self._closed or hosts == self._answers[address]:
-                return
-            self._answers[address] = hosts
-            wanted = self._endpoints()
-            # A name with no address stands for itself, so that its fault has a peer.
-            names = [Peer(str(name)) for name, hosts in self._answers.items() if hosts == []]
-            self._state.set_known([*(endpoint.peer for endpoint in wanted), *names])
-            for endpoint in self._dialers.keys() - wanted:
-                self._dialers.pop(endpoint).stop()
-            for endpoint in wanted - self._dialers.keys():
-                run = functools.partial(redial, self._dials[endpoint.address.scheme], endpoint)
-                self._dialers[endpoint] = Worker("dial", run)
+            # A lookup may end after its name has been taken off the list.
+            if not self._closed and hosts != self._answers.get(address, hosts):
+                self._answers[address] = hosts
+                self._update()
+
+    def _update(self) -> None:
+        wanted = self._endpoints()
+        # A name with no address stands for itself, so that its fault has a peer.
+        names = [Peer(str(name)) for name, hosts in self._answers.items() if hosts == []]
+        self._state.set_known([*(endpoint.peer for endpoint in wanted), *names])
+        for endpoint in self._dialers.keys() - wanted:
+            self._dialers.pop(endpoint).stop()
+        for endpoint in wanted - self._dialers.keys():
+            run = functools.partial(redial, self._dial_for(endpoint.address.scheme), endpoint)
+            self._dialers[endpoint] = Worker("dial", run)
 
     def _endpoints(self) -> list[ResolvedAddress]:
         """Each address once, even if several names lead to it."""

@@ -21,7 +21,6 @@ from sglang_spec.protocol.remote_reqs import NO_LINK
 MAX_PAUSE_ROUNDS = 256
 MIN_LEASE_S, LEASE_STEPS = 10.0, 4
 RETRY_S, MAX_RETRY_S = 0.05, 4.0
-MIN_HIT_RATE = 0.1
 
 
 class Breaker:
@@ -48,7 +47,9 @@ class Breaker:
 
 @dataclasses.dataclass(eq=False)
 class Drafter:
+    address: str
     link: Link
+    shortcoming: str = ""  # why the latest round had no use for it
     breaker: Breaker = dataclasses.field(default_factory=Breaker)
     # For PARSE. A drafter may miss a round's few milliseconds and still outpace the target.
     whole_breaker: Breaker = dataclasses.field(default_factory=Breaker)
@@ -71,7 +72,7 @@ class Drafters:
         seed: int,
     ) -> None:
         """`markers` are the chat template's special tokens."""
-        self.requests, self._hello, self._markers, self.stats = requests, hello, markers, stats
+        self.requests, self.hello, self._markers, self.stats = requests, hello, markers, stats
         self._random = random.Random(seed)
         self.calibration = Calibrator()
         self.by_address: dict[str, Drafter] = {}
@@ -86,8 +87,8 @@ class Drafters:
         if address not in self.by_address:
             number = min(set(range(1, len(self.by_number) + 2)) - set(self.by_number))
             sessions = iter(lambda: self._random.getrandbits(63), None)
-            link = Link(number, self.requests, self._hello, sessions)
-            self.by_address[address] = self.by_number[number] = Drafter(link)
+            link = Link(number, self.requests, self.hello, sessions)
+            self.by_address[address] = self.by_number[number] = Drafter(address, link)
             self.calibration.reset(number)
 
     def remove(self, address: str) -> None:
@@ -131,12 +132,6 @@ class Drafters:
     def hit_rate(self, drafter: Drafter) -> float:
         return self.calibration.hit_rate(drafter.link.number)
 
-    def shortcoming(self, drafter: Drafter, plain_s: float) -> str:
-        """Why a drafter is no use to a step that takes so long. See `config/limits.py`."""
-        if drafter.link.step_s >= plain_s:
-            return "slow_drafter"
-        return "hit_rate" if self.hit_rate(drafter) < MIN_HIT_RATE else ""
-
     def held_by(self, drafters: Collection[Drafter], entries: Array) -> Array:
         """Which of these requests are open on one of these drafters."""
         chosen = np.zeros(max(self.by_number, default=0) + 1, bool)
@@ -157,16 +152,18 @@ class Drafters:
             req["retry_at"] = now + min(MAX_RETRY_S, RETRY_S * 4 ** req["losses"])
             req["losses"], req["is_lost"] = min(req["losses"] + 1, 8), False
         unplaced = (requests["link"][entries] == NO_LINK) & (requests["retry_at"][entries] <= now)
-        for entry in entries[unplaced & (requests.room(entries) > 0)].tolist():
+        for entry in entries[unplaced & requests.may_leave(entries)].tolist():
             if (picked := self.pick(entry)) is None:
                 break
-            self._open(entry, picked.link, keep, time)
+            self._open(entry, picked, keep, time)
 
-    def _open(self, entry: int, link: Link, keep: str | float, time: TimeToRead) -> None:
+    def _open(self, entry: int, drafter: Drafter, keep: str | float, time: TimeToRead) -> None:
+        link = drafter.link
         request, text = self.requests.arrived_as[entry], self.requests.text(entry)
         if (size := compression.excerpt_size(len(text), keep, link, time)) > 0:
             excerpt = compression.excerpt(text, request.prompt_length, size, self._markers)
             link.open(entry, excerpt, request.sampling, request.salt)
+            self.requests.accounts.rows["drafter"][entry] = drafter.address
             self.stats.count("prompt_tokens", "sent", by=size)
             self.stats.count("prompt_tokens", "skipped", by=int(self.requests["skipped"][entry]))
 

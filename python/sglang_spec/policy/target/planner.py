@@ -28,6 +28,7 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 # A drafter that reads a prompt for more rounds than this misses much of a typical answer.
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
+MIN_HIT_RATE = 0.1
 _BENEFIT_WEIGHT = 0.2
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
 
@@ -60,7 +61,7 @@ class Planner:
         self.options, self.cost, self.drafters, self._network = options, cost, drafters, network
         self.requests, self.stats = drafters.requests, drafters.stats
         self.known = KnownText(self.requests, options.memory_tokens)
-        self._round_stats = RoundStats(cost, drafters)
+        self.round_stats = RoundStats(cost, drafters)
         self._interference, self.head = Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._rounds = 0
@@ -142,7 +143,8 @@ class Planner:
             verified = plan.choice.counts if verifies else none
             plan = plan._replace(verified=verified, ahead=ahead)
         else:
-            plan = Plan(round_, np.zeros((len(entries), 1), trees.DRAFT), Choice(none, 0.0), none)
+            drafts = np.zeros((len(entries), 1), trees.DRAFT)
+            plan = Plan(round_, drafts, Choice(none, 0.0), none, requests["length"][entries])
         return plan
 
     def announce(self, plan: Plan) -> Plan:
@@ -185,7 +187,7 @@ class Planner:
         """`block` has no tokens for a request that had ended already."""
         if not block.counts.any():
             return
-        self._round_stats.note(plan, block, times)
+        self.round_stats.note(plan, block, times)
         self.cost.observe(self.cost.rows(plan.verified), plan.step_s, times.step_s)
         if (plan.round.options.mode, plan.round.options.state) == ("auto", "on"):
             overlapped = plan.round.overlaps if plan.shows_interference else None
@@ -201,10 +203,10 @@ class Planner:
     def _pace(self, contexts: Array) -> tuple[float, float]:
         """A plain step's time, and the tokens a second."""
         plain_s = self.cost.time(contexts, np.zeros_like(contexts))
-        return plain_s, max(1.0, self._round_stats.speedup) * len(contexts) / plain_s
+        return plain_s, max(1.0, self.round_stats.speedup) * len(contexts) / plain_s
 
     def _gap_cost(self, round_: Round) -> float:
-        return round_.rate * self._round_stats.gap_s
+        return round_.rate * self.round_stats.gap_s
 
     def _new_round(self, entries: Array, contexts: Array, kv_limits: Array) -> Round:
         options, (plain_s, rate) = self.options, self._pace(contexts)
@@ -221,9 +223,11 @@ class Planner:
             drafters.withdraw(entries)
         if not (round_.wants_drafts and drafters.by_address):
             return np.zeros(len(entries), bool)
-        useful = [drafter for drafter in drafters if self._is_useful(drafter, round_)]
+        for drafter in drafters:
+            drafter.shortcoming = self._shortcoming(drafter, round_)
+        useful = [drafter for drafter in drafters if not drafter.shortcoming]
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
-        placed = entries if useful else entries[requests.room(entries) > 0][: int(is_probe)]
+        placed = entries if useful else entries[requests.may_leave(entries)][: int(is_probe)]
         each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
         time = TimeToRead(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
         drafters.place(placed, round_.options.prompt_keep, time, self._network.now())
@@ -241,17 +245,22 @@ class Planner:
             resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
             self._wanted &= ~self.drafters.held_by(resting, round_.entries)
 
-    def _is_useful(self, drafter: Drafter, round_: Round) -> bool:
+    def _shortcoming(self, drafter: Drafter, round_: Round) -> str:
+        """Why it is no use to this round, if it is none. See `config/limits.py`."""
         if round_.share is not None:
-            return True
+            return ""
+        if drafter.link.step_s >= round_.plain_s:
+            return "slow_drafter"
+        if self.drafters.hit_rate(drafter) < MIN_HIT_RATE:
+            return "hit_rate"
         if round_.options.mode == "auto" and not self._interference.pays:
             # It works on our own processor, so even its reading of a prompt is our loss, unless
             # one step for the whole batch brings more than it costs.
             link, batch = drafter.link, len(round_.contexts)
             gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
             if gain < round_.rate * (link.step_s + 2 * batch * link.prefill_s):
-                return False
-        return not self.drafters.shortcoming(drafter, round_.plain_s)
+                return "interference"
+        return ""
 
     def _grow(self, round_: Round, *, with_head: bool = True) -> Array:
         requests, entries = self.requests, round_.entries
@@ -267,7 +276,7 @@ class Planner:
             grammar.plant(round_, grammars, self.known, self.drafters)
         drafts = self._grow(round_)
         choice = round_.budget.choose(drafts["survival"][:, 1:], round_.share)
-        return Plan(round_, drafts, choice, choice.counts)
+        return Plan(round_, drafts, choice, choice.counts, self.requests["length"][round_.entries])
 
     def _wait(self, plan: Plan, grammars: Grammars | None, *, may_wait: bool) -> Plan:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
@@ -276,7 +285,7 @@ class Planner:
         may_look = may_look and not (self.is_paced and round_.options.mode == "auto")
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
-            self._round_stats.note_outlook(round_, seen)
+            self.round_stats.note_outlook(round_, seen)
         if seen and not self._is_worth_waiting(round_, seen):
             seen = None
         if not (seen and may_wait):
@@ -317,7 +326,7 @@ class Planner:
         if round_.options.mode == "ordinary" and (seen.any_empty or round_.share is not None):
             return True
         # A drafter that is short of time passes requests over, which the outlook cannot know.
-        if self._round_stats.speedup < 0.99 and all(d.link.limit == "users" for d in seen.drafters):
+        if self.round_stats.speedup < 0.99 and all(d.link.limit == "users" for d in seen.drafters):
             return False
         return seen.gain > round_.rate * seen.wait_s
 

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from sglang_spec.policy.target.accounts import Accounts
 from sglang_spec.policy.target.trees import Drafts
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Ints, compiled
@@ -26,6 +27,7 @@ class TargetReq:
     sampling: Sampling | None = None
     salt: int = 0
     exclusion: str | None = None  # why it gets no drafts at all
+    is_local: bool = False  # its text must not leave the target
     draft_model: str | None = None  # the only one that may draft for it
     is_whole_answer: bool = False  # PARSE's copy, all of which a drafter writes
     scope: int = NO_SCOPE  # equal for the requests that may learn from each other's answers
@@ -38,11 +40,13 @@ class RequestTable(RemoteReqs):
     def __init__(self, capacity: int, vocab_size: int) -> None:
         super().__init__(capacity, WINDOW, vocab_size)
         self.arrived_as: dict[int, TargetReq] = {}
+        self.accounts = Accounts(capacity)
 
     def admit(self, request: TargetReq) -> int:
         req = self.facts[entry := self.add(request.text)]
         self.arrived_as[entry] = request
         req["kind"] = (request.sampling is not None) + 2 * request.has_adapter
+        req["is_local"] = request.is_local
         if not request.exclusion:
             req["max_length"] = request.max_length
             req["scope"], req["is_salted"] = request.scope, request.is_salted
@@ -52,12 +56,23 @@ class RequestTable(RemoteReqs):
 
     def remove(self, entry: int) -> None:
         del self.arrived_as[entry]
+        self.accounts.clear(entry)
         super().remove(entry)
+
+    def keep_local(self, entry: int) -> None:
+        """From now on. It leaves the memory's scope too, from which drafters get tokens."""
+        self.arrived_as[entry] = dataclasses.replace(self.arrived_as[entry], is_local=True)
+        self["is_local"][entry], self["scope"][entry] = True, NO_SCOPE
 
     def room(self, entries: Array) -> Array:
         """The most draft tokens that could still be used; the bonus token takes one place."""
         room: Array = np.maximum(0, self["max_length"][entries] - self["length"][entries] - 1)
         return room
+
+    def may_leave(self, entries: Array) -> Array:
+        """Which of them a drafter may have, and could still help."""
+        able: Array = (self.room(entries) > 0) & ~self["is_local"][entries]
+        return able
 
     def text(self, entry: int) -> list[int]:
         """An answer that has outgrown the window lacks its start."""

@@ -60,6 +60,7 @@ class Plan(NamedTuple):
     drafts: Array  # see `trees.DRAFT`
     choice: Choice
     verified: Array  # `choice.counts`, or zeros if the step is a plain one all the same
+    lengths: Array  # of the texts that the drafts follow
     ahead: int = 0  # requests whose remote drafts were there when the round began
     waited_s: float | None = None  # None if it did not wait
     step_s: float = 0.0  # that its step should take

@@ -6,6 +6,7 @@ from sglang_spec.config.metrics import FALLBACKS, POSITIONS, SOURCES
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target.drafters import Drafters
 from sglang_spec.policy.target.round import Block, Plan, Round, Times
+from sglang_spec.policy.target.shadow import Shadow
 from sglang_spec.policy.target.trees import accepted_rows
 from sglang_spec.policy.target.wait import Outlook
 from sglang_spec.protocol.arrays import Array
@@ -22,10 +23,24 @@ class RoundStats:
         self._earned = self._spent = 1.0  # tokens, and what plain decoding yields in their time
         self._accept_length = 2.0  # of rounds with drafts
         self.gap_s = 0.0  # of rounds that have one
+        self._accounts, self._shadow = (
+            drafters.requests.accounts,
+            Shadow(len(drafters.requests.facts)),
+        )
+        # Recent rounds' requests: those with no draft, by reason, and last those with one.
+        self._lately = np.zeros(len(FALLBACKS) + 1)
 
     @property
     def speedup(self) -> float:
         return self._earned / self._spent
+
+    def usual_fallback(self) -> str | None:
+        """If most requests of the latest rounds had no draft: the commonest reason."""
+        plain = self._lately[:-1]
+        return FALLBACKS[plain.argmax()] if plain.sum() > self._lately[-1] else None
+
+    def forget_fallbacks(self) -> None:
+        self._lately[:] = 0
 
     def note_outlook(self, round_: Round, seen: Outlook) -> None:
         full_yield = len(round_.entries) * max(0.1, self._accept_length - 1)
@@ -42,12 +57,9 @@ class RoundStats:
             self.gap_s += 0.1 * (min(times.gap_s, 2 * self.gap_s + 1e-3) - self.gap_s)
         # The model's time rather than the measured one, whose noise would enter the price.
         round_s = plan.step_s + waited_s + times.head_s + self.gap_s * bool(times.gap_s)
-        earned = accept_length
-        if round_.options.state == "shadow":  # survivals are calibrated on the real text
-            counts = plan.choice.counts
-            earned = 1 + plan.drafts["survival"][_chosen(plan, counts)].sum() / len(counts)
-            round_s = self._cost.time(round_.contexts, counts) + self.gap_s * counts.any()
-        self._earned = self._earned * MEMORY + earned
+        if round_.options.state == "shadow" and not verified.any():
+            round_s = self._note_shadow(plan, block)
+        self._earned = self._earned * MEMORY + accept_length
         self._spent = self._spent * MEMORY + round_s / round_.plain_s
         if verified.any():
             self._accept_length += (1 - MEMORY) * (accept_length - self._accept_length)
@@ -60,14 +72,32 @@ class RoundStats:
         stats.count("request_rounds", "ahead", by=plan.ahead)
         stats.count("request_rounds", "rolled_back", by=len(live) - plan.ahead)
         self._count_tokens(plan, block, verified)
+        self._accounts.note_round(round_.entries[live], waited_s)
+        self._lately *= MEMORY
+        self._lately[-1] += np.count_nonzero(verified)
         if (plain := live & (verified == 0)).any():
-            self._count_by("fallbacks", FALLBACKS, self._why_plain(plan)[plain])
+            reasons = self._why_plain(plan)[plain]
+            self._count_by("fallbacks", FALLBACKS, reasons)
+            self._accounts.note_plain(round_.entries[plain], reasons)
+            np.add.at(self._lately, reasons, 1)
         stats.gauges |= {
             ("speedup",): float(self.speedup),
             ("verify_budget_tokens",): int(verified.sum()),
             ("verify_price",): round_.price,
             ("plain_step_seconds",): round_.plain_s,
         }
+
+    def _note_shadow(self, plan: Plan, block: Block) -> float:
+        """Returns the time that speculation would have spent on this step's tokens."""
+        counts, live, stats = plan.choice.counts, np.count_nonzero(block.counts), self._stats
+        accepted, begun = self._shadow.follow(plan, block)
+        for source, count in zip(SOURCES, accepted.tolist(), strict=True):
+            stats.count("shadow_tokens", source, by=count)
+        stats.count("shadow_tokens", "none", by=int(live - accepted.sum()))
+        round_s = self._cost.time(plan.round.contexts, counts) + self.gap_s * bool(counts.any())
+        stats.count("shadow_seconds", "plain", by=plan.step_s)
+        stats.count("shadow_seconds", "speculative", by=float(round_s * begun / live))
+        return float(round_s * begun / live)
 
     def _count_tokens(self, plan: Plan, block: Block, counts: Array) -> None:
         offered = np.count_nonzero(plan.drafts["survival"][block.counts > 0, 1:])
@@ -79,6 +109,8 @@ class RoundStats:
             plan.drafts[verified],
             accepted_rows(plan.drafts, counts, *block)[verified],
         )
+        owners = plan.round.entries.repeat(counts)
+        self._accounts.note_accepted(owners[accepted], drafts["label"][accepted])
         tenths = (drafts["survival"] * BINS).astype(np.int64)
         positions = np.minimum(drafts["depth"], POSITIONS) - 1
         for word, chosen in (("accepted", accepted), ("rejected", ~accepted)):
@@ -104,15 +136,18 @@ class RoundStats:
     def _why_plain(self, plan: Plan) -> Array:
         """A place in `FALLBACKS` for each request."""
         requests, entries, options = self._drafters.requests, plan.round.entries, plan.round.options
-        links = [drafter.link for drafter in self._drafters if drafter.link.up]
+        up = [drafter for drafter in self._drafters if drafter.link.up]
+        links, shortcomings = [d.link for d in up], [d.shortcoming for d in up]
         is_full = not any(link.accepts_more for link in links)
         is_asked = (requests["depth"][entries] > 0) & ~requests["is_done"][entries]
         reasons = {  # the last that applies counts
             "drafter_busy": (requests["link"][entries] == NO_LINK) & is_full,
             "drafter_prefill": is_asked & ~requests.is_ready(entries),
+            **dict.fromkeys(shortcomings[:1] if all(shortcomings) else (), True),
             "drafter_paused": all(link.limit == "paused" and not link.room for link in links),
             "no_drafter": not links,
-            "not_worth_it": bool(options.dspark_path),
+            "local": requests["is_local"][entries],
+            "not_worth_it": bool(options.dspark_path) or not plan.round.wants_drafts,
             "kv_full": plan.round.kv_limits <= plan.round.contexts,
             "paused": options.state == "paused",
             "shadow": options.state == "shadow",

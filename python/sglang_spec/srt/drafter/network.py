@@ -68,6 +68,7 @@ class TargetNetwork:
             {
                 "identity": peer.identity,
                 "model": session.model,
+                "version": session.release or None,
                 "translated": session.is_translated,
                 "requests": len(session.entries),
             }

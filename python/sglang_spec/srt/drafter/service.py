@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from sglang.srt.runtime_context import get_schedule
 
+from sglang_spec import __version__
 from sglang_spec.config import limits
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
@@ -45,7 +46,7 @@ class DraftService:
         sessions: DraftSessions[Peer] = sessions_for(
             config.model_path, scheduler.tokenizer, config.vocab_size, capacity
         )
-        self._sessions, self._reqs = sessions, sessions.reqs
+        self._sessions, self._reqs, sessions.release = sessions, sessions.reqs, __version__
         self._slots = BorrowedSlots(scheduler.tree_cache, self._reqs.kv, limit)
         with torch.no_grad():
             coarse = options.draft_weights == "int8"
@@ -213,6 +214,8 @@ class DraftService:
         """Refreshes the gauges, and returns a line for the log."""
         stats, allowance, reqs = self._stats, self._allowance, self._reqs
         self._network.count_rows()
+        targets = self._sessions.sessions.values()
+        self._telemetry.note_versions({t.identity or t.model[-64:]: t.release for t in targets})
         reading = reqs["length"] - reqs["cached"] > 1
         states = {"prefill": reading, "drafting": ~reading & reqs["is_asked"]}
         states["idle"] = (reqs["size"] > 0) & ~reading & ~reqs["is_asked"]

@@ -1,4 +1,4 @@
-"""A request's JSON as the client sent it, with the fields that SGLang's request models drop."""
+"""A request as the client sent it, with the fields that SGLang's request models drop."""
 
 import contextlib
 import json
@@ -17,6 +17,13 @@ def body_of(request: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             return json.loads(raw)  # type: ignore[no-any-return]
     return _over_grpc.get({})
+
+
+def headers_of(request: Any, name: str) -> list[str]:
+    """Every value of a header. Over gRPC there is at most one, and in an `Engine` none."""
+    headers: Any = getattr(request, "headers", {})
+    values = headers.getlist(name) if hasattr(headers, "getlist") else [headers.get(name)]
+    return list(filter(None, values))
 
 
 async def keep_grpc_body(

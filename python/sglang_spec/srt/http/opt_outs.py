@@ -1,40 +1,61 @@
-"""Finds a request's opt-out, and hands it on wherever the server hands on the request's text."""
+"""Finds what a request says about drafters outside its sampling parameters: in a proxy's header, in
+a stray key, or in the earlier turns of its conversation."""
 
 from collections.abc import Callable
 from typing import Any
 
-from sglang_spec.srt.http import custom_params
-from sglang_spec.srt.http.bodies import body_of
+from sglang_spec.config.consent import Word
+from sglang_spec.srt.http import custom_params, salts
+from sglang_spec.srt.http.bodies import body_of, headers_of
 
 Original = Callable[..., Any]
 
-_INHERITED = "spectre_kept_back"
+HEADER = "x-spectre"
+# With "local" beside it, a false keeps the text from PARSE too.
+_KEPT_BACK: set[Word] = {False, "local"}
+_MEANINGS: dict[str, set[Word]] = {
+    **{text: {True} for text in ("true", "on", "1")},
+    **dict.fromkeys(("false", "off", "0"), _KEPT_BACK),
+    "local": {"local"},
+    "": set(),
+}
+_INHERITED = "spectre_earlier_words"
 # Like SGLang's store of responses, it belongs to one worker, and forgets nothing.
-_kept_back: set[str] = set()
+_of_responses: dict[str, Word] = {}
 
 
-def is_kept_back(request: Any, body: dict[str, Any]) -> bool:
-    if not hasattr(request, "scope"):  # it did not come over HTTP
-        return custom_params.opts_out(body)
-    places = body, dict(request.query_params), dict(request.headers)
-    return request.scope.get(_INHERITED) or custom_params.opts_out(*places)
+def words_around(request: Any, body: dict[str, Any]) -> set[Word]:
+    """A proxy may add its header to a client's, so every value counts."""
+    words = custom_params.refusals_in(body)
+    for text in ",".join(headers_of(request, HEADER)).lower().split(","):
+        if text.strip() not in _MEANINGS:
+            raise ValueError("X-Spectre: it must be true, local or false.")
+        words |= _MEANINGS[text.strip()]
+    if hasattr(request, "scope"):  # it came over HTTP
+        strays = {n: v for n, v in request.headers.items() if n not in (HEADER, salts.HEADER)}
+        words |= custom_params.refusals_in(dict(request.query_params), strays)
+        words |= request.scope.get(_INHERITED, set())
+    return words
 
 
 async def follow_responses(original: Original, serving: Any, body: Any, request: Any = None) -> Any:
     """Noted before the work, since a response that fails can be stored too, and be continued."""
     if request is not None and serving.enable_response_store:
-        request.scope[_INHERITED] = body.previous_response_id in _kept_back
+        if body.previous_response_id:
+            earlier = _of_responses.get(body.previous_response_id)
+            request.scope[_INHERITED] = {earlier} - {True}  # an earlier yes is none to new text
         defaults = serving.tokenizer_manager.preferred_sampling_params or {}
-        if body.store and _says_no(request, defaults):
-            _kept_back.add(body.request_id)
+        if body.store and (word := _word_of(request, defaults)) is not None:
+            _of_responses[body.request_id] = word
     return await original(serving, body, request)
 
 
-def _says_no(request: Any, defaults: dict[str, Any]) -> bool:
+def _word_of(request: Any, defaults: dict[str, Any]) -> Word:
     params: dict[str, Any] = {}
     body = body_of(request)
     try:
-        custom_params.normalize(params, body, defaults, is_kept_back(request, body))
+        custom_params.normalize(params, body, defaults, words_around(request, body))
     except ValueError:
-        return True
-    return params.get("custom_params", {}).get("spectre") is False
+        return False
+    word: Word = params.get("custom_params", {}).get("spectre")
+    return word

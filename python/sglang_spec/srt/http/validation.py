@@ -19,9 +19,9 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 from sglang.srt.utils.field_validators import validate_optional_list_i64_1d_2d
 
-from sglang_spec.srt.http import custom_params, prediction
+from sglang_spec.srt.http import custom_params, prediction, salts
 from sglang_spec.srt.http.bodies import body_of
-from sglang_spec.srt.http.opt_outs import is_kept_back
+from sglang_spec.srt.http.opt_outs import words_around
 
 Original = Callable[..., Any]
 
@@ -94,13 +94,14 @@ def check_request(original: Original, manager: Any, obj: Any, request: Any = Non
         return original(manager, obj, request)
     with _refusing(obj):
         _check_fields(obj, body := body_of(request))
+        salts.settle(obj, request, body)
         is_batch = isinstance(params := obj.sampling_params or {}, list)
         each = [_sampling(own) for own in (params if is_batch else [params])]
         # In a list, each prompt's parameters speak for that prompt alone.
-        kept_back = is_kept_back(request, _without_sampling(body) if is_batch else body)
+        words = words_around(request, _without_sampling(body) if is_batch else body)
         defaults = manager.preferred_sampling_params or {}
         for own in each:
-            custom_params.normalize(own, body, defaults, kept_back or custom_params.opts_out(own))
+            custom_params.normalize(own, body, defaults, words | custom_params.refusals_in(own))
         predictions = prediction.take(manager, each, body)
         obj.sampling_params = each if is_batch else each[0]
         _check_lists(obj)

@@ -32,9 +32,13 @@ def resolve_tokens(original: Original, processor: Any, result: Any, batch: Any, 
     return tokens
 
 
-def forget_answers(original: Original, updater: Any, *args: Any, **kwargs: Any) -> None:
-    updater.scheduler.spectre.forget_answers()
-    original(updater, *args, **kwargs)
+def forget_answers(original: Original, wrapper: Any, *, flush_cache: Any, **others: Any) -> None:
+    def flush() -> bool:
+        if is_flushed := bool(flush_cache()):
+            flush_cache.__self__.spectre.forget_answers()
+        return is_flushed
+
+    original(wrapper, flush_cache=flush, **others)
 
 
 def skip_empty_chunks(original: Original, accumulator: Any, *, req: Any) -> None:

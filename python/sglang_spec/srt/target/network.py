@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from sglang_spec.config import limits
+from sglang_spec.config.address import Address
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.planner import Planner
@@ -25,10 +26,15 @@ class DrafterNetwork:
         self, options: Options, drafters: Drafters, telemetry: Telemetry, *, leader: bool
     ) -> None:
         self._drafters, self._stats, self._telemetry = drafters, telemetry.stats, telemetry
-        self._transport = connect(options.drafters if leader else (), options.access)
+        self._transport, self._leads = connect((), options.access), leader
         self.wakers, self.now = self._transport.wakers, time.monotonic
         self._parse_model = options.parse_draft_model
-        self._stats.gauges[("drafter_addresses",)] = len(options.drafters)
+
+    def redirect(self, addresses: tuple[Address, ...]) -> None:
+        """The requests of a drafter that is no longer among them go to the others."""
+        self._stats.gauges[("drafter_addresses",)] = len(addresses)
+        if self._leads:
+            self._transport.follow(addresses)
 
     def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
         events, now = self._transport.receive(timeout_s), time.monotonic()
@@ -60,6 +66,7 @@ class DrafterNetwork:
                 "up": drafter.link.up,
                 "state": _state(drafter),
                 "model": drafter.link.model,
+                "version": drafter.link.release or None,
                 "translated": drafter.link.is_translated,
                 "reason": drafter.link.reason,
                 "advice": advice(drafter.link.reason) if drafter.link.reason else None,
@@ -69,16 +76,7 @@ class DrafterNetwork:
             }
             for address, drafter in self._drafters.by_address.items()
         ]
-        options, latest = planner.options, planner.latest
-        own = {
-            "state": options.state != "on",
-            "no_drafter": options.drafters and not any(d["up"] for d in drafters),
-            "price": latest and latest.options.state == "on" and not latest.wants_drafts,
-        }
-        limit = next((limits.describe(cause) for cause, holds in own.items() if holds), None)
-        if limit is None and all(d["limit"] or not d["up"] for d in drafters):
-            limit = next((d["limit"] for d in drafters if d["limit"]), None)
-        return {"drafters": drafters, "limit": limit}
+        return {"drafters": drafters, "limit": limits.describe(_own_limit(planner))}
 
     def summarize(self) -> str:
         """Refreshes the drafters' gauges, and returns a line for the log."""
@@ -103,6 +101,7 @@ class DrafterNetwork:
             self._telemetry.mention(
                 f"drafter {address}", news, logging.INFO if link.up else logging.WARNING
             )
+        self._telemetry.note_versions({d.address: d.link.release for d in drafters if d.link.up})
         up = sum(drafter.link.up for drafter in drafters.by_address.values())
         accepted, rejected = (counters["draft_tokens", o] for o in ("accepted", "rejected"))
         return (
@@ -125,4 +124,23 @@ def _limit(drafter: Drafter, planner: Planner) -> str:
     if link.limit or not (link.up and latest):
         return link.limit
     is_far = link.round_trip_s > FAR_SHARE * latest.plain_s
-    return planner.drafters.shortcoming(drafter, latest.plain_s) or ("network" if is_far else "")
+    return drafter.shortcoming or ("network" if is_far else "")
+
+
+def _own_limit(planner: Planner) -> str:
+    """The first cause that holds, of those that a change would have to remove first."""
+    options, latest = planner.options, planner.latest
+    of_drafters = [_limit(drafter, planner) for drafter in planner.drafters if drafter.link.up]
+    lately = planner.round_stats.usual_fallback() or ""
+    lately = limits.OF_A_FALLBACK.get(lately, lately)
+    if options.state != "on":
+        return "state"
+    if options.drafters and not of_drafters:
+        return "no_drafter"
+    if len(planner.requests) and latest and not latest.wants_drafts:
+        return "price"
+    if of_drafters and all(of_drafters) and lately not in limits.OF_REQUESTS:
+        return of_drafters[0]
+    # The other reasons of recent rounds would have shown above, if they still held.
+    is_current = lately in limits.OF_REQUESTS | limits.OF_ROUNDS
+    return lately if is_current or not options.drafters else ""

@@ -7,13 +7,14 @@ import msgspec
 import numpy as np
 from sglang.srt.runtime_context import get_exec
 
+from sglang_spec.config.consent import Policy, stays_local
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.messages import MAX_COUNT, Sampling
 from sglang_spec.srt.seeds import seed_of
 
 
-def describe(req: Any, secret: bytes) -> TargetReq:
+def describe(req: Any, secret: bytes, policy: Policy) -> TargetReq:
     """`secret` keeps a drafter from learning the cache salts, beyond which ones are equal."""
     text = np.concatenate((req.origin_input_ids, np.array(req.output_ids, np.int64)))
     prompt_length, exclusion, sampling = len(req.origin_input_ids), _exclusion(req), None
@@ -23,7 +24,7 @@ def describe(req: Any, secret: bytes) -> TargetReq:
             raise ValueError("a token is out of range")
     except (ValueError, TypeError):
         exclusion = exclusion or "undescribable"
-    cache_salt = getattr(req, "cache_salt", None)
+    cache_salt, local = getattr(req, "cache_salt", None), is_local(req, policy)
     return TargetReq(
         text.astype(np.int32),
         prompt_length,
@@ -31,11 +32,17 @@ def describe(req: Any, secret: bytes) -> TargetReq:
         sampling=sampling,
         salt=_digest(secret, req.extra_key, cache_salt),
         exclusion=exclusion,
-        scope=1 + _digest(secret, req.extra_key, cache_salt, req.lora_id),
+        is_local=local,
+        # Drafters are told what is being verified, so local answers have a memory of their own.
+        scope=1 + _digest(secret, req.extra_key, cache_salt, req.lora_id, "local" * local),
         is_salted=bool(cache_salt),
         prediction=_prediction(req),
         has_adapter=req.lora_id is not None,
     )
+
+
+def is_local(req: Any, policy: Policy) -> bool:
+    return stays_local((req.sampling_params.custom_params or {}).get("spectre"), policy)
 
 
 def _digest(secret: bytes, *names: str | None) -> int:

@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
+from sglang_spec import __version__
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.stats import Stats
@@ -22,15 +23,16 @@ from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.protocol.messages import VERSION, Hello
 from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.guard import survived
+from sglang_spec.srt.http.account import ACCOUNT
 from sglang_spec.srt.releases.current import last_result
 from sglang_spec.srt.step.profile import load_or_measure
 from sglang_spec.srt.step.ranks import Ranks
-from sglang_spec.srt.target import kv
+from sglang_spec.srt.target import kv, tracing
 from sglang_spec.srt.target.grammar_drafts import GrammarDrafts
 from sglang_spec.srt.target.head import HeadRun
 from sglang_spec.srt.target.network import DrafterNetwork
 from sglang_spec.srt.target.parse.runner import ParseRunner
-from sglang_spec.srt.target.requests import describe
+from sglang_spec.srt.target.requests import describe, is_local
 from sglang_spec.srt.target.results import Progress, StepInFlight
 from sglang_spec.srt.telemetry import Telemetry
 from sglang_spec.translation.describe import describe_tokenizer
@@ -45,16 +47,21 @@ BLOCKING_SHARE = 0.25  # of a step. A launch that takes longer is the step itsel
 class TargetService:
     """Every rank has one, but only the leader's has drafters, and it decides for all."""
 
+    of_this_process: ClassVar["TargetService"]  # for a hook that is handed no scheduler
+
     def __init__(self, scheduler: Any, options: Options) -> None:
         self._scheduler, self._worker = scheduler, scheduler.draft_worker
-        self._worker.service = self
+        self._worker.service = TargetService.of_this_process = self
         self._ranks, self._secret, self._stats = Ranks(), secrets.token_bytes(16), Stats()
         runner, config, tokenizer = self._worker.runner, scheduler.model_config, scheduler.tokenizer
         profile = load_or_measure(runner, Ranks(whole=True), options.cost_profile, runner.most_rows)
         # PARSE has up to two copies of each request, and one that has ended may still be in flight.
         requests = RequestTable(4 * scheduler.req_to_token_pool.size + 4, config.vocab_size)
         hello = Hello(0, [VERSION], config.model_path[-200:], fingerprint_of(tokenizer))
-        hello.tokenizer = describe_tokenizer(tokenizer) if options.drafters else None
+        hello.release = __version__
+        hello.tokenizer = (
+            describe_tokenizer(tokenizer) if options.drafters or options.has_admin else None
+        )
         hello.can_describe = hello.tokenizer is not None
         markers, leads = set(tokenizer.all_special_ids), self._ranks.is_leader
         drafters = Drafters(requests, hello, markers, self._stats, seed=secrets.randbits(64))
@@ -62,14 +69,14 @@ class TargetService:
         self._network = DrafterNetwork(options, drafters, self._telemetry, leader=leads)
         cost = CostModel(profile, runner.widths, runner.most_rows)
         self._planner = Planner(options, cost, drafters, self._network)
-        self.options = options
+        self._entries: dict[Any, int] = {}  # in the table, by SGLang's request
         self._parse: ParseRunner | None = None
+        self.options = options
         if options.parse != "off":
             self._parse = ParseRunner(
                 self._worker, tokenizer, self._planner, self._network, self._forget
             )
         self._grammar_drafts = GrammarDrafts(tokenizer, requests)
-        self._entries: dict[Any, int] = {}  # in the table, by SGLang's request
         self._guard = functools.partial(survived, self._stats, self._forget)
         self._is_asynchronous = is_asynchronous(scheduler.device) and bool(kv.lag())
         self._launch_blocks = True
@@ -92,9 +99,25 @@ class TargetService:
         self._planner.options = dataclasses.replace(options, tree=tree, num_draft_tokens=width)
         if options.memory == "off":
             self._planner.known.memory.clear()
+        self._network.redirect(options.drafters)
+        self._planner.round_stats.forget_fallbacks()  # they came about under other settings
+        for req, entry in self._entries.items():
+            if is_local(req, options.remote) and not self._planner.requests["is_local"][entry]:
+                self._planner.requests.keep_local(entry)
+                self._planner.drafters.withdraw(np.array([entry]))
+                if self._parse:
+                    self._parse.queue.give_up(req, "local")
 
     def forget_answers(self) -> None:
         self._planner.known.forget()
+
+    def account_of(self, req: Any) -> dict[str, Any] | None:
+        if (entry := self._entries.get(req)) is None:
+            return None
+        requests = self._planner.requests
+        request = requests.arrived_as[entry]
+        is_remote = not request.is_local and request.exclusion != "opt_out"
+        return {"remote": is_remote} | requests.accounts.report(entry)
 
     def in_flight(self) -> StepInFlight | None:
         return getattr(last_result(self._scheduler), "spectre_step", None)
@@ -215,13 +238,16 @@ class TargetService:
                 head_s = step.head_time.wait() if step.head_time else 0.0
                 step_s = max(1e-9, step.ends_at - step.started_at - head_s)
                 self._planner.account(step.plan, block, Times(step_s, step.gap_s, head_s))
+                tracing.record(step)
 
     def _admit(self, reqs: list[Any]) -> Array:
         """Their entries in the table. Those that are new to it get one."""
         entries = look_up(self._entries, reqs)
         for place in (new := (entries < 0).nonzero()[0]):
-            entry = self._planner.requests.admit(describe(reqs[place], self._secret))
-            entries[place] = self._entries[reqs[place]] = entry
+            req, requests = reqs[place], self._planner.requests
+            entry = requests.admit(describe(req, self._secret, self.options.remote))
+            entries[place] = self._entries[req] = entry
+            requests.accounts.rows[entry] = getattr(req, "spectre_account", 0)
             self._planner.known.add_prediction(entry)
         if self._parse:
             for place in new:
@@ -232,6 +258,8 @@ class TargetService:
         entry, options = self._entries.pop(req), self.options
         if req.finished_reason and options.state != "paused":
             self._planner.known.remember(entry, req.output_ids, options.memory)
+        if req.is_retracted:
+            req.spectre_account = self._planner.requests.accounts.rows[entry].copy()
         self._planner.drafters.release(entry)
         if self._parse:
             self._parse.queue.drop(req)
@@ -263,3 +291,10 @@ class TargetService:
         parse = judging | {"draft_model": self.options.parse_draft_model} if self._parse else None
         extras = {"parse": parse, "dspark": self.options.dspark_path}
         return self._telemetry.status(self.options) | self._network.status(self._planner) | extras
+
+
+def send_accounts(original: Callable[..., Any], accumulator: Any, **kwargs: Any) -> Any:
+    if any(accumulator.finished_reasons):
+        reqs, account_of = accumulator.output_reqs, TargetService.of_this_process.account_of
+        accumulator.customized_info[ACCOUNT] = [r.finished_reason and account_of(r) for r in reqs]
+    return original(accumulator, **kwargs)

@@ -149,9 +149,6 @@ class SpectreWorker(BaseSpecWorker):
     def insert_prompt_tails(self, batch: Any) -> None:
         """A decode server calls this of NGRAM's worker. We meet a request in its first round."""
 
-    def clear_cache_pool(self) -> None:
-        self.service.forget_answers()
-
     def _refuse_corpus(self, *_args: Any) -> None:
         raise ValueError("External corpora are for --speculative-algorithm NGRAM.")
 

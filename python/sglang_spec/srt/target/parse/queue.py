@@ -76,6 +76,8 @@ class ParseQueue:
         is_chosen = not any(name.startswith(FIELD) for name in custom)
         if wants_odds or has_own_rules or exclusion not in (None, "opt_out"):
             self._decline(req, "unsupported")
+        elif table.arrived_as[entry].is_local:
+            self._decline(req, "local")
         elif options.state != "on":
             self._decline(req, "paused")
         elif is_chosen and not self._route.judges(self._planner.exact_rate()):
@@ -95,10 +97,10 @@ class ParseQueue:
         self._ended.pop(req, None)
         self._close([drafter for drafter, (owner, _) in self._spent.items() if owner is req])
 
-    def give_up(self, req: Any) -> None:
-        """After an error in its judging, the request takes the exact path."""
+    def give_up(self, req: Any, cause: str = "error") -> None:
+        """The request takes the exact path."""
         if req in self._held:
-            self._end(req, "error")
+            self._end(req, cause)
 
     def begin_round(self, reqs: list[Any], in_flight: StepInFlight | None) -> None:
         """Holds again the requests whose repair is done."""
