@@ -220,3 +220,28 @@ def test_a_tape_refuses_what_it_cannot_repeat(extra):
     table = packed(torch.randn(40, 16).bfloat16())
     with pytest.raises(NotRecordable):
         Tape(lambda ids, _: extra(ops.embed(ids, table)), tokens=3)
+
+
+@every_dtype
+@pytest.mark.parametrize(("most_rank", "inputs"), [(16, 64), (5, 33)])
+def test_each_row_gets_its_own_adapter_whatever_the_others_have(dtype, most_rank, inputs):
+    offsets, ranks, slots = [0, 40, 47, 90], [0, most_rank, 3], [1, 1, 0, 2, 1, 2, 2]
+    down = (torch.randn(3, 3 * most_rank, inputs) / inputs**0.5).to(dtype)
+    up, x = torch.randn(3, 90, most_rank).to(dtype) / 4, torch.randn(7, inputs).to(dtype)
+    base = torch.randn(7, 90).to(dtype)
+    adapters = torch.tensor([[slot, ranks[slot], 0.5] for slot in slots])
+
+    def adapted(rows):
+        y, bounds = base[rows].clone(), torch.tensor(offsets, dtype=torch.int32)
+        ops.add_adapters(y, x[rows], down, up, bounds, adapters[rows])
+        return y
+
+    expected = base.float().clone()
+    for row, slot in enumerate(slots):
+        for part, (start, end) in enumerate(itertools.pairwise(offsets)):
+            own = down[slot, part * ranks[slot] : (part + 1) * ranks[slot]].float()
+            change = up[slot, start:end, : ranks[slot]].float() @ own @ x[row].float()
+            expected[row, start:end] += 0.5 * change
+    assert_close(whole := adapted(slice(7)), expected)
+    assert torch.equal(whole, torch.cat([adapted(slice(row, row + 1)) for row in range(7)]))
+    assert torch.equal(whole[2], base[2])

@@ -24,7 +24,7 @@ LIVE = {
         "prompt_keep",
         "num_steps",
     ),
-    "draft": ("state", "tenant_slowdown"),
+    "draft": ("state", "tenant_slowdown", "draft_adapter"),
 }
 
 

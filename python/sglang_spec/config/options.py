@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec.structs import asdict
 
 from sglang_spec.config.access import Access
+from sglang_spec.config.adapters import parse_adapters
 from sglang_spec.config.address import DEFAULT_ADDRESS, Address, parse_addresses
 from sglang_spec.config.consent import Policy
 from sglang_spec.config.declare import (
@@ -187,6 +188,14 @@ class Options:
         "int8",
         "int8|stored",
         "On a CPU, `int8` drafts from an extra 8-bit copy. The server's own users never see it.",
+        role="draft",
+    )
+    draft_adapter: str = option(
+        "",
+        "Which of the server's LoRA adapters drafts: for all targets, or for the one whose "
+        "credential has that name. The server's own users cannot use it.",
+        parse=parse_adapters,
+        metavar="[TARGET=]NAME[,...]",
         role="draft",
     )
     invariant_sampling: bool = option(

@@ -25,7 +25,7 @@ DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 
 class Kind(enum.IntEnum):
-    LINEAR, EMBED, NORM, SILU_MUL, ROPE, ATTEND, COPY, PACK, UNPACK = range(9)
+    LINEAR, EMBED, NORM, SILU_MUL, ROPE, ATTEND, COPY, PACK, UNPACK, LORA = range(10)
 
 
 class Order(enum.IntEnum):

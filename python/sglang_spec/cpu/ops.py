@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch.nn.functional import pad
 
 from sglang_spec.cpu.native import DTYPES, Kind, Op, Rows, TapeStep, library
 from sglang_spec.cpu.tape import TapeRecorder
@@ -99,6 +100,36 @@ def linear(
         op.u, op.b = map(_rows, weight.coarse)
     _launch(op, len(flat))
     return y.view(*x.shape[:-1], outputs)
+
+
+def add_adapters(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    down: torch.Tensor | None,
+    up: torch.Tensor,
+    offsets: torch.Tensor,
+    adapters: torch.Tensor,
+) -> None:
+    """Adds LoRA's `up` times `down` times x to y: [rows, outputs], in place.
+
+    down: [slots, parts * rank, inputs], or None if x has been through it. up: [slots, outputs,
+    rank]. `offsets` bound the parts of the outputs. adapters: [rows, 3]: slot, rank and scaling.
+    """
+    if up.shape[2] % 2:  # the kernel takes its inputs in pairs
+        up = pad(up, (0, 1))
+    if down is not None and x.shape[-1] % 2:
+        x, down = pad(x, (0, 1)), pad(down, (0, 1))
+    x = _matrix(x, x.shape[-1], up.dtype)
+    if len(adapters) < len(x) or y.dtype not in (up.dtype, torch.float32) or offsets.itemsize != 4:
+        raise ValueError("the adapters do not fit this batch")
+    op = Op(Kind.LORA, DTYPES[up.dtype], x=_rows(x), y=_rows(y.view(len(x), -1)), k=x.shape[1])
+    op.a, op.b, op.window = _rows(adapters), _rows(offsets), len(offsets) - 1
+    op.u, op.kv_heads, op.n = Rows(up.data_ptr(), up.stride(1)), up.stride(0), y.dtype != up.dtype
+    if down is None:
+        op.flag = True
+    else:
+        op.w, op.heads = Rows(down.data_ptr(), down.stride(1)), down.stride(0)
+    _launch(op, len(x))
 
 
 def embed(ids: torch.Tensor, weight: Weight) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -38,6 +38,12 @@ class Capacity:
     rest_s: float = 0.0
 
 
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    name: str
+    id: str  # new with each loading
+
+
 @dataclasses.dataclass(eq=False)
 class Session:
     id: int
@@ -56,6 +62,7 @@ class Session:
     due_at: float = 0.0  # from when it wants to hear of every tree that grows
     is_translated: bool = False
     release: str = ""
+    adapter: Adapter | None = None  # of LoRA, with which its drafts are made
 
     def open_entries(self) -> Array:
         return np.fromiter(self.entries.values(), np.int64, len(self.entries))
@@ -79,6 +86,14 @@ class DraftSessions(Generic[P]):
         self.refusals: collections.Counter[str] = collections.Counter()
         self.new_entries: list[int] = []  # for the owner to look at
         self._replies: list[tuple[P, m.ToTarget]] = []
+        self._adapter_for: Callable[[str], Adapter | None] = lambda _: None
+
+    def use_adapters(self, by_identity: Callable[[str], Adapter | None]) -> None:
+        """A session whose adapter changes ends, with its KV. Its target at once begins another."""
+        self._adapter_for = by_identity
+        for peer, session in list(self.sessions.items()):
+            if session.adapter != by_identity(session.identity):
+                self.end(peer)
 
     def receive(self, peer: P, message: m.ToDrafter, now: float, identity: str = "") -> None:
         """`identity` names the connection's credential. Without one it is its own account."""
@@ -103,11 +118,13 @@ class DraftSessions(Generic[P]):
                 return self._refuse(hello, "full", f"the drafter has {MAX_SESSIONS} targets")
             account, expires_at = self._account(identity), now + HANDSHAKE_LEASE_S
             session = Session(hello.session, hello.model, expires_at, identity, account)
-            self.sessions[peer], session.release = session, hello.release[:64]
+            session.release, session.adapter = hello.release[:64], self._adapter_for(identity)
+            self.sessions[peer] = session
             self._accounts.setdefault(account, []).append(session)
-        context, translated = self.capacity.max_context, self.sessions[peer].is_translated
-        model = self._model[-200:]
-        return m.Welcome(hello.session, m.VERSION, model, context, translated, self.release)
+        session, context = self.sessions[peer], self.capacity.max_context
+        # With an adapter it is another model, for which PARSE has not been calibrated.
+        model = self._model[-200:] + (f"+{session.adapter.name[:200]}" if session.adapter else "")
+        return m.Welcome(session.id, m.VERSION, model, context, session.is_translated, self.release)
 
     def _account(self, identity: str) -> int:
         for number, sessions in self._accounts.items():

@@ -8,6 +8,7 @@ from sglang.srt.managers.io_struct import SetInternalStateReq
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import changed
+from sglang_spec.srt.http import adapters
 from sglang_spec.srt.options import options_of
 from sglang_spec.srt.role import SETTINGS_PREFIX
 
@@ -22,7 +23,9 @@ async def change(manager: Any, settings: dict[str, Any]) -> None:
     options = options_of(manager.server_args)
     if "remote" in settings and options.role == "target":
         options = dataclasses.replace(options, remote=(await status(manager))["settings"]["remote"])
-    changed(options, settings)
+    new = changed(options, settings)
+    if "draft_adapter" in settings:
+        adapters.admit(manager, new.draft_adapter)
     request = SetInternalStateReq(server_args={SETTINGS_PREFIX + json.dumps(settings): 1})
     if not all(await manager.set_internal_state(request)):
         raise ConfigError("The scheduler refused the change: its settings differ from these.")

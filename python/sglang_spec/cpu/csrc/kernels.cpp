@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "coarse.h"
 #include "linear.h"
+#include "lora.h"
 #include "rowwise.h"
 
 namespace {
@@ -27,6 +28,7 @@ void run(const Op& op, const Step& step) {
     case kCopy: return each_row(copy<F>, op, rows, step.threads);
     case kPack: return repack<F>(op, true, step.threads);
     case kUnpack: return repack<F>(op, false, step.threads);
+    case kLora: return lora<F>(op, rows, step.threads);
   }
 }
 

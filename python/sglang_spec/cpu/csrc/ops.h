@@ -2,7 +2,9 @@
 #pragma once
 #include <cstdint>
 
-enum Kind : int64_t { kLinear, kEmbed, kNorm, kSiluMul, kRope, kAttend, kCopy, kPack, kUnpack };
+enum Kind : int64_t {
+  kLinear, kEmbed, kNorm, kSiluMul, kRope, kAttend, kCopy, kPack, kUnpack, kLora
+};
 enum Dtype : int64_t { kBf16, kFp16, kFp32 };
 
 // A matrix whose rows are `stride` elements apart.

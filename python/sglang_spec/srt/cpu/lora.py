@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,29 +14,27 @@ from sglang.srt.lora.layers import ParallelLMHeadWithLoRA, VocabParallelEmbeddin
 from sglang.srt.lora.utils import generate_sequence_lengths, get_lm_head_pruned_lens
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
-from torch.nn.functional import pad
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.cpu import ops
-from sglang_spec.protocol.arrays import Array
+from sglang_spec.cpu.tape import CAPACITY
 from sglang_spec.srt.cpu.platform import LORA_BACKEND, ignore_pinning
 
 
 @dataclasses.dataclass
 class RowAdapters:
-    slots: Array  # of each row's adapter
-    ranks: list[int]  # by slot, like `scalings`. The base model's is 0.
-    scalings: list[float]
+    rows: Tensor  # [rows, 3]: each one's slot, rank and scaling. The base model's rank is 0.
 
 
 class CpuLoraBackend(BaseLoRABackend):
-    name, skip_inactive_lora_batches = LORA_BACKEND, True
+    name = LORA_BACKEND
     batch_info: RowAdapters
     lm_head_batch_info: RowAdapters | None
     lm_head_pass_batch_infos: list[RowAdapters] | None
 
     def __init__(self, server_args: Any, **slots_and_device: Any) -> None:
         super().__init__(**slots_and_device)
+        self._on_tape = torch.zeros(CAPACITY, 3)  # a replay reads them where it was recorded
 
     def validate_lora_targets(self, base_model: torch.nn.Module, target_modules: set[str]) -> None:
         has_experts = any(isinstance(module, FusedMoE) for module in base_model.modules())
@@ -59,11 +56,15 @@ class CpuLoraBackend(BaseLoRABackend):
         *_graphs: Any,
         **_prefill_graphs: Any,
     ) -> None:
+        by_slot = np.array([range(len(lora_ranks)), lora_ranks, scalings], np.float32).T
+
         def rows(slots: list[int], counts: Any) -> RowAdapters:
-            return RowAdapters(np.repeat(slots, counts), lora_ranks, scalings)
+            return RowAdapters(torch.from_numpy(by_slot[np.repeat(slots, counts)].copy()))
 
         self.reset_batch_state()
         self.batch_info = rows(weight_indices, generate_sequence_lengths(forward_batch).tolist())
+        if len(own := self.batch_info.rows) <= CAPACITY:
+            self.batch_info.rows = self._on_tape[: len(own)].copy_(own)
         # A prefill computes only some rows' logits, and may take several passes for them.
         if (counts := get_lm_head_pruned_lens(forward_batch)) is not None:
             self.lm_head_batch_info = rows(weight_indices, counts)
@@ -77,34 +78,20 @@ class CpuLoraBackend(BaseLoRABackend):
         base_fn: Callable[[], Tensor],
         lora_a: Tensor,
         lora_b: Tensor,
-        _offsets_on_device: Tensor,
-        offsets: Sequence[int],
+        offsets: Tensor,
+        _offsets_on_host: Sequence[int],
         *,
         all_reduce: Callable[[Tensor], Tensor] | None = None,
         pruned_batch_info: RowAdapters | None = None,
         **_kind: Any,
     ) -> Tensor:
-        """lora_a: [slots, parts * rank, inputs]; lora_b: [slots, outputs, rank].
-
-        The outputs are in parts, such as queries, keys and values, which begin at `offsets`.
-        """
-        y, adapters = base_fn(), pruned_batch_info or self.batch_info
-        for slot in np.unique(adapters.slots):
-            if not (rank := adapters.ranks[slot]):
-                continue
-            rows = torch.from_numpy((adapters.slots == slot).nonzero()[0])
-            for part, (start, end) in enumerate(itertools.pairwise(offsets)):
-                down = lora_a[slot, part * rank : (part + 1) * rank]
-                embeds = isinstance(layer, VocabParallelEmbeddingWithLoRA)
-                low = down.T[x[rows]] if embeds else _product(x[rows], down).to(down.dtype)
-                change = _product(low, lora_b[slot, start:end, :rank]) * adapters.scalings[slot]
-                y[rows, start:end] = (y[rows, start:end] + change).to(y.dtype)
+        y, adapters = base_fn(), (pruned_batch_info or self.batch_info).rows
+        if isinstance(layer, VocabParallelEmbeddingWithLoRA):
+            low = lora_a[adapters[:, 0].long(), :, x.clamp(max=lora_a.shape[2] - 1)]
+            ops.add_adapters(y, low, None, lora_b, offsets, adapters)
+        else:
+            ops.add_adapters(y, x, lora_a, lora_b, offsets, adapters)
         return all_reduce(y) if all_reduce else y
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    even = 0, x.shape[1] % 2  # the kernel takes its inputs in pairs
-    return ops.linear(pad(x, even), ops.Weight(pad(weight, even).contiguous()), fp32=True)
 
 
 class _Unpinned(torch.overrides.TorchFunctionMode):

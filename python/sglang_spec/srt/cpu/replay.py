@@ -25,9 +25,8 @@ class ReplayedBody:
     @classmethod
     def install(cls, runner: Any, step: Callable[[], AttentionStep]) -> None:
         body = getattr(runner.model, "model", None)
-        # With adapters or recurrent layers, the operators differ from batch to batch.
-        varies = runner.lora_manager is not None or is_recurrent(runner.model_config)
-        if isinstance(body, torch.nn.Module) and not varies:
+        # With recurrent layers, the operators differ from batch to batch.
+        if isinstance(body, torch.nn.Module) and not is_recurrent(runner.model_config):
             body.forward = cls(body.forward, step)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,11 @@ def flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -
     return original(scheduler, *args, **kwargs)
 
 
+def change_adapters(original: Original, scheduler: Any, request: Any) -> Any:
+    with scheduler.spectre.changing_adapters():
+        return original(scheduler, request)
+
+
 def token_info(original: Original, observer: Any, *args: Any) -> Any:
     """Draft KV counts as free, which it is: it goes as soon as a user's request needs it."""
     stats = original(observer, *args)

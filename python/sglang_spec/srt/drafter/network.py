@@ -69,6 +69,7 @@ class TargetNetwork:
                 "identity": peer.identity,
                 "model": session.model,
                 "version": session.release or None,
+                "adapter": session.adapter and session.adapter.name,
                 "translated": session.is_translated,
                 "requests": len(session.entries),
             }

@@ -18,6 +18,7 @@ from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.sessions import DraftSessions
 from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
+from sglang_spec.srt.drafter.adapters import DraftAdapters
 from sglang_spec.srt.drafter.slots import BorrowedSlots
 from sglang_spec.srt.models import require_plain_kv
 from sglang_spec.srt.releases.current import async_d2h
@@ -43,6 +44,7 @@ class DraftRunner:
         runner = self.model_runner = scheduler.tp_worker.model_runner
         require_plain_kv(runner)
         self._scheduler, self._sessions, self._ranks = scheduler, sessions, Ranks()
+        self.adapters = DraftAdapters(runner.lora_manager, sessions)
         self.free_slots, self.borrow = slots.available, slots.borrow
         self._table = runner.req_to_token_pool.req_to_token
         self._first_lane = runner.req_to_token_pool.size + 1  # see `hooks.add_lanes`
@@ -75,9 +77,7 @@ class DraftRunner:
 
     def can_join(self, users: Any) -> bool:
         """Whether rows can be added to this batch's decode step."""
-        loras = self.model_runner.lora_manager
-        # Drafts use no adapter, which SGLang counts as one.
-        has_room = not loras or loras.validate_lora_batch({None, *(r.lora_id for r in users.reqs)})
+        has_room = self.adapters.have_room_beside(users.reqs)
         return has_room and not self._has_extras and users.beam_tail is None
 
     def load(self, steps: list[Step]) -> None:
@@ -85,7 +85,8 @@ class DraftRunner:
 
     def launch(self, step: Step) -> None:
         with self._alone():
-            batch = self._decode(step.lengths, *self._inputs(step))
+            adapters = self.adapters.ids_of(step.entries)
+            batch = self._decode(step.lengths, *self._inputs(step), adapters=adapters)
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
             if self._has_one_plan:
                 self._lone_step = self._mark()
@@ -106,7 +107,8 @@ class DraftRunner:
         lengths = np.concatenate((users.seq_lens_cpu.numpy(), step.lengths))
         parts = [part for pair in zip(theirs, self._inputs(step), strict=True) for part in pair]
         inputs = torch.cat(parts).split_with_sizes([len(lengths)] * len(theirs))
-        batch = self._decode(lengths, *inputs, adapters=users.lora_ids)
+        adapters = [*users.lora_ids, *self.adapters.ids_of(step.entries)]
+        batch = self._decode(lengths, *inputs, adapters=adapters)
         batch.capture_hidden_mode, own = users.capture_hidden_mode, users.batch_size
         started_at, logits = time.monotonic(), (output := forward(batch)).logits_output
         self.launch_s = time.monotonic() - started_at
@@ -124,8 +126,10 @@ class DraftRunner:
             self._write(*cells)
             sizes = {"extend_lens": task.counts.tolist(), "prefix_lens": task.contexts.tolist()}
             inputs = {"input_ids": tokens, "out_cache_loc": slots, "extend_num_tokens": len(tokens)}
-            lengths = task.contexts + task.counts
-            batch = bare_batch(runner, ForwardMode.EXTEND, rows, lengths, (), **sizes, **inputs)
+            lengths, adapters = task.contexts + task.counts, self.adapters.ids_of(task.entries)
+            batch = bare_batch(
+                runner, ForwardMode.EXTEND, rows, lengths, adapters, **sizes, **inputs
+            )
             runner.forward(to_forward(batch, runner)).logits_output.next_token_logits[0, 0].item()
 
     def read(self) -> tuple[Array, Array]:

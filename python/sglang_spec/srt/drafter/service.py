@@ -4,9 +4,10 @@ With several ranks, all of them run this code on the leader's messages and the l
 and so take the same steps.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class DraftService:
         self._quiet_turns, self._deaf_turns = 0, 0.0  # that may be, and that need not listen
         self.is_between_steps = False  # of its own, with no time for SGLang's housekeeping
         runner.model_runner.spectre = self
+        self.options = options
 
     @property
     def options(self) -> Options:
@@ -72,7 +74,17 @@ class DraftService:
 
     @options.setter
     def options(self, options: Options) -> None:
-        self._allowance.options = options
+        with self.changing_adapters():
+            self._allowance.options = options
+
+    @contextlib.contextmanager
+    def changing_adapters(self) -> Iterator[None]:
+        """The steps that are laid out run first, since they name their requests and adapters."""
+        with survived(self._stats, lambda: self.flush("error")):
+            self._drafts.finish_pass()
+            self._drafts.collect()
+        yield
+        self._runner.adapters.assign(self.options.draft_adapter, self._telemetry)
 
     def expect_user(self) -> None:
         self._allowance.is_user_announced = True
@@ -245,5 +257,6 @@ class DraftService:
         self._summarize()
         capacity = self._sessions.capacity
         limit = limits.describe("paused" if self.options.state == "paused" else capacity.limit)
-        extras = {"kv_tokens": self._slots.held, "limit": limit}
+        extras: dict[str, Any] = {"kv_tokens": self._slots.held, "limit": limit}
+        extras["draft_adapters"] = self._runner.adapters.paths
         return self._telemetry.status(self.options) | self._network.status() | extras

@@ -109,11 +109,13 @@ def _check_model(server_args: Any, options: Options) -> None:
     """Here the launch has yet to start a process or read a weight."""
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
+    from sglang_spec.srt.http import adapters
     from sglang_spec.srt.models import require_rollback
 
     try:
         require_rollback(model := model_config_of(server_args), options)
         check_backends(options)
+        adapters.admit_at_launch(options.draft_adapter)
         if options.dspark_path:
             head.check_target(
                 head.locate(options.dspark_path), model.model_path, model.hf_text_config

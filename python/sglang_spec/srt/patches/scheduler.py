@@ -207,6 +207,9 @@ PATCHES = (
          "Its housekeeping takes a good part of a draft step, and would run after each."),
         (f"{_SCHEDULER}.flush_cache", "flush_cache",
          "A flush resets the allocator, so drafts must give their KV back first."),
+        *((f"{_SCHEDULER}.{change}", "change_adapters", "It may be an adapter that drafts.")
+          for change in ("load_lora_adapter", "load_lora_adapter_from_tensors",
+                         "unload_lora_adapter")),
         (f"{_COMPONENTS}.pool_stats_observer.SchedulerPoolStatsObserver._get_token_info",
          "token_info", "Draft KV would count as the owner's load, and as a leak when idle."),
     ),
