@@ -26,19 +26,22 @@ class CpuAttention(AttentionBackend):
             )
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
-        ReplayedBody.install(runner, lambda: self.step)
+        ReplayedBody.install(runner, self.running_step)
+
+    def running_step(self) -> ops.AttentionStep:
+        return self.step
 
     def init_forward_metadata(self, batch: Any) -> None:
         table, info = self.req_to_token_pool.req_to_token, batch.spec_info
         rows, cached, masks = batch.req_pool_indices.numpy(), batch.seq_lens.numpy(), None
         if not batch.forward_mode.is_target_verify():
-            extends = batch.forward_mode.is_extend()
+            extends = batch.forward_mode.is_extend(include_draft_extend_v2=True)
             counts = np.array(batch.extend_seq_lens_cpu) if extends else np.ones_like(rows)
             cached = cached - counts
         elif hasattr(info, "seen"):
             counts, masks = info.counts, info.seen
             rows, cached = rows[: len(counts)], cached[: len(counts)]  # DP attention pads them
-        else:  # of SGLang's own NGRAM
+        else:  # of SGLang's own NGRAM and STANDALONE
             counts = np.full_like(rows, info.draft_token_num)
             masks = info.custom_mask.view(len(rows), info.draft_token_num, -1)
         self.step = ops.AttentionStep(table, rows, cached, counts, masks)

@@ -68,7 +68,7 @@ class _Embedding(UnquantizedEmbeddingMethod):
 _METHODS = {UnquantizedLinearMethod: _Linear, UnquantizedEmbeddingMethod: _Embedding}
 
 
-def adopt(model: torch.nn.Module) -> None:
+def adopt(model: torch.nn.Module, *, tune: bool = True) -> None:
     for module in model.modules():
         if forward := _forward_for(module):
             module._forward_method = functools.partial(forward, module)  # type: ignore[assignment]
@@ -78,7 +78,8 @@ def adopt(model: torch.nn.Module) -> None:
         machine.move_to_huge_pages([weight.tensor for weight in packed])
         for weight in packed:
             weight.pack()
-        tuning.tune(packed)
+        if tune:
+            tuning.tune(packed)
     for weight in moe.adopt(model):  # views of one tensor, which cannot move to other pages
         weight.pack()
         packed.append(weight)

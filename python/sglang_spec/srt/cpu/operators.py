@@ -1,4 +1,4 @@
-"""The operators of `sgl_kernel` that speculation needs on a CPU: ours, and SGLang's own NGRAM.
+"""The operators of `sgl_kernel` that speculation needs on a CPU: ours, NGRAM and STANDALONE.
 
 Each fills its output arguments. They handle a few dozen numbers, so plain Python will do.
 """
@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 __all__ = [
+    "assign_draft_cache_locs_contiguous_cpu",
     "assign_extend_cache_locs_cpu",
     "assign_req_to_token_pool_cpu",
+    "build_tree_kernel_efficient_cpu",
     "fill_accept_out_cache_loc_cpu",
+    "fill_bonus_tokens_cpu",
     "reconstruct_indices_from_tree_mask",
     "verify_tree_greedy_cpu",
 ]
@@ -34,6 +37,16 @@ def assign_extend_cache_locs_cpu(
 ) -> None:
     found = table[_cells(rows, starts, ends)]
     slots[: len(found)] = found
+
+
+def assign_draft_cache_locs_contiguous_cpu(
+    rows: Tensor, table: Tensor, starts: Tensor, slots: Tensor, width: int, topk: int, steps: int
+) -> None:
+    assign_extend_cache_locs_cpu(rows, table, starts, starts + topk * steps, slots, width)
+
+
+def fill_bonus_tokens_cpu(accepted: Tensor, lengths: Tensor, bonus: Tensor, width: int) -> None:
+    bonus.copy_(accepted.view(-1, width)[torch.arange(len(lengths)), lengths - 1])
 
 
 def fill_accept_out_cache_loc_cpu(accepted: Tensor, slots: Tensor, packed: Tensor) -> None:
@@ -63,6 +76,37 @@ def reconstruct_indices_from_tree_mask(
                 siblings[owner][row], children[owner][parent] = children[owner][parent], row
     first_child.copy_(torch.tensor(children))
     next_sibling.copy_(torch.tensor(siblings))
+
+
+def build_tree_kernel_efficient_cpu(
+    parents: Tensor,
+    chosen: Tensor,
+    lengths: Tensor,
+    mask: Tensor,
+    positions: Tensor,
+    index: Tensor,
+    first_child: Tensor,
+    next_sibling: Tensor,
+    topk: int,
+    _steps: int,
+    width: int,
+    _mask_mode: int,
+) -> None:
+    """chosen: [batch, width - 1], the candidates that follow the root, in rising order.
+
+    Candidates are numbered in groups of `topk` siblings. The first group's parent is the root, and
+    `parents` [batch, groups] has those of the others.
+    """
+    trees = mask.view(-1, width, width).copy_(torch.eye(width)).numpy()
+    for sees, groups, candidates in zip(trees, parents.tolist(), chosen.tolist(), strict=True):
+        rows = {-1: 0}
+        for row, candidate in enumerate(candidates, 1):
+            parent = groups[candidate // topk] if candidate >= topk else -1
+            if parent in rows:  # on a tie of scores, SGLang may choose a child without its parent
+                sees[row] |= sees[rows[parent]]
+                rows[candidate] = row
+    links = index, first_child, next_sibling
+    reconstruct_indices_from_tree_mask(mask, lengths, positions, *links, len(trees), width)
 
 
 def verify_tree_greedy_cpu(

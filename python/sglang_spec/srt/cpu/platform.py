@@ -43,10 +43,10 @@ GPU_OPTIONS: dict[str, tuple[object, ...]] = {
 
 class CpuPlatform(CpuSRTPlatform):
     capabilities = PlatformCapabilities()
+    _has_model = False
 
     def apply_server_args_defaults(self, args: Any) -> None:
         from sglang.srt.arg_groups.model_override_base import model_config_of
-        from sglang.srt.configs.model_config import AttentionArch
 
         from sglang_spec.srt import register
         from sglang_spec.srt.models import is_recurrent
@@ -55,10 +55,14 @@ class CpuPlatform(CpuSRTPlatform):
         library()
         model = model_config_of(args._cfg)
         _refuse_missing_kernels(model)
-        footprint.skip_other_models(model.hf_config.architectures or [])
         if args.attention_backend in ("intel_amx", "torch_native"):
-            ours = model.attention_arch == AttentionArch.MHA and not model.is_encoder_decoder
-            args.attention_backend = ATTENTION_BACKEND if ours else "torch_native"
+            args.attention_backend = ATTENTION_BACKEND if _fits_attention(model) else "torch_native"
+        architectures = model.hf_config.architectures or []
+        if (args.speculative_algorithm or "").upper() == "STANDALONE":
+            draft = _check_standalone(args, model)
+            architectures = [*architectures, *(draft.hf_config.architectures or [])]
+            args.speculative_draft_attention_backend = "intel_amx"  # see `standalone.py`
+        footprint.skip_other_models(architectures)
         if not is_asynchronous("cpu"):  # there is no device to overlap the scheduler with
             args.disable_overlap_schedule = True
         args.disable_hybrid_swa_memory = True
@@ -90,10 +94,16 @@ class CpuPlatform(CpuSRTPlatform):
         return CpuKvPool if kind == "mha" else None
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        from sglang_spec.srt.cpu import attention, layers
+        from sglang.srt.runtime_context import get_spec
+
+        from sglang_spec.srt.cpu import attention, layers, standalone
 
         attention.register(ATTENTION_BACKEND)
-        layers.adopt(model)
+        if get_spec().speculative_algorithm == "STANDALONE":
+            standalone.install()
+        # The kernels have one tuning, which a draft model must not take from its target.
+        layers.adopt(model, tune=not self._has_model)
+        self._has_model = True
         footprint.shrink()
 
 
@@ -116,6 +126,51 @@ def _refuse_missing_kernels(model: Any) -> None:
             f"sglang-spec: the CPU platform has no kernels for the recurrent layers of "
             f"{model.model_path}. It has those of Qwen3-Next and Qwen3.5."
         )
+
+
+def _fits_attention(model: Any) -> bool:
+    from sglang.srt.configs.model_config import AttentionArch
+
+    return model.attention_arch == AttentionArch.MHA and not model.is_encoder_decoder
+
+
+def _check_standalone(args: Any, target: Any) -> Any:
+    """Returns the draft model's configuration."""
+    from sglang.srt.arg_groups.model_override_base import record_of
+    from sglang.srt.configs.model_config import ModelConfig
+
+    from sglang_spec.srt.models import is_recurrent
+
+    if args.speculative_draft_model_quantization:
+        raise SystemExit(
+            "sglang-spec: remove --speculative-draft-model-quantization. "
+            "The CPU platform drafts from 8-bit weights of its own."
+        )
+    source = args.speculative_draft_model_path, args.speculative_draft_model_revision
+    draft = ModelConfig.from_server_args(record_of(args._cfg), *source)
+    _refuse_missing_kernels(draft)
+    if args.attention_backend != ATTENTION_BACKEND or not _fits_attention(draft):
+        raise SystemExit(
+            "sglang-spec: STANDALONE needs the CPU platform's own attention. "
+            "Use two decoders without MLA, and no --attention-backend."
+        )
+    if is_recurrent(draft):
+        raise SystemExit(
+            f"sglang-spec: {draft.model_path} cannot draft: it has recurrent layers, whose state "
+            "cannot be rolled back after a rejected draft."
+        )
+    loaded = ModelConfig.from_server_args(record_of(args._cfg), *source, is_draft_model=True)
+    if loaded.hf_config.architectures != draft.hf_config.architectures:
+        raise SystemExit(
+            f"sglang-spec: {draft.model_path} cannot draft: SGLang would load it as "
+            f"{loaded.hf_config.architectures[0]}, a head that STANDALONE cannot run."
+        )
+    if is_recurrent(target) and (args.speculative_eagle_topk or 1) > 1:
+        raise SystemExit(
+            "sglang-spec: on the CPU platform, recurrent layers verify only chains. "
+            "Use --speculative-eagle-topk 1."
+        )
+    return draft
 
 
 def ignore_pinning() -> None:
