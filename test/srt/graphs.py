@@ -27,6 +27,14 @@ MODELS = {
     "Qwen3-30B-A3B": (32, 4, 40960, 151936, 384),
 }
 GPUS = {"H100": 256, "L40S": 32, "B200": 512}  # the largest batch that SGLang captures on each
+# Layers, and GB of weights. The times are assumed: see docs/gpu.md.
+SIZES = {
+    "Llama-3.1-8B": (32, 16),
+    "Llama-2-7B": (32, 13),
+    "Qwen3-32B": (64, 66),
+    "Qwen3-30B-A3B": (48, 61),
+}
+START_S, GB_S, LAYER_CAPTURE_S = 30, 0.5, 0.006
 # SGLang's EAGLE-3 runs 48 requests, and has two steps of its draft model in one graph.
 EAGLE_REQUESTS, EAGLE_WIDTH, EAGLE_STEPS = 48, 4, 3
 
@@ -83,7 +91,11 @@ def _plan(model, gpu):
     theirs += rows * (row_bytes + 5 * length) + eagle[-1] * EAGLE_STEPS * 4 * length
     shapes = [(size, width) for width in sizes for size in sizes[width]]
     needed = [references.workspace(b, b * w, heads, kv_heads, 128) for b, w in shapes if w > 1]
+    layers, weights = SIZES[model]
+    # Each of EAGLE-3's sizes has the whole model, two steps of a one-layer model, and one more.
+    captured = len(shapes) * layers, len(eagle) * (layers + EAGLE_STEPS)
     return {
+        "launch": [round(START_S + GB_S * weights + LAYER_CAPTURE_S * n) for n in captured],
         "graphs": (len(shapes), 3 * len(eagle)),
         "memory": (
             (aside + first + memory.BACKEND_BYTES + len(given)) // MIB,

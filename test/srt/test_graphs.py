@@ -21,7 +21,7 @@ def test_every_graph_fits_flashinfers_workspace(table):
     assert table["Llama-3.1-8B", "B200"]["workspace"][1] == 384
 
 
-@pytest.mark.parametrize("measure", ["graphs", "memory"])
+@pytest.mark.parametrize("measure", ["graphs", "launch", "memory"])
 def test_graphs_take_at_most_half_as_much_again_as_eagles(table, measure):
     ratios = {case: plan[measure][0] / plan[measure][1] for case, plan in table.items()}
     assert max(ratios.values()) <= 1.5, ratios
@@ -37,7 +37,7 @@ def test_the_manual_has_the_computed_table(table):
     rows = re.findall(r"^\| (\S+) \| (\w+) \|([ \d,/|]+)$", PAGE.read_text(), re.MULTILINE)
     printed = {(m, g): [*map(int, re.findall(r"\d+", x.replace(",", "")))] for m, g, x in rows}
     assert printed == {
-        case: [*plan["graphs"], *plan["memory"], plan["set aside"], *plan["workspace"]]
+        case: [*plan["graphs"], *plan["launch"], *plan["memory"], plan["set aside"], *plan["workspace"]]
         for case, plan in table.items()
     }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter import choice
-from sglang_spec.policy.drafter.allowance import Allowance
+from sglang_spec.policy.drafter.allowance import QUICK_S, Allowance
 from sglang_spec.policy.drafter.rows import CHUNK_STEPS, RowCosts
 from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step, Steps
 from sglang_spec.policy.stats import Stats, blend
@@ -122,7 +122,10 @@ class DraftScheduler:
 
     @property
     def passes_to_collect(self) -> int:
-        return len(self._in_flight) - self._device.lag * self._has_launched
+        # A user who arrives would wait for both steps, and beside a slow one the host hides little.
+        is_slow = self._least_step_s >= QUICK_S and not self.allowance.has_users
+        may_queue = self._device.lag and not (is_slow and self.allowance.expects_users)
+        return len(self._in_flight) - (may_queue and self._has_launched)
 
     @property
     def queued_s(self) -> float:
