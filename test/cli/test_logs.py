@@ -123,6 +123,13 @@ def test_a_part_of_an_answer_is_no_answer(read, record):
     assert read(record)[0].logged is None
 
 
+def test_an_export_that_is_joined_to_its_log_takes_nothing_from_it(read):
+    logged = json.loads(finished()) | {"headers": {"x-spectre": "false"}}
+    exported = {"request_parameters": json.dumps(logged["obj"])}
+    [prompt] = read(json.dumps([logged, exported]))
+    assert (prompt.spectre, prompt.logged.text) == (False, "Hi")
+
+
 def test_the_server_may_have_kept_a_request_that_did_not_ask_for_it(read):
     sent, kept = (finished({"spectre": {"remote": x}}, rid=str(x)) for x in (True, False))
     assert [prompt.spectre for prompt in read(sent + kept)] == [None, "local"]

@@ -76,7 +76,8 @@ def requests(records: Iterable[Located]) -> Iterator[Located]:
                 key = _identity(one, seen)
                 first_line, earlier, time = latest.get(key, (line, one, _arrival(one)))
                 one.obj["prediction"] = earlier.obj.get("prediction") or predictions.take(one.obj)
-                latest[key] = first_line, one, time
+                # An exported record of the same request lacks its answer and its headers.
+                latest[key] = first_line, earlier if _has_more(earlier, one) else one, time
     if not latest:  # someone has picked out the lines of OpenAI's routes
         for line, event in as_sent:
             yield line, event.obj | {"headers": event.headers, "timestamp": event.timestamp}
@@ -108,6 +109,10 @@ def _event(record: Any) -> _Event | NotReplayable | None:
         return msgspec.convert(record, _Event)
     except msgspec.ValidationError:
         return NotReplayable("are not as SGLang wrote them")
+
+
+def _has_more(earlier: _Event, later: _Event) -> bool:
+    return earlier.event == _FINISHED and later.event != _FINISHED
 
 
 def _split(event: _Event) -> Iterator[_Event]:
