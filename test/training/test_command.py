@@ -48,7 +48,7 @@ def asked(tiny, monkeypatch):
 
 
 def test_it_learns_from_logs_with_no_target_and_peft_opens_the_result(train, tiny, asked):
-    assert train(logs.of(COLOURS), "new")[0] == 0
+    assert train([*logs.of(COLOURS), {"prompt": "This was aborted."}], "new")[0] == 0
     report = logs.report(Path("new"))
     assert report["earlier_hit_rates"]["none"] < 0.1 < 0.8 < report["hit_rate"]
     assert (report["answers"], asked) == ({"training": 8, "testing": 4}, [])

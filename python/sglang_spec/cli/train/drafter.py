@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import secrets
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -117,7 +118,12 @@ def examples_from(prompts: Sequence[Prompt], args: argparse.Namespace) -> list[E
             unanswered.append(request)
     if made:
         say(f"Answers in the file, taken to be the target's own: {len(made)}.", stderr=True)
-    for file in _ask(cache, [r for r in unanswered if r.rid not in made], args):
+    unanswered = [request for request in unanswered if request.rid not in made]
+    # Every log has a few aborted requests, and the target may not even fit on this machine.
+    if unanswered and len(made) >= run.MIN_ANSWERS and not args.target_url:
+        say(f"Left out, having no answer: {len(unanswered)}. See --target-url.", stderr=True)
+        unanswered = []
+    for file in _ask(cache, unanswered, args):
         both, prompt_length = read_tokens(file)
         made[file.stem] = maker.make(both[:prompt_length].tolist(), both[prompt_length:].tolist())
     if unusable := sum(example is None for example in made.values()):
@@ -131,8 +137,9 @@ def _ask(cache: answers.Cache, requests: list[Request], args: argparse.Namespace
     running = None
     if args.target_url:
         live.require_model(running := Client(args.target_url), args.model, "--model")
-        # These are other people's prompts: keep them out of that server's memory of answers.
-        requests = [dataclasses.replace(r, custom_params={"spectre": False}) for r in requests]
+        # Without a salt, its other users could find these prompts in its caches.
+        salted = {"cache_salt": secrets.token_hex()}
+        requests = [dataclasses.replace(request, native=salted) for request in requests]
     requests = answers.askable(requests, models.context_length(args.model))
     return answers.collect(cache, requests, args.model_flags, args.concurrency, running)
 

@@ -1,6 +1,7 @@
 """Running servers: what they serve, and a drafter's switch from one adapter to the next."""
 
 import json
+import secrets
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,8 @@ from typing import Any
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import say
-from sglang_spec.cli.train import run
-from sglang_spec.training.adapter import WEIGHTS_FILE, fused_names
-
-_FOR_ALL = ""  # the identity of the entry that names no target
+from sglang_spec.config.adapters import ANY_TARGET, PREFIX, by_target
+from sglang_spec.training.adapter import fused_names
 
 
 def require_model(server: Client, model: str, flag: str) -> None:
@@ -30,7 +29,7 @@ class RunningDrafter(Client):
     def present(self) -> Path | None:
         """The folder of the adapter that drafts for our target now."""
         entries, loaded = self._adapters()
-        name = entries.get(self._identity) or entries.get(_FOR_ALL)
+        name = entries.get(self._identity, entries.get(ANY_TARGET))
         return Path(loaded[name]) if name in loaded else None
 
     def require_room(self, rank: int, modules: Collection[str]) -> None:
@@ -49,26 +48,33 @@ class RunningDrafter(Client):
             )
 
     def switch_to(self, folder: Path) -> None:
-        """Safe to repeat. The name's prefix hides the adapter from the drafter's own users."""
-        name = f"draft-{run.digest([(folder / WEIGHTS_FILE).read_bytes()])}"
-        if name not in self._adapters()[1]:
-            loading = {"lora_name": name, "lora_path": str(folder.absolute())}
-            self._call("POST", "/load_lora_adapter", loading)
-        entries = self._adapters()[0]
+        """The name's prefix hides the adapter from the drafter's own users."""
+        if self.present() == folder.absolute():  # the command was stopped just after the switch
+            return
+        name = PREFIX + secrets.token_hex(4)
+        self._call(
+            "POST", "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder.absolute())}
+        )
+        entries, in_use = self._adapters()
         replaced, entries[self._identity] = entries.get(self._identity), name
-        pairs = (f"{target}={used}" if target else used for target, used in entries.items())
-        self.configure({"draft_adapter": ",".join(pairs)})
+        try:
+            self.configure({"draft_adapter": ",".join(map("=".join, entries.items()))})
+        except CommandError:
+            self._unload(name)
+            raise
         say(f"{self.url} now drafts with {name}.")
-        if replaced and replaced not in entries.values() and replaced in self._adapters()[1]:
-            self._call("POST", "/unload_lora_adapter", {"lora_name": replaced})
+        if replaced in in_use and replaced not in entries.values():
+            self._unload(replaced)
+
+    def _unload(self, name: str) -> None:
+        self._call("POST", "/unload_lora_adapter", {"lora_name": name})
 
     def _adapters(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Which adapter each target's identity has, and where each loaded one came from."""
+        """Which adapter each target's identity has, and the folder of each that drafts."""
         status = self._call("GET", "/spectre")
         if "draft_adapters" not in status:
             raise CommandError(f"{self.url}/spectre {self._key_advice()}")
-        entries = (item.rpartition("=") for item in status["settings"]["draft_adapter"].split(","))
-        return {target: name for target, _, name in entries if name}, status["draft_adapters"]
+        return by_target(status["settings"]["draft_adapter"]), status["draft_adapters"]
 
     def _call(self, method: str, path: str, payload: object = None) -> Any:
         code, body = self._send(method, path, payload, admin=True)
