@@ -1,186 +1,314 @@
-"""The recordings here are themselves simulated, from a hit rate and a drafter that are known."""
+"""`data/cpu-*.json` are real: SmolLM2-135M drafted for SmolLM2-1.7B, each on one core.
 
-import dataclasses
+The recording has been cut down to the counters that `plan` reads.
+"""
+
 import json
-import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import pytest
-from policy.simulated import GPU_DRAFTER, GPU_TARGET, KNEE, scenario
 
-from sglang_spec.cli.bench.metrics import Metrics, Timing
-from sglang_spec.cli.bench.results import Results, Run, ServerRun
-from sglang_spec.cli.load import Load
 from sglang_spec.cli.plan.report import PlanFile
-from sglang_spec.config.live import settings_of
-from sglang_spec.config.options import Options
-from sglang_spec.policy.simulation.bound import Ideal
-from sglang_spec.policy.simulation.language import VOCAB_SIZE, Language, Script
-from sglang_spec.policy.simulation.plain import PlainTarget
-from sglang_spec.policy.simulation.predict import predict
-from sglang_spec.policy.simulation.scenario import Workload, linear_profile, scaled
-from sglang_spec.policy.simulation.target import Target
-from sglang_spec.policy.target.known_text import KnownText
-from sglang_spec.policy.target.requests import RequestTable, TargetReq
-from sglang_spec.protocol.remote_reqs import LOOKUP
 
-RELEASED = Path(__file__).with_name("data") / "plan-v1.json"
-KNOWN = ("--hit-rate", 0.75, "--draft-step-ms", 15)
-QUICK = ("--tokens", 200, "--max-drafters", 0, "--prompt-tokens", 40)
+DATA = Path(__file__).with_name("data")
+PROFILE = ("--profile", "cpu-target.json")
+RECORDED = (*PROFILE, "--results", "cpu-results.json")
+KNOWN = (*PROFILE, "--hit-rate", 0.75, "--draft-step-ms", 5)
+QWEN = ("--model", "32b", "--draft-model", "0.6b")
+RIG = (*QWEN, "--gpu", "H200", "--prompt-tokens", 1000, "--answer-tokens", 256)
 
 
-def counters_of(server):
-    return {".".join(key): n for key, n in server.stats.counters.items()}
+def qwen3(hidden, mlp, layers, heads, kv_heads, **more):
+    sizes = {"vocab_size": 151936, "hidden_size": hidden, "intermediate_size": mlp}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
+    return {"model_type": "qwen3", "num_hidden_layers": layers, **sizes, **attention, **more}
 
 
-def recorded_runs(users):
-    lengths = ((60, 100),) * 2
-    workload, slow_machine = Workload(users, lengths, endless=False), scaled(KNEE, 1.25)
-    case = scenario(hit_rate=0.6, workload=workload, target=slow_machine, seed=9)
-    target = Target(case)
-    drafter = target.drafters["0"]
-    timings = [Timing("p", "all", *pair, 0, 1, 1, 99, None) for pair in lengths]
-    for kind, totals in (("baseline", PlainTarget(case).run()), ("variant", target.run())):
-        speeds = (totals.tokens, totals.seconds, None, totals.tokens_per_s)
-        metrics = Metrics(*speeds, *[None] * 5, totals.accept_length, None)
-        run = Run(kind, kind, Load(users), 0, metrics, timings, [])
-        if kind == "variant":
-            rows = {"drafted_rows.large": int(drafter.sessions.rows_drafted.sum())}
-            run.target = ServerRun(settings_of(target.planner.options), counters_of(target), {}, 1)
-            run.drafters = [ServerRun({"state": "on"}, counters_of(drafter) | rows, {})]
-        yield run
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+CONFIGS = {
+    "32b": qwen3(5120, 25600, 64, 64, 8),
+    "0.6b": qwen3(1024, 3072, 28, 16, 8, tie_word_embeddings=True),
+    "30b-a3b": qwen3(2048, 6144, 48, 32, 4, model_type="qwen3_moe", **EXPERTS),
+    # The defaults of transformers for these are DeepSeek-V3's and gpt-oss-120b's.
+    "deepseek": {"model_type": "deepseek_v3", "quantization_config": {"quant_method": "fp8"}},
+    "gpt-oss": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+}
 
 
-@pytest.fixture(scope="module")
-def recording():
-    return msgspec.json.encode(Results(runs=[*recorded_runs(2), *recorded_runs(1)]))
+def write_config(name, config):
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(config))
 
 
 @pytest.fixture
-def plan(command, tmp_path, recording):
-    (tmp_path / "cost.json").write_bytes(msgspec.json.encode(KNEE))
-    (tmp_path / "bench.json").write_bytes(recording)
-    return lambda *argv: command("plan", "--profile", "cost.json", *argv)
+def run(command, tmp_path):
+    shutil.copytree(DATA, tmp_path, dirs_exist_ok=True)
+    for name, config in CONFIGS.items():
+        write_config(name, config)
+    return lambda *argv: command("plan", *argv)
 
 
-def written():
-    return json.loads(Path("plan.json").read_text())
+@pytest.fixture
+def plan(run):
+    """Gives the plan's file, and what was printed."""
+
+    def plan(*argv):
+        status, out, err = run("--max-drafters", 0, *argv, "--output", "plan.json")
+        assert status == 0, err
+        return msgspec.json.decode(Path("plan.json").read_bytes(), type=PlanFile), out
+
+    return plan
 
 
-def test_it_predicts_each_variant_by_load_and_round_trip(plan):
-    grid = ("--concurrency", "1,8", "--round-trip-ms", "0,300", "--output", "plan.json")
+@pytest.fixture
+def predict(plan):
+    """Gives the prediction for one load."""
+    return lambda users, *argv: plan(*argv, "--concurrency", users)[0].cases[0].predicted
+
+
+def row_of(out, start):
+    return next(" ".join(line.split()) for line in out.splitlines() if line.startswith(start))
+
+
+# The recorded figures of docs/benchmarks.md, at 1, 16 and 64 requests.
+@pytest.mark.parametrize(
+    ("argv", "recorded"),
+    [
+        ((), [3.33, 2.14, 1.50]),
+        (("--variant", "fa3:tree=off"), [2.67, 2.06, 1.49]),
+        (("--variant", "ahead:mode=parallel"), [2.82, 2.18, 1.49]),
+        (("--draft-users", 4), [1.73, 1.13, 1.00]),
+    ],
+)
+def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
+    found, _ = plan(*RIG, "--concurrency", "1,16,64", *argv)
+    assert [case.predicted.speedup for case in found.cases] == pytest.approx(recorded, rel=0.15)
+    rivals = [case.predicted.standalone_speedup for case in found.cases]
+    assert rivals == pytest.approx([2.33, 2.17, 1.56], rel=0.02)
+
+
+def test_from_a_real_run_it_comes_near_each_load_and_shows_what_was_measured(plan):
+    found, out = plan(*RECORDED)
+    fitted = {case.concurrency: case.measured.fitted for case in found.cases}
+    assert fitted == {1: True, 2: False, 4: False, 8: False}
+    assert found.cases[0].predicted.plain_tokens_per_s == pytest.approx(9.85, abs=0.01)
+    for case in found.cases:
+        assert case.predicted.speedup == pytest.approx(case.measured.speedup, rel=0.15)
+    assert "9.9 (1.00x) ~21.6 (2.19x) 26.1 (2.65x) 13.0 (1.32x)" in row_of(out, "default *")
+
+
+def test_a_measured_standalone_takes_the_place_of_its_estimate(plan):
+    document = json.loads(Path("cpu-results.json").read_text())
+    plain = document["runs"][0]
+    faster = plain["metrics"] | {"decode_tokens_per_s": 3 * plain["metrics"]["decode_tokens_per_s"]}
+    rival = plain | {"kind": "rival", "arm": "standalone", "metrics": faster}
+    document["runs"] += [rival, plain | {"kind": "rival", "arm": "ngram"}]
+    Path("cpu-results.json").write_text(json.dumps(document))
+    found, out = plan(*RECORDED, "--hit-rate", 0.75)
+    assert [c.measured.standalone_speedup for c in found.cases] == [pytest.approx(3), *[None] * 3]
+    assert row_of(out, "default").endswith(" 29.6 (3.00x) 26.1 (2.65x) 13.0 (1.32x) local drafter")
+
+
+def test_a_drafter_that_was_seen_to_slow_the_verify_gains_less(plan):
+    def speedup():
+        return (
+            plan(*RECORDED, "--hit-rate", 0.75, "--concurrency", 1)[0].cases[-1].predicted.speedup
+        )
+
+    apart, document = speedup(), json.loads(Path("cpu-results.json").read_text())
+    document["runs"][1]["target"]["estimates"]["interference"] = 0.3
+    Path("cpu-results.json").write_text(json.dumps(document))
+    assert speedup() < 0.9 * apart
+
+
+def test_a_profile_takes_the_place_of_a_name(plan):
+    names = ("--model", "no/such", "--draft-model", "no/such", "--gpu", "H100")
+    found, out = plan(*names, *PROFILE, "--draft-profile", "cpu-drafter.json", "--concurrency", 1)
+    steps = found.assumptions.plain_step_s, found.assumptions.draft_step_s
+    assert steps == pytest.approx((0.0913, 0.0043), abs=1e-4)
+    assert "from the profile" in out
+
+
+def test_it_shows_each_target_gpu_and_all_gpus_and_labels_estimates(plan):
+    found, out = plan(*QWEN, "--gpu", "h100", "--tp-size", 4, "--drafters", 2, "--concurrency", 8)
+    p = found.cases[0].predicted
+    local, remote = (p.plain_tokens_per_s * x for x in (p.standalone_speedup, p.speedup))
+    speeds = [word for word in row_of(out, "auto").split() if word.startswith("~")]
+    assert speeds == [
+        f"~{x:.1f}" for x in (p.plain_tokens_per_s / 4, local / 4, remote / 4, remote / 6)
+    ]
+    assert "~ are estimates" in out
+    assert "74% with lookup on; assumed" in out
+
+
+@pytest.mark.parametrize(
+    ("argv", "verdict"),
+    [
+        (("--concurrency", 1), "remote on a spare GPU, else local drafter"),
+        (("--concurrency", 64), "local drafter"),
+        (("--concurrency", 16, "--draft-users", 4), "local drafter"),
+        (("--concurrency", 256), "plain decoding"),
+        (("--concurrency", 1, "--tp-size", 8), "remote drafter"),
+    ],
+)
+def test_it_names_the_better_buy(plan, argv, verdict):
+    assert row_of(plan(*RIG, *argv)[1], "auto").rpartition(") ")[2] == verdict
+
+
+def test_a_local_drafter_takes_kv_from_the_target(plan):
+    found, out = plan(*RIG, "--gpu", "H100", "--concurrency", 64)
+    p = found.cases[0].predicted
+    # 88% of 80 GiB, less 65.5 and 1.2 GB of weights, at 256 and 112 KiB for each of 1,256 tokens.
+    assert (p.running, p.standalone_running) == (30, 18)
+    assert p.speedup > 1.2 * p.standalone_speedup
+    assert "18 fit" in out
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "gpus", "gigabytes_read"),
+    [
+        ("32b", "H200", 1, 64.0),  # of 32.8 billion weights, 0.8 billion are the embedding
+        ("32b", "L40S", 2, 64.0),
+        ("30b-a3b", "H200", 1, 6.1),  # 3.3 billion are active
+        ("deepseek", "H200", 8, 37.6),  # 37 billion are active, in 8 bits but for the head
+    ],
+)
+def test_a_step_reads_the_active_weights_on_the_fewest_gpus(plan, model, gpu, gpus, gigabytes_read):
+    given = plan("--model", model, "--gpu", gpu, "--draft-step-ms", 2, "--concurrency", 1)[0]
+    layers, bandwidth = CONFIGS[model].get("num_hidden_layers", 61), {"H200": 4800, "L40S": 864}
+    fixed_s = layers * (40e-6 + 20e-6 * (gpus > 1))
+    read_s = given.assumptions.plain_step_s - fixed_s
+    assert given.assumptions.target_gpus == gpus
+    assert read_s * 0.8 * bandwidth[gpu] * gpus == pytest.approx(gigabytes_read, rel=0.02)
+
+
+def test_further_rows_of_a_mixture_of_experts_read_further_weights(predict):
+    dense, sparse = (predict(1, *RIG, "--model", model) for model in ("32b", "30b-a3b"))
+    assert sparse.bound < 0.5 * dense.bound
+
+
+@pytest.mark.parametrize(
+    ("model", "chains"), [("deepseek", True), ("gpt-oss", True), ("32b", False)]
+)
+def test_latent_attention_and_windows_get_chains(predict, model, chains):
+    argv = (*RIG, "--model", model, "--hit-rate", 0.4)
+    usual, chain = predict(1, *argv), predict(1, *argv, "--variant", "chains:tree=off")
+    assert (usual == chain) == chains
+
+
+@pytest.mark.parametrize(
+    ("stored", "flag", "bits"),
+    [
+        (None, "none", "16"),
+        ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, "fp8", "8"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "awq", "4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4", "4"),
+        ({"config_groups": {"0": {"weights": {"num_bits": 8, "type": "int"}}}}, "int8", "8"),
+        ({"config_groups": {"0": {"weights": {"num_bits": 8, "type": "float"}}}}, "fp8", "8"),
+    ],
+)
+def test_quantization_comes_from_the_configuration_or_the_flag(plan, stored, flag, bits):
+    write_config("small", CONFIGS["32b"] | ({"quantization_config": stored} if stored else {}))
+    found, _ = plan(*RIG, "--concurrency", "1,128", "--model", "small")
+    assert found.cases == plan(*RIG, "--concurrency", "1,128", "--quantization", flag)[0].cases
+    assert found.assumptions.target["bits"] == bits
+    expected_s = 2.56e-3 + (1.56 + 31.2 * int(bits) / 8) / 3840
+    assert found.assumptions.plain_step_s == pytest.approx(expected_s, rel=0.01)
+
+
+def test_it_estimates_each_variant_by_load_and_round_trip(plan):
     variants = ("--variant", "auto", "--variant", "turns:mode=ordinary")
-    status, out, _ = plan(*KNOWN, *QUICK, *grid, *variants)
-    assert (status, written()["format"], written()["version"]) == (0, "sglang-spec-plan", 1)
-    cases = written()["cases"]
+    found, out = plan(*KNOWN, "--concurrency", "1,8", "--round-trip-ms", "0,50", *variants)
     speedups = {
-        (c["variant"], c["concurrency"], c["round_trip_s"]): c["predicted"]["speedup"]
-        for c in cases
+        (c.variant, c.concurrency, c.round_trip_s): c.predicted.speedup for c in found.cases
     }
     assert len(speedups) == 8
-    assert speedups["auto", 1, 0] > speedups["auto", 1, 0.3] > speedups["turns", 1, 0.3]
+    assert speedups["auto", 1, 0] > speedups["auto", 1, 0.05] > speedups["turns", 1, 0.05]
     assert speedups["auto", 1, 0] > 2 > speedups["auto", 8, 0]
-    assert "predicted by simulation" in out
     assert all(f"{speedup:.2f}x" in out for speedup in speedups.values())
 
 
-def test_from_a_recording_it_finds_what_was_not_told_and_shows_measured_beside_predicted(plan):
-    status, out, _ = plan("--results", "bench.json", "--tokens", 100, "--output", "plan.json")
-    found, cases = written()["assumptions"], written()["cases"]
-    assert status == 0
-    assert found["hit_rates"]["on"] == pytest.approx(0.6, abs=0.05)
-    assert found["draft_step_s"] == pytest.approx(0.015, rel=0.1)
-    assert found["profile_scale"] == pytest.approx(1.25)
-    assert [(c["concurrency"], c["measured"]["fitted"]) for c in cases] == [(1, True), (2, False)]
-    for case in cases:
-        assert case["predicted"]["speedup"] == pytest.approx(case["measured"]["speedup"], rel=0.1)
-        assert f"{case['measured']['speedup']:.2f}x" in out
+@pytest.mark.parametrize(
+    "worse",
+    [
+        ("--hit-rate", 0.6),
+        ("--host-us", 1000),
+        ("--draft-step-ms", 5),
+        ("--draft-row-ms", 0.2),
+        ("--draft-batch-size", 2),
+        ("--answer-tokens", 8),
+        ("--backend", "ragged"),
+        *(("--variant", f"v:{setting}") for setting in ("num_steps=2", "prompt_keep=0.4")),
+        *(("--variant", f"v:{setting}") for setting in ("guesses=1", "verify_budget=full")),
+    ],
+    ids=str,
+)
+def test_each_flag_counts(predict, worse):
+    usual = (*RIG, "--draft-step-ms", 1.5)
+    assert predict(4, *usual, *worse).speedup < 0.99 * predict(4, *usual).speedup
 
 
-def test_the_made_up_text_has_the_hit_rate_and_the_lookup_share():
-    script, hits, looked_up = Script(Language(0.7, 0.3), 200, 2000, random.Random(0)), 0, 0
-    table = RequestTable(1, VOCAB_SIZE)
-    entries = np.array([table.admit(TargetReq(np.array(script.text[:200]), 200, 2200))])
-    known, options = KnownText(table, 64), Options()
-    for position, token in list(enumerate(script.text))[200:]:
-        hit = script.candidates(position - 1, script.text[position - 1])[0][0] == token
-        hits += hit
-        known.take_in(entries, options)
-        known.propose(entries, options)
-        chain = table.likeliest_chain(0, LOOKUP)
-        looked_up += bool(hit and chain and chain[0][0] == token)
-        table.append(0, [token])
-    assert hits / 2000 == pytest.approx(0.7, abs=0.01)
-    assert looked_up / hits == pytest.approx(0.3, abs=0.07)
+def test_where_rows_are_free_the_bound_of_a_chain_is_a_geometric_series(predict):
+    chain = ("--variant", "v:num_steps=3,tree=off", "--hit-rate", 0.75, "--answer-tokens", 20000)
+    assert predict(1, *RIG, *chain).bound == pytest.approx(sum(0.75**k for k in range(4)), rel=1e-3)
 
 
-def test_where_rows_are_free_the_bound_of_a_chain_is_a_geometric_series():
-    options = {"num_steps": 3, "tree": "off"}
-    case = scenario(target=linear_profile(0.1, 0), options=options, tokens=3000)
-    expected = sum(0.75**k for k in range(4))
-    assert Ideal(case).run().tokens_per_s * 0.1 == pytest.approx(expected, rel=0.04)
-
-
-def test_padding_makes_a_busy_target_pay_for_rows_that_it_does_not_use():
-    case = scenario(4, tokens=100)
-    padded, exact = (predict(dataclasses.replace(case, backend=b)) for b in ("padded", "cpu"))
+def test_padding_makes_a_busy_target_pay_for_rows_that_it_does_not_use(predict):
+    padded, exact = (predict(8, *KNOWN, "--backend", backend) for backend in ("padded", "cpu"))
     assert 1 <= padded.bound < exact.bound
 
 
-def test_a_padded_step_with_no_drafts_costs_what_a_plain_one_does():
-    busy = predict(scenario(8, target=linear_profile(0.1, 0.1), backend="padded"))
-    assert (busy.speedup, busy.bound) == pytest.approx((1, 1), abs=1e-3)
+def test_a_target_loses_nothing_by_a_bad_drafter_unless_it_must_verify_all(predict):
+    bad = (*KNOWN, "--hit-rate", 0.01)
+    assert predict(8, *bad).speedup == 1
+    assert predict(8, *bad, "--variant", "all:verify_budget=full").speedup < 0.5
 
 
-def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_too_busy():
-    roomy, options = linear_profile(0.2, 0), {"max_batch_size": 1, "num_steps": 2, "guesses": 1}
-    workload = Workload(3, ((20, 60),) * 3, endless=False)
-    needy = predict(scenario(target=roomy, options=options, workload=workload, tokens=10), 8)
+def test_lookup_drafts_with_no_drafter_at_all(predict):
+    alone = (*KNOWN, "--drafters", 0, "--lookup-share", 0.5)
+    assert predict(1, *alone).speedup > 1.3
+    assert predict(1, *alone, "--variant", "off:lookup=off").speedup == 1
+
+
+def test_a_target_needs_as_many_drafters_as_hold_its_requests_and_none_if_it_is_too_busy(predict):
+    needy = predict(3, *RIG, "--draft-batch-size", 1, "--max-drafters", 8)
     assert needy.drafters_needed == 3
     assert needy.speedup_with_needed > 1.2 * needy.speedup
-    assert predict(scenario(4, target=linear_profile(0.1, 0.1)), 8).drafters_needed == 0
+    assert predict(32, *KNOWN, "--max-drafters", 8).drafters_needed == 0
 
 
-def test_it_reports_what_the_drafters_own_users_lose(plan):
-    projected = msgspec.structs.replace(
-        GPU_TARGET, key={"attention": "fa3", "projection": "made up"}
+def test_it_reports_what_the_drafters_own_users_lose(plan, predict):
+    alone, none, tight, loose = (
+        predict(4, *RIG, "--draft-users", users, "--spectre-tenant-slowdown", allowance)
+        for users, allowance in ((0, 0.1), (4, 0), (4, 0.03), (4, 0.3))
     )
-    Path("cost.json").write_bytes(msgspec.json.encode(projected))
-    Path("draft.json").write_bytes(msgspec.json.encode(GPU_DRAFTER))
-    given = ("--draft-profile", "draft.json", "--hit-rate", 0.75, "--concurrency", 4, *QUICK)
-
-    def predicted(*load):
-        status, out, _ = plan(*given, *load, "--output", "plan.json")
-        assert (status, "PROJECTION: made up" in out, "padded verify" in out) == (0, True, True)
-        return written()["cases"][0]["predicted"], out
-
-    alone, out = predicted()
-    assert (alone["tenant_slowdown"], "slowed" in out) == (None, False)
-    tight, _ = predicted("--draft-users", 4, "--spectre-tenant-slowdown", 0.03)
-    loose, out = predicted("--draft-users", 4, "--spectre-tenant-slowdown", 0.3)
-    assert 0 < tight["tenant_slowdown"] <= 0.03 < loose["tenant_slowdown"] <= 0.3
-    assert tight["speedup"] < loose["speedup"] < alone["speedup"]
-    assert f"{loose['tenant_slowdown']:.1%}" in out
+    assert (alone.tenant_slowdown, none.tenant_slowdown, none.speedup) == (None, 0, 1)
+    assert 0 < tight.tenant_slowdown <= 0.03 < loose.tenant_slowdown <= 0.3
+    assert 1 < tight.speedup < loose.speedup < alone.speedup
+    assert "Its users slowed" in plan(*RIG, "--draft-users", 4)[1]
+    assert "Its users slowed" not in plan(*RIG)[1]
 
 
 def test_a_plan_has_every_field_of_the_released_format_and_needs_no_other(plan):
-    def fields(document):
+    def fields(file):
+        document = json.loads(Path(file).read_text())
         case = document["cases"][0]
         parts = (document, document["assumptions"], case, case["predicted"])
         return {
             (n, key, type(value)) for n, part in enumerate(parts) for key, value in part.items()
         }
 
-    plan(*KNOWN, *QUICK, "--concurrency", 1, "--output", "plan.json")
-    assert fields(json.loads(RELEASED.read_text())) <= fields(written())
-    assert msgspec.json.decode(RELEASED.read_bytes(), type=PlanFile).version == written()["version"]
+    found, _ = plan(*KNOWN, "--concurrency", 1, "--tokens", 200, "--seed", 3)
+    assert fields("plan-v1.json") <= fields("plan.json")
+    released = msgspec.json.decode(Path("plan-v1.json").read_bytes(), type=PlanFile)
+    assert (released.format, released.version) == (found.format, found.version)
 
 
-def test_it_needs_no_torch():
+def test_it_needs_no_torch_until_it_is_given_a_name():
     script = "import sys, sglang_spec.cli.plan.command; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
@@ -188,23 +316,47 @@ def test_it_needs_no_torch():
 @pytest.mark.parametrize(
     ("argv", "cause"),
     [
-        ((), "--results FILE, or --hit-rate"),
-        (("--hit-rate", 0.7), "the drafter's speed"),
-        (("--hit-rate", 74), "from 0.01 to 0.99"),
+        ((), "--model and --gpu, or --profile"),
+        (QWEN, "--model and --gpu, or --profile"),
+        ((*QWEN, "--gpu", "H1000"), "H200"),
+        ((*RIG, "--gpu", "L4", "--tp-size", 2), "64 GB of weights, so 2 x L4 has no room"),
+        ((*RIG, "--draft-model", "deepseek"), "so 1 x H200 has no room"),
+        ((*RIG, "--model", "no/such"), "Cannot use the configuration of no/such"),
+        ((*RIG, "--draft-model", "."), "model_type"),
+        (PROFILE, "the drafter's speed"),
+        ((*PROFILE, "--hit-rate", 74), "from 0.01 to 0.99"),
+        ((*PROFILE, "--draft-row-ms", 1), "needs --draft-step-ms"),
         ((*KNOWN, "--profile", "missing.json"), "Cannot read missing.json"),
-        ((*KNOWN, "--profile", "bench.json"), "bench.json is not a usable cost profile"),
-        ((*KNOWN, "--results", "cost.json"), "not written by `sglang-spec bench`"),
-        ((*KNOWN, "--variant", "long:num_steps=9"), "num_steps: expected"),
-        ((*KNOWN, "--variant", "off:state=paused"), "not simulated"),
+        ((*KNOWN, "--profile", "cpu-results.json"), "is not a usable cost profile"),
+        ((*KNOWN, "--results", "cpu-target.json"), "not written by `sglang-spec bench`"),
+        ((*KNOWN, "--variant", "long:num_steps=99"), "num_steps: expected"),
+        ((*KNOWN, "--variant", "off:state=paused"), "cannot plan state"),
         ((*KNOWN, "--draft-users", -1), "from 0 to 1024"),
         ((*KNOWN, "--spectre-tenant-slowdown", "nan"), "from 0 to 100"),
-        ((*KNOWN, "--output", "cost.json"), "is an input"),
-        ((*KNOWN, "--output", "missing/plan.json"), "a folder that exists"),
+        ((*KNOWN, "--output", "cpu-target.json"), "would overwrite"),
+        ((*KNOWN, "--output", "missing/plan.json"), "Cannot write missing/plan.json"),
     ],
 )
-def test_bad_input_is_named(plan, argv, cause):
-    status, out, err = plan(*argv)
+def test_bad_input_is_named(run, monkeypatch, argv, cause):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    status, out, err = run(*argv)
     assert (status, out) == (2, "")
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_hidden_layers": 10**4}, "1 to 1,000 layers"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"quantization_config": {"quant_method": "new"}}, "give --quantization"),
+    ],
+)
+def test_an_unusable_configuration_is_named(run, change, cause):
+    write_config("32b", CONFIGS["32b"] | change)
+    status, _, err = run(*RIG)
+    assert status == 2
     assert cause in err
 
 
@@ -217,14 +369,15 @@ def test_bad_input_is_named(plan, argv, cause):
         (lambda run: run["metrics"].update(decode_tokens_per_s=500), "the profile of that target"),
         (lambda run: run.update(drafters=[]), "the drafter's speed"),
         (lambda run: run["target"] and run["target"]["counters"].clear(), "verified a draft"),
+        (lambda run: run["target"] and run["target"]["counters"].update(x=-1), "out of range"),
         (lambda run: run["target"] and run["target"]["settings"].update(mode=3), "mode: expected"),
     ],
 )
-def test_an_unusable_recording_is_named(plan, recording, damage, cause):
-    document = json.loads(recording)
-    for run in document["runs"]:
-        damage(run)
-    Path("bench.json").write_text(json.dumps(document))
-    status, _, err = plan("--results", "bench.json", "--tokens", 100)
+def test_an_unusable_recording_is_named(run, damage, cause):
+    document = json.loads(Path("cpu-results.json").read_text())
+    for recorded in document["runs"]:
+        damage(recorded)
+    Path("cpu-results.json").write_text(json.dumps(document))
+    status, _, err = run(*RECORDED)
     assert status == 2
     assert cause in err

@@ -1,11 +1,12 @@
-"""Made-up servers for the simulation of `sglang-spec plan`. Every speed here is simulated."""
+"""Made-up servers for the clock of `simulation/`. Every speed here is simulated."""
+
+from policy.simulation.language import Language
+from policy.simulation.plain import PlainTarget
+from policy.simulation.scenario import Scenario, Workload, linear_profile
+from policy.simulation.target import Target
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, Profile
-from sglang_spec.policy.simulation.language import Language
-from sglang_spec.policy.simulation.plain import PlainTarget
-from sglang_spec.policy.simulation.scenario import Scenario, Workload, linear_profile
-from sglang_spec.policy.simulation.target import Target
 
 PLAIN_S, GPU_PLAIN_S = 0.2, 0.02
 

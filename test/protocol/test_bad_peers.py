@@ -10,13 +10,13 @@ import random
 
 import numpy as np
 import pytest
+from policy.simulation import target as simulation
+from policy.simulation.language import Language
+from policy.simulation.scenario import Scenario, Workload, linear_profile
 from protocol.garbling import garble
 from protocol.world import VOCAB, Drafter, Target, hello, over_the_wire
 
 from sglang_spec.config.options import Options
-from sglang_spec.policy.simulation import target as simulation
-from sglang_spec.policy.simulation.language import Language
-from sglang_spec.policy.simulation.scenario import Scenario, Workload, linear_profile
 from sglang_spec.policy.target.wait import MAX_WAIT_STEPS
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.remote_reqs import MOST_CHILDREN

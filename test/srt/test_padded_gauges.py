@@ -2,8 +2,7 @@
 
 import pytest
 from policy.simulated import gpu_scenario, speedup
-
-from sglang_spec.policy.simulation.target import Target
+from policy.simulation.target import Target
 
 
 def test_padding_that_loses_to_plain_decoding_is_reported_as_that_loss():

@@ -5,10 +5,10 @@ import random
 
 import pytest
 from policy.simulated import GPU_PLAIN_S, gpu_scenario, play, scenario
+from policy.simulation.target import Target
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.drafter.allowance import Allowance
-from sglang_spec.policy.simulation.target import Target
 
 STEP_S = 0.02
 

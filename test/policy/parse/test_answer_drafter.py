@@ -5,10 +5,10 @@ import random
 
 import numpy as np
 from policy.simulated import PLAIN_S, scenario
+from policy.simulation.language import Script
+from policy.simulation.target import Target
 
 from sglang_spec.policy.parse.answer_drafter import PATIENCE_STEPS, AnswerDrafter
-from sglang_spec.policy.simulation.language import Script
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.requests import TargetReq
 
 PROMPT, LENGTH = 40, 100

@@ -2,9 +2,9 @@ import itertools
 
 import numpy as np
 from policy.simulated import play, scenario
+from policy.simulation.target import Target
 from policy.target.planted import commit, plant
 
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.drafters import Breaker
 from sglang_spec.policy.target.requests import TargetReq
 from sglang_spec.protocol.messages import MAX_COUNT

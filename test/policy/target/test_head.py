@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 from policy.simulated import gpu_scenario, profile, scenario, speedup
+from policy.simulation.target import Target
 from policy.target.planted import forest_of
 
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.planner import HeadTrees
 
 OPTIONS = {"dspark_path": "a head", "lookup": "off"}

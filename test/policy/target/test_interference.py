@@ -2,8 +2,8 @@ import random
 
 import pytest
 from policy.simulated import play, scenario
+from policy.simulation.target import Target
 
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
 from sglang_spec.policy.target.planner import PROBE_ROUNDS
 

@@ -1,4 +1,4 @@
-"""The real policies of both roles, on the simulated clock of `sglang-spec plan`."""
+"""The real policies of both roles, on a simulated clock."""
 
 import contextlib
 import itertools
@@ -17,10 +17,10 @@ from policy.simulated import (
     scenario,
     speedup,
 )
+from policy.simulation.bound import Ideal
+from policy.simulation.language import Language
+from policy.simulation.target import Target
 
-from sglang_spec.policy.simulation.bound import Ideal
-from sglang_spec.policy.simulation.language import Language
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.interference import Interference
 from sglang_spec.policy.target.planner import PROBE_PERIOD
 

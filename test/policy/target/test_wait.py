@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 from policy.simulated import PLAIN_S, play, scenario
+from policy.simulation.scenario import Workload
+from policy.simulation.target import Target
 
-from sglang_spec.policy.simulation.scenario import Workload
-from sglang_spec.policy.simulation.target import Target
 from sglang_spec.policy.target.round_stats import RoundStats
 from sglang_spec.policy.target.wait import MAX_WAIT_STEPS, Outlook
 

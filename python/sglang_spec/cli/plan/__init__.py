@@ -1,1 +1,1 @@
-"""Predicts what speculation would bring, by running the policies on a simulated clock."""
+"""Estimates what speculation would bring, from names alone or from what was measured."""

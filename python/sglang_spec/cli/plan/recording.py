@@ -1,34 +1,35 @@
 """What a result file of `bench` tells about the models, the drafter and the network."""
 
-import collections
-import dataclasses
-import math
 import statistics
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from sglang_spec.cli.bench.results import Results, ServerRun
-from sglang_spec.cli.bench.summary import Row, Spread, decoding, summarize
+from sglang_spec.cli.bench.results import Results
+from sglang_spec.cli.bench.summary import Row, decoding, summarize, summed
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.config.live import LIVE
-from sglang_spec.policy.cost import FORMAT_VERSION, Profile
-from sglang_spec.policy.simulation.scenario import MAX_LENGTH, MAX_ROUND_TRIP_S, MAX_USERS, Workload
+from sglang_spec.policy.cost import Profile
+from sglang_spec.policy.estimate.predict import plain_batch
+from sglang_spec.policy.estimate.profiles import fitted
+from sglang_spec.policy.estimate.rounds import Lengths
 
-_TELLING_SPREAD = 1.5  # of the rows in a step, between runs, to tell a row's cost from a step's
+MAX_USERS, MAX_LENGTH, MAX_ROUND_TRIP_S = 1024, 2**18, 1.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """One arm under one load, over its repeats."""
 
     arm: str
-    workload: Workload
+    users: int
+    plain_batch: float  # the mean one, which is smaller because a batch dwindles as a run ends
+    lengths: Lengths
     settings: Mapping[str, object]
     drafters: int
     round_trip_s: float
+    interference: float  # by which the drafter's work slowed a verify
     speedup: float | None
+    standalone_speedup: float | None  # of `bench --rival`
     accept_length: float | None
     plain_tokens_per_s: float | None
     counters: Mapping[str, float]  # the target's and the drafters', whose names differ
@@ -37,12 +38,10 @@ class Measurement:
         return sum(n for name, n in self.counters.items() if f"{name}.".startswith(f"{prefix}."))
 
     @property
-    def drafted_rounds(self) -> float:
-        return self.total("request_rounds") - self.total("fallbacks")
-
-    @property
-    def accepted_per_draft(self) -> float:
-        return self.total("draft_tokens.accepted") / self.drafted_rounds
+    def fill(self) -> float:
+        """Our mean batch over plain decoding's. With drafts, equal answers do not end together."""
+        batch = self.total("request_rounds") / max(1, self.total("rounds")) or self.plain_batch
+        return min(max(1, batch), self.users) / self.plain_batch
 
     @property
     def lookup_share(self) -> float:
@@ -51,11 +50,11 @@ class Measurement:
 
 
 def read_measurements(path: Path) -> list[Measurement]:
-    """Those that can be simulated, the lightest load first."""
-    results = Results.read(path)
-    warm = bool(results.settings.get("warm_cache"))
+    """Those that the formula covers, the lightest load first."""
     try:
-        found = [_measurement(row, warm) for row in summarize(results) if _is_modelled(row)]
+        rows = summarize(Results.read(path))
+        rivals = [row for row in rows if row.kind == "rival" and "standalone" in row.arm.lower()]
+        found = [_measurement(row, rivals) for row in rows if _is_covered(row)]
     except ValueError as error:
         raise CommandError(f"{path} is damaged: {error}.") from None
     if not found:
@@ -63,86 +62,58 @@ def read_measurements(path: Path) -> list[Measurement]:
             f"{path} has no run to learn from: measure a speculating target with --concurrency, "
             "and without --tenants."
         )
-    return sorted(found, key=lambda measurement: measurement.workload.users)
+    return sorted(found, key=lambda measurement: measurement.users)
 
 
-def _is_modelled(row: Row) -> bool:
+def _is_covered(row: Row) -> bool:
     run = row.runs[0]
     if row.kind != "variant" or row.load.rate or row.load.tenants or run.target is None:
         return False
     return all(server.settings.get("state", "on") == "on" for server in (run.target, *run.drafters))
 
 
-def _measurement(row: Row, warm: bool) -> Measurement:
-    targets = [run.target for run in row.runs if run.target]
-    lengths = tuple((t.prompt_tokens, t.output_tokens) for t in row.runs[0].requests)
-    if not lengths or not all(0 < n <= MAX_LENGTH for pair in lengths for n in pair):
+def _measurement(row: Row, rivals: list[Row]) -> Measurement:
+    targets, lengths = row.targets, [(t.prompt_tokens, t.output_tokens) for t in row.timings]
+    if not row.runs[0].requests or not all(0 < n <= MAX_LENGTH for pair in lengths for n in pair):
         raise ValueError(f"a run needs prompts and answers of 1 to {MAX_LENGTH} tokens")
-    if not 0 < row.load.concurrency <= MAX_USERS:
+    if not 0 < (users := row.load.concurrency) <= MAX_USERS:
         raise ValueError(f"a concurrency must be from 1 to {MAX_USERS}")
-    round_trips = (
-        value
-        for target in targets
-        for name, value in target.estimates.items()
-        if name.startswith("round_trip_seconds.")
-    )
-    speedup = row.speedup()
+    counters = summed([*targets, *(drafter for run in row.runs for drafter in run.drafters)])
+    if not all(0 <= count < 1e18 for count in counters.values()):
+        raise ValueError("a counter is out of range")
+    gauges = (gauge for target in targets for gauge in target.estimates.items())
+    round_trip_s = _median(s for name, s in gauges if name.startswith("round_trip_seconds."))
+    theirs = (_median(rival.ratios(decoding)) for rival in rivals if rival.load == row.load)
     return Measurement(
         arm=row.arm,
-        workload=Workload(row.load.concurrency, lengths, endless=False, warm_cache=warm),
+        users=users,
+        plain_batch=plain_batch([t.output_tokens for t in row.runs[0].requests], users),
+        lengths=Lengths(*map(statistics.fmean, zip(*lengths, strict=True))),
         settings={k: v for k, v in targets[0].settings.items() if k in LIVE["target"]},
-        drafters=min(max(1, targets[0].drafters_up), row.load.concurrency),
-        round_trip_s=min(_median(round_trips) or 0.0, MAX_ROUND_TRIP_S),
-        speedup=speedup.median if speedup else None,
+        drafters=min(max(1, targets[0].drafters_up), users),
+        round_trip_s=min(round_trip_s or 0.0, MAX_ROUND_TRIP_S),
+        interference=_median(target.estimates.get("interference") for target in targets) or 0.0,
+        speedup=_median(row.ratios(decoding)),
+        standalone_speedup=max(filter(None, theirs), default=None),
         accept_length=_median(run.metrics.accept_length for run in row.runs),
         plain_tokens_per_s=_median(decoding(r) for r in row.baselines if r.kind == "baseline"),
-        counters=_summed([*targets, *(drafter for run in row.runs for drafter in run.drafters)]),
+        counters=counters,
     )
 
 
 def _median(values: Iterable[float | None]) -> float | None:
-    spread = Spread.of(value for value in values if value and 0 < value < math.inf)
-    return spread.median if spread else None
-
-
-def _summed(servers: list[ServerRun]) -> dict[str, float]:
-    totals: dict[str, float] = collections.defaultdict(float)
-    for server in servers:
-        for name, count in server.counters.items():
-            if not 0 <= count < 1e18:
-                raise ValueError(f"the counter {name[:40]} is {count}")
-            totals[name] += count
-    return totals
+    known = [value for value in values if value and 0 < value < 1e18]
+    return statistics.median(known) if known else None
 
 
 def drafter_profile(measurements: list[Measurement]) -> Profile | None:
-    """Fits a step's time to a constant, a cost for each row, and one for each request."""
-    drafting, reading = [], []  # the mean step of a run: 1, rows, requests, seconds
+    """From each run's mean step of drafting, and of prefill."""
+    steps = []  # rows and seconds
     for m in measurements:
-        read = m.total("drafter_prefill_tokens")
-        if m.total("drafter_steps.prefill") and not read:  # an earlier release prefilled them all
-            read = m.total("prompt_tokens.sent")
-        if (steps := m.total("drafter_steps.alone")) and m.total("drafter_seconds.alone"):
-            rows = max(1.0, (m.total("drafted_rows") - read) / steps)
-            requests = min(rows, m.workload.users / m.drafters)
-            drafting.append((1.0, rows, requests, m.total("drafter_seconds.alone") / steps))
-        if (steps := m.total("drafter_steps.prefill")) and m.total("drafter_seconds.prefill"):
-            reading.append((1.0, read / steps, 1.0, m.total("drafter_seconds.prefill") / steps))
-    if not drafting:
-        return None
-    steps_seen, sizes = np.array(drafting + reading), [rows for _, rows, _, _ in drafting]
-    most = 1 + bool(reading) + (max(sizes) >= _TELLING_SPREAD * min(sizes))
-    for terms in range(most, 1, -1):
-        relative = steps_seen[:, :terms] / steps_seen[:, 3:]
-        costs = np.linalg.lstsq(relative, np.ones(len(relative)), rcond=None)[0]
-        if costs.min() > 0:
-            return _profile(*costs.tolist())
-    return _profile(statistics.median(seconds for *_, seconds in drafting))
-
-
-def _profile(step_s: float, row_s: float = 0.0, request_s: float = 0.0) -> Profile | None:
-    try:
-        seconds = [step_s + row_s, step_s + 2 * row_s]
-        return Profile(FORMAT_VERSION, {}, [1, 2], seconds, request_s, 0.0, 0.0)
-    except ValueError:
-        return None
+        prefilled = m.total("drafter_steps.prefill") and m.total("prompt_tokens.sent")
+        read = m.total("drafter_prefill_tokens") or prefilled  # which an earlier release lacks
+        for kind, rows in (("alone", m.total("drafted_rows") - read), ("prefill", read)):
+            count, seconds = m.total(f"drafter_steps.{kind}"), m.total(f"drafter_seconds.{kind}")
+            if count and 0 < seconds / count < 100:
+                steps.append((max(1.0, rows / count), seconds / count))
+    return fitted(steps) if steps else None

@@ -3,9 +3,9 @@
 import heapq
 
 import numpy as np
+from policy.simulation.language import Script
+from policy.simulation.plain import PlainTarget
 
-from sglang_spec.policy.simulation.language import Script
-from sglang_spec.policy.simulation.plain import PlainTarget
 from sglang_spec.policy.target.budget import Budget
 from sglang_spec.protocol.arrays import Array
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from policy.simulation.language import VOCAB_SIZE, Script
+from policy.simulation.scenario import Scenario
 
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter.allowance import Allowance
 from sglang_spec.policy.drafter.scheduler import DraftScheduler
 from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step
-from sglang_spec.policy.simulation.language import VOCAB_SIZE, Script
-from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array

@@ -3,11 +3,11 @@
 import dataclasses
 
 import numpy as np
+from policy.simulation.drafter import FINGERPRINT, TICK_S, SimulatedDrafter
+from policy.simulation.language import VOCAB_SIZE, Script
+from policy.simulation.plain import PlainTarget
+from policy.simulation.scenario import Scenario
 
-from sglang_spec.policy.simulation.drafter import FINGERPRINT, TICK_S, SimulatedDrafter
-from sglang_spec.policy.simulation.language import VOCAB_SIZE, Script
-from sglang_spec.policy.simulation.plain import PlainTarget
-from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.drafters import Drafters
 from sglang_spec.policy.target.planner import Planner
@@ -55,7 +55,7 @@ class Target(PlainTarget):
         super().__init__(scenario)
         self.stats, self._table = Stats(), RequestTable(scenario.workload.users, VOCAB_SIZE)
         hello = Hello(0, [VERSION], "target", FINGERPRINT)
-        pool = Drafters(self._table, hello, (), self.stats, scenario.seed)
+        pool = Drafters(self._table, hello, (), self.stats, 0)
         self.drafters = {
             str(i): SimulatedDrafter(scenario, self.scripts) for i in range(scenario.drafters)
         }

@@ -1,16 +1,15 @@
 """A simulated server under load, which decodes plainly."""
 
-import collections
 import dataclasses
 import itertools
 import random
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from policy.simulation.language import Script
+from policy.simulation.scenario import Scenario
 
 from sglang_spec.policy.cost import CostModel
-from sglang_spec.policy.simulation.language import Script
-from sglang_spec.policy.simulation.scenario import Scenario
 from sglang_spec.protocol.arrays import Array
 
 MIN_TOKENS_PER_USER = 64
@@ -22,20 +21,11 @@ class Totals:
 
     tokens: int = 0
     seconds: float = 0.0
-    request_rounds: int = 0
     drafted_rounds: int = 0  # those that verified a draft
 
     @property
     def tokens_per_s(self) -> float:
         return self.tokens / self.seconds
-
-    @property
-    def accept_length(self) -> float:
-        return self.tokens / self.request_rounds
-
-    @property
-    def accepted_per_draft(self) -> float:
-        return (self.tokens - self.request_rounds) / max(1, self.drafted_rounds)
 
 
 class PlainTarget:
@@ -45,7 +35,6 @@ class PlainTarget:
         self.scripts: list[Script] = []  # of all requests so far
         self.running: list[Script] = []
         self._plain_cost = CostModel(scenario.target)
-        self._queue: collections.deque[tuple[int, int]] = collections.deque()
         self._lengths = self._all_lengths()
 
     @property
@@ -53,11 +42,8 @@ class PlainTarget:
         return np.array([script.length for script in self.running], np.int64)
 
     def run(self) -> Totals:
-        workload = self.scenario.workload
-        goal = self.scenario.tokens
-        if workload.endless:
-            goal = max(goal, MIN_TOKENS_PER_USER * workload.users)
-        while self.totals.tokens < goal or (not workload.endless and (self.running or self._queue)):
+        goal = max(self.scenario.tokens, MIN_TOKENS_PER_USER * self.scenario.workload.users)
+        while self.totals.tokens < goal:
             self.turn()
         return self.totals
 
@@ -90,19 +76,14 @@ class PlainTarget:
         while end + 1 < len(text) and (row, text[end]) in rows:
             row, end = rows[row, text[end]], end + 1
         self.totals.tokens += end + 1 - script.length
-        self.totals.request_rounds += 1
         self.totals.drafted_rounds += bool(rows)
         script.length = end + 1
 
     def _arrivals(self) -> list[Script]:
         scenario, workload, first = self.scenario, self.scenario.workload, len(self.scripts)
-        if not self._queue and (workload.endless or not self.running):
-            count = workload.users if workload.endless else len(workload.lengths)
-            self._queue += itertools.islice(self._lengths, count)
-        for _ in range(min(len(self._queue), workload.users - len(self.running))):
-            prompt, answer = self._queue.popleft()
+        for prompt, answer in itertools.islice(self._lengths, workload.users - len(self.running)):
             # A seed of its own gives a request the same text in every run that is compared.
-            rng = random.Random(f"{scenario.seed}/{len(self.scripts)}")
+            rng = random.Random(f"0/{len(self.scripts)}")
             self.scripts.append(Script(scenario.language, prompt, max(2, answer), rng))
         return self.scripts[first:]
 
@@ -110,7 +91,7 @@ class PlainTarget:
         workload = self.scenario.workload
         lengths = itertools.cycle(workload.lengths)
         # In a steady state the users are not in step, so the first answers are partly written.
-        for user in range(workload.users if workload.endless else 0):
+        for user in range(workload.users):
             prompt, answer = next(lengths)
             written = answer * user // workload.users
             yield prompt + written, answer - written
