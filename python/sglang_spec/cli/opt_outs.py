@@ -1,14 +1,12 @@
 """What a record says about being sent to drafters."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from sglang_spec.cli.chat import nested
+from sglang_spec.config.consent import Word, strictest
 from sglang_spec.config.parse import RequestFields
 
-Word = bool | Literal["local"] | None  # as in a request's `custom_params.spectre`
-
-_STRICTEST_FIRST: tuple[Word, ...] = (False, "local", True)
 _OTHER_FIELDS = (*RequestFields.__struct_fields__, "spectre_prediction", "x_spectre_salt")
 # A client's own schemas, whose keys say nothing to us.
 _SCHEMAS = ("tools", "functions", "response_format", "json_schema", "structural_tag")
@@ -16,8 +14,7 @@ _SCHEMAS = ("tools", "functions", "response_format", "json_schema", "structural_
 
 def word_of(record: Any) -> Word:
     """The strictest that stands anywhere in it. As on a server, a misspelled one opts out."""
-    words = set(_words(record))
-    return next((word for word in _STRICTEST_FIRST if word in words), None)
+    return strictest(set(_words(record)) - {None} or {None})
 
 
 def _words(record: Any) -> Iterator[Word]:

@@ -14,9 +14,10 @@ from sglang_spec.cli import chat, logs, samples
 from sglang_spec.cli.chat import Message, NotReplayable
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.models import Messages
-from sglang_spec.cli.opt_outs import Word, word_of
+from sglang_spec.cli.opt_outs import word_of
 from sglang_spec.cli.records import field_name, read_records, seconds
 from sglang_spec.cli.terminal import say
+from sglang_spec.config.consent import Word
 
 # Spec-Bench counts MT-bench as one task.
 _MT_BENCH = (
