@@ -14,8 +14,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from sglang_spec.cli.chat import NotReplayable
 from sglang_spec.cli.errors import CommandError
 
@@ -79,6 +77,8 @@ def field_name(key: str) -> str:
 
 
 def _read_text(path: Path) -> str:
+    import chardet  # SGLang's images lack it, and commands that read no prompts do without
+
     try:
         data = path.read_bytes()
         if path.suffix.lower() == ".gz":
