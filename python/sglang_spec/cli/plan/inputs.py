@@ -14,7 +14,7 @@ from sglang_spec.config.options import DEFAULT_NUM_STEPS, MAX_DRAFT_TOKENS, Opti
 from sglang_spec.policy.cost import Profile, read_profile
 from sglang_spec.policy.estimate.predict import Sides, fit_hit_rate
 from sglang_spec.policy.estimate.profiles import linear, scaled
-from sglang_spec.policy.estimate.rounds import HIT_RATE, Alone, Lengths, Scenario
+from sglang_spec.policy.estimate.rounds import HIT_RATE, Alone, Backend, Lengths, Scenario
 
 ROW_SHARE = {"cpu": 1 / 8, "padded": 1 / 128, "ragged": 1 / 128}  # of a draft step, if not known
 MAX_DRIFT = 3.0  # beyond this, step times are not of the server that was recorded
@@ -32,7 +32,7 @@ class Inputs:
         self.target = _read(args.profile) if args.profile else self._named.target()
         self.gpus = self._from_key("tp_size", 1, 1, 4096)
         attention = self.target.key.get("attention", _CPU_ATTENTION)
-        self.backend = args.backend or ("cpu" if attention == _CPU_ATTENTION else "padded")
+        self.backend: Backend = args.backend or ("cpu" if attention == _CPU_ATTENTION else "padded")
         self.drafter = (given := self._drafter()) or self._named.drafter(1)
         self._local_drafter = given or self._named.drafter(self.gpus)
         width = self._from_key("width", DEFAULT_NUM_STEPS + 1, 2, MAX_DRAFT_TOKENS)

@@ -66,7 +66,7 @@ def _read(model: str, quantization: str | None, context: float) -> Architecture:
         if not 0 < config.num_hidden_layers <= 1000:
             raise ValueError("It must have 1 to 1,000 layers.")
         with torch.device("meta"):
-            body = AutoModel.from_config(config, trust_remote_code=False)
+            body = AutoModel.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
         shapes = {name: tuple(weight.shape) for name, weight in body.named_parameters()}
         quantization = quantization or quantization_of(whole)
         return Architecture.of(config, shapes, quantization, context)
