@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from .panels import Panel, board, errors, figure, graph, latency, states
+from .panels import Panel, board, errors, figure, graph, latency, states, versions
 from .queries import mean, rate, share, total
 
 
@@ -126,7 +126,6 @@ def _load() -> list[list[Panel]]:
                 {"{{reason}}": rate("refusals", by="reason"), "fault": rate("peer_faults")},
                 stacked=True,
             ),
-            states(),
-            errors(),
-        ]
+        ],
+        [states(), errors(), versions("targets")],
     ]

@@ -18,23 +18,37 @@ _ALL = models.VariableOption(text="All", value="$__all")
 
 
 def figure(
-    title: str, about: str, unit: str, query: str, colors: Mapping[float | None, str] | None = None
+    title: str,
+    about: str,
+    unit: str,
+    query: str,
+    colors: Mapping[float | None, str] | None = None,
+    *,
+    label: str = "",
+    if_none: str = "no traffic",
 ) -> stat.Panel:
-    """The latest value. `colors` maps each band's lower end to its color, None first."""
+    """The latest value, or one for each value of `label`.
+
+    `colors` maps each band's lower end to its color, None first.
+    """
     steps = [models.Threshold(value=v, color=c) for v, c in (colors or {None: "text"}).items()]
-    return (
+    # Instant, so that an old value does not pass for the present one.
+    target = prometheus.Dataquery().ref_id("A").expr(query).instant()
+    panel = (
         stat.Panel()
         .title(title)
         .description(about)
         .datasource(_SOURCE)
         .unit(unit)
         .height(4)
-        .no_value("no traffic")
+        .no_value(if_none)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
-        # Instant, so that an old value does not pass for the present one.
-        .with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
     )
+    if label:
+        target.legend_format("{{" + label + "}}")
+        panel.text_mode(looks.BigValueTextMode.VALUE_AND_NAME)
+    return panel.with_target(target)
 
 
 def graph(
@@ -76,6 +90,18 @@ def errors() -> timeseries.Panel:
         "Per second. Each dropped the drafts at hand, and changed no answer. See the log.",
         "none",
         {"{{instance}}": queries.rate("errors", by="instance")},
+    )
+
+
+def versions(peers: str) -> timeseries.Panel:
+    return graph(
+        "Versions of sglang-spec",
+        f"How many of these servers run each version, and of the {peers} that each one reaches.",
+        "none",
+        {
+            "{{version}}": queries.total("build_info", 'peer=""', by="version"),
+            f"{peers}: " + "{{version}}": queries.total("build_info", 'peer!=""', by="version"),
+        },
     )
 
 

@@ -32,6 +32,11 @@ def rate(counter: str, *matchers: str, by: str = "") -> str:
     return _grouped("sum", f"rate({series(f'{counter}_total', *matchers)}[$__rate_interval])", by)
 
 
+def added_up(counter: str, *matchers: str, by: str = "") -> str:
+    """Over the dashboard's whole time range, and across restarts."""
+    return _grouped("sum", f"increase({series(f'{counter}_total', *matchers)}[$__range])", by)
+
+
 def share(part: str, whole: str) -> str:
     """A gap, and not NaN, where nothing happened."""
     return f"{part} / ({whole} > 0)"

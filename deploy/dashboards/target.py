@@ -1,9 +1,11 @@
 """The targets' dashboard: is speculation paying, and if not, why not?"""
 
+import functools
+
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from .panels import Panel, board, errors, figure, graph, latency, states
-from .queries import mean, rate, series, share, total
+from .panels import Panel, board, errors, figure, graph, latency, states, versions
+from .queries import added_up, mean, rate, series, share, total
 
 ACCEPTED = 'outcome="accepted"'
 VERIFIED = 'outcome=~"accepted|rejected"'
@@ -18,6 +20,7 @@ def build() -> Dashboard:
         "sglang_spec_missed_deadlines_total",
         {
             "Is speculation paying?": _gain(),
+            "What would it have gained in shadow?": _shadow(),
             "What does each source of drafts bring?": _sources(),
             "Why not: are there drafts?": _supply(),
             "Why not: are they right?": _quality(),
@@ -64,12 +67,13 @@ def _gain() -> list[list[Panel]]:
             ),
             figure(
                 "Drafters up",
-                "For the target that has fewest. Paused ones are left out.",
+                "For the target that has fewest, of those that want any. Paused ones are left out.",
                 "none",
                 # A name that resolves to nothing leaves a target with no drafter_up series.
                 f"min(sum by (instance) ({_AVAILABLE}) "
-                f"or 0 * {total('missed_deadlines_total', by='instance')})",
+                f"or 0 * ({total('drafter_addresses', by='instance')} > 0))",
                 {None: "red", 1: "green"},
+                if_none="none wanted",
             ),
         ],
         [
@@ -93,6 +97,44 @@ def _gain() -> list[list[Panel]]:
                 "As users see it. Pause speculation to compare.",
                 "inter_token_latency_seconds",
             ),
+        ],
+    ]
+
+
+def _shadow() -> list[list[Panel]]:
+    plain = added_up("shadow_seconds", 'decoding="plain"')
+    speculative = added_up("shadow_seconds", 'decoding="speculative"')
+    summed = functools.partial(figure, if_none="not in shadow")
+    return [
+        [
+            summed(
+                "Decoding in shadow",
+                "The time of its steps, added up over the time range and the targets.",
+                "s",
+                f"{plain} > 0",
+            ),
+            summed(
+                "Time that drafts would have saved",
+                "Of that time, by the cost model. Below zero, they would have lost time.",
+                "s",
+                f"({plain} > 0) - {speculative}",
+            ),
+            summed(
+                "Speedup that drafts would have given",
+                "Over the time range, by the cost model.",
+                "suffix:x",
+                share(plain, speculative),
+                {None: "red", 0.95: "yellow", 1.1: "green"},
+            ),
+        ],
+        [
+            summed(
+                "Tokens in shadow, by the source that foresaw them",
+                "Over the time range. `none` would have been decoded without a draft.",
+                "short",
+                f"{added_up('shadow_tokens', by='source')} > 0",
+                label="source",
+            )
         ],
     ]
 
@@ -158,7 +200,7 @@ def _supply() -> list[list[Panel]]:
                 stacked=True,
             ),
         ],
-        [states(), errors()],
+        [states(), errors(), versions("drafters")],
     ]
 
 

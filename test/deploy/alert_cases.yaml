@@ -223,3 +223,27 @@ tests:
       - alertname: SglangSpecErrors
         eval_time: 25m
         exp_alerts: []
+
+  # It was given drafters at first, so what it knew of one is still there.
+  - name: a busy target that speculates only locally
+    interval: 1m
+    input_series:
+      - series: sglang_spec_missed_deadlines_total{job="j", instance="local"}
+        values: 0x40
+      - series: sglang_spec_drafter_addresses{job="j", instance="local"}
+        values: 0x40
+      - series: sglang_spec_drafter_up{job="j", instance="local", drafter="a"}
+        values: 1x20 0x19
+      - series: sglang_spec_hit_rate{job="j", instance="local", drafter="a"}
+        values: 0.1x40
+      - series: sglang_spec_rounds_total{job="j", instance="local", mode="plain"}
+        values: 0+600x40
+      - series: sglang_spec_speedup{job="j", instance="local"}
+        values: 0.99x40
+      - series: sglang_spec_state{job="j", instance="local", state="on"}
+        values: 1x40
+      - series: sglang_spec_errors_total{job="j", instance="local"}
+        values: 0x40
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 19m, exp_samples: []}
+      - {expr: ALERTS, eval_time: 39m, exp_samples: []}

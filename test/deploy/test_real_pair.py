@@ -82,6 +82,10 @@ class Pair:
     def status(self, job):
         return json.loads(call(f"{self.servers[job].url}/spectre", key=self.key("api-key"))[1])
 
+    def set_state(self, state):
+        url = f"{self.servers['r-chat'].url}/spectre"
+        assert call(url, {"state": state}, self.key("admin-key"))[0] == 200
+
     def drafters_up(self):
         return sum(drafter["up"] for drafter in self.status("r-chat")["drafters"])
 
@@ -220,6 +224,9 @@ def ask(pair):
                 future.result()
         pair.gets_drafts(topic=topic)
         pair.generate("r-chat", 9, topic, judged=True)
+        pair.set_state("shadow")
+        pair.generate("r-chat", 16, topic)
+        pair.set_state("on")
         eventually(functools.partial(all_scraped_since, time.time() + 1))
     return query
 
@@ -275,7 +282,7 @@ def test_helm_tests_command_passes(pair, tmp_path):
 @pytest.mark.parametrize("namespace", RENAMINGS)
 @pytest.mark.parametrize("name", JOBS)
 def test_every_query_of_every_panel_returns_data(ask, name, namespace):
-    board, variables = boards.load(name), {"__rate_interval": "10m"}
+    board, variables = boards.load(name), {"__rate_interval": "10m", "__range": "10m"}
     for variable in board["templating"]["list"]:
         if variable["type"] == "query":
             asked = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"])

@@ -28,6 +28,7 @@ groups:
           and on (namespace, job, instance)
           sum by (namespace, job, instance) (rate(sglang_spec_rounds_total[5m])) > 0.1
           unless on (namespace, job, instance) sglang_spec_state{state="paused"} == 1
+          unless on (namespace, job, instance) sglang_spec_drafter_addresses == 0
         for: 15m
         labels:
           severity: warning
