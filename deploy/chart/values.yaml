@@ -1,9 +1,31 @@
 # Servers of large models. Each has a `name`, a `model` and any key of `defaults`. It drafts with
 # all of `drafters` and `externalDrafters`, unless its own `drafters` lists some by name.
+# `remote` is --spectre-remote: always, on-request or never. With never it has no drafters but those
+# that it lists, and needs none.
 # With `nodes` above 1, each replica is that many pods, which needs the LeaderWorkerSet controller.
 targets: []
 
 # Servers of small models, which also draft. Each has a `name`, a `model` and any key of `defaults`.
+# One may also have LoRA adapters to draft with. The values shown from `rank` on are the defaults.
+#   adapters:
+#     claim: NAME                   # holds them; ReadWriteMany if the pods may be on several nodes
+#     use:
+#       - {folder: PATH, target: NAME}  # a folder in the claim; with no `target`, for all targets
+#     rank: 32                      # the largest that it can load, and that of a new one
+#     modules: [o_proj, down_proj]  # likewise; there are also qkv_proj and gate_up_proj
+#     training:                     # a CronJob for each entry
+#       - target: NAME
+#         logsClaim: NAME           # holds that target's logs of requests
+#         logFiles: "*.log*"        # which files in it
+#         logMegabytes: 200         # the most that a run reads; it takes about five times that in memory
+#         schedule: "0 3 * * *"
+#         suspend: false
+#         timeoutSeconds: 43200
+#         args: []                  # more flags for `sglang-spec train drafter`
+#         affinity: {}
+#         # It has the drafter's resources, env, envFrom, initContainers, volumes, volumeMounts,
+#         # nodeSelector, tolerations, priorityClassName, runtimeClassName, serviceAccountName,
+#         # podLabels and podAnnotations. One that is given here replaces the drafter's whole.
 drafters: []
 
 # Drafters that already run. Each has a `name`, a `url`, and for grpc:// the `ca` that signed its
@@ -126,7 +148,8 @@ link:
   # How long generated certificates last.
   certificateDays: 3650
 
-# SGLang's --api-key and --admin-api-key. Probes and /metrics need neither.
+# SGLang's --api-key and --admin-api-key. Probes and /metrics need neither. With no admin key, a
+# running target's drafters cannot be changed, nor its `remote` loosened.
 httpKeys:
   enabled: true
   # A Secret with `api-key`, `admin-key` and, for a router, `router-key`. Generated if empty.

@@ -1,4 +1,4 @@
-# docker build -f deploy/docker/cpu.Dockerfile -t sglang-spec-cpu:0.1.0 .
+# docker build -f deploy/docker/cpu.Dockerfile -t sglang-spec-cpu:0.2.0 .
 # Not the slim image: our kernels need a C++ compiler.
 ARG BASE=python:3.11-bookworm
 FROM ${BASE}
@@ -9,7 +9,7 @@ RUN python3 -m pip install --no-cache-dir sglang==0.5.23
 COPY LICENSE README.md pyproject.toml setup.py /src/
 COPY python /src/python
 # pip succeeds even if the kernels did not compile. The doctor does not.
-RUN python3 -m pip install --no-cache-dir /src \
+RUN python3 -m pip install --no-cache-dir "/src[train]" \
     && rm -rf /src \
     && sglang-spec doctor
 

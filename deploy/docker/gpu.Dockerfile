@@ -1,13 +1,16 @@
-# docker build -f deploy/docker/gpu.Dockerfile -t sglang-spec:0.1.0 .
+# docker build -f deploy/docker/gpu.Dockerfile -t sglang-spec:0.2.0 .
 ARG BASE=lmsysorg/sglang:v0.5.23
 FROM ${BASE}
 
 COPY LICENSE README.md pyproject.toml setup.py /src/
 COPY python /src/python
-# SGLang brings all our dependencies, and pip must not move those that its image has overridden.
+# pip must not move what SGLang's image has overridden. So this names what that image lacks:
+# chardet, and the `train` extra with the one package that PEFT needs beyond SGLang's.
 RUN python3 -m pip install --no-cache-dir --no-deps --break-system-packages /src \
+        "chardet>=7.8" "peft>=0.22" accelerate \
     && rm -rf /src \
     && python3 -c "import sglang_spec.cli.main, sglang_spec.transport.over_grpc.listener" \
+    && python3 -c "import sglang_spec.cli.train.drafter" \
     && python3 -c "from sglang_spec.srt.releases import version as v; assert v.is_supported(), f'BASE has SGLang {v.installed()}, not {v.SUPPORTED}'"
 
 # The user is left as the base has it, so that this image can replace the base in a Deployment

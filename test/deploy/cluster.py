@@ -18,7 +18,7 @@ from .tools import daemon, find, run
 KINDS = (
     "deployments,services,secrets,configmaps,networkpolicies,poddisruptionbudgets,"
     "horizontalpodautoscalers,persistentvolumeclaims,servicemonitors,prometheusrules,"
-    "leaderworkersets,scaledobjects,roles,rolebindings"
+    "leaderworkersets,scaledobjects,roles,rolebindings,cronjobs"
 )
 CUSTOM_KINDS = {
     "ServiceMonitor": "monitoring.coreos.com/v1",

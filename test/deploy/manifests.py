@@ -4,6 +4,8 @@ import argparse
 import base64
 import dataclasses
 import re
+import sys
+from unittest import mock
 
 import yaml
 
@@ -17,6 +19,13 @@ PAIR = {"targets": [TARGET], "drafters": [DRAFTER]}
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
 
 
+def learning(**training):
+    """A pair whose drafter learns from its target."""
+    entry = {"target": "chat", "logsClaim": "logs"} | training
+    adapters = {"claim": "adapters", "training": [entry]}
+    return {"targets": [dict(TARGET)], "drafters": [DRAFTER | {"adapters": adapters}]}
+
+
 class Manifests:
     def __init__(self, objects):
         self.objects = [item for item in objects if item]
@@ -25,11 +34,13 @@ class Manifests:
         return {o["metadata"]["name"]: o for o in self.objects if o["kind"] == kind}
 
     def pods(self):
-        """Bare ones, and those of Deployments. A LeaderWorkerSet's second is `<server>-worker`."""
+        """Bare ones, and those of controllers. A LeaderWorkerSet's second is `<server>-worker`."""
         pods = {name: d["spec"]["template"] for name, d in self.all("Deployment").items()}
         for name, item in self.all("LeaderWorkerSet").items():
             group, server = item["spec"]["leaderWorkerTemplate"], name.removesuffix("-nodes")
             pods |= {server: group["leaderTemplate"], f"{server}-worker": group["workerTemplate"]}
+        for name, item in self.all("CronJob").items():
+            pods[name] = item["spec"]["jobTemplate"]["spec"]["template"]
         return pods | self.all("Pod")
 
     def pod(self, name):
@@ -60,6 +71,24 @@ def values_of(example):
     return values
 
 
+def admitted(manifests, server, port):
+    """The release's pods that may reach this port of the server, or `anyone`."""
+    (policy,) = (
+        policy["spec"]
+        for policy in manifests.all("NetworkPolicy").values()
+        if selects(policy["spec"]["podSelector"]["matchLabels"], manifests.pod(server))
+    )
+    rules = [
+        rule for rule in policy["ingress"] if {"port": port} in rule.get("ports", [{"port": port}])
+    ]
+    if any(not rule.get("from") for rule in rules):
+        return "anyone"
+    peers = [
+        p["podSelector"]["matchLabels"] for r in rules for p in r["from"] if "podSelector" in p
+    ]
+    return {pod for peer in peers for pod in manifests.selected(peer)}
+
+
 def selects(selector, pod):
     return selector.items() <= pod["metadata"]["labels"].items()
 
@@ -70,7 +99,16 @@ class Container:
     env: dict
 
     def options(self):
-        return options_of(self.argv)
+        return options_of(self.server_argv())
+
+    def server_argv(self):
+        """A drafter that learns has a script in front of SGLang, which this runs."""
+        if "-c" not in self.argv[:4]:
+            return self.argv
+        script, *words = self.argv[self.argv.index("-c") + 1 :]
+        with mock.patch.object(sys, "argv", ["-c", *words]), mock.patch("os.execv") as execv:
+            exec(script, {})
+        return ["python3", *execv.call_args.args[1][1:]]
 
 
 def options_of(argv):
@@ -78,6 +116,7 @@ def options_of(argv):
     assert argv[:3] == ["python3", "-m", "sglang.launch_server"]
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--speculative-algorithm")
+    parser.add_argument("--admin-api-key")
     add_flags(parser)
     args, others = parser.parse_known_args(argv[3:])
     assert not [word for word in others if word.startswith("--spectre")]
@@ -92,11 +131,13 @@ def prepare(manifests, name, root, **injected):
     mounts = {m["mountPath"]: volumes[m["name"]] for m in container.get("volumeMounts", [])}
     for path, volume in mounts.items():
         folder = root / path.lstrip("/")
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for file, text in _files(manifests, volume).items():
             (folder / file).write_text(text)
 
     def moved(text):
+        if text.startswith('{"'):  # a script's plan
+            return text.replace('":"/', f'":"{root}/')
         flag, equals, path = text.rpartition("=")
         mounted = any(f"{path}/".startswith(f"{mount}/") for mount in mounts)
         return f"{flag}{equals}{root}{path}" if mounted else text

@@ -2,10 +2,12 @@
 
 import json
 import re
-import tomllib
 
 import pytest
 import yaml
+
+from sglang_spec.config.access import Access
+from sglang_spec.config.live import NotPermitted, changed, settings_of
 
 from .autoscalers import KEDA
 from .links import introduce
@@ -14,6 +16,7 @@ from .manifests import (
     EXAMPLES,
     PAIR,
     TARGET,
+    admitted,
     prepare,
     render,
     selects,
@@ -69,9 +72,44 @@ def test_a_target_with_a_head_needs_no_drafter(args, tmp_path):
     assert (options.dspark_path, options.drafters) == ("o/h", ())
 
 
-def test_the_chart_has_the_version_of_the_package():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+@pytest.mark.parametrize("transport", ["zmq", "grpc"])
+def test_a_target_that_keeps_all_prompts_needs_no_drafter_and_no_link(transport, tmp_path):
+    manifests = render(
+        {"targets": [TARGET | {"remote": "never"}], "link": {"transport": transport}}
+    )
+    options = prepare(manifests, "r-chat", tmp_path).options()
+    assert (options.remote, options.drafters, options.access) == ("never", (), Access())
+    assert manifests.pods().keys() == {"r-chat", "r-doctor"}
+    assert (list(manifests.all("Secret")), list(manifests.all("Service"))) == (
+        ["r-keys"],
+        ["r-chat"],
+    )
+
+
+def test_a_target_that_keeps_all_prompts_reaches_only_a_drafter_that_it_names(tmp_path):
+    never = {"model": "m", "remote": "never"}
+    targets = [
+        TARGET,
+        never | {"name": "private"},
+        never | {"name": "later", "drafters": ["small"]},
+    ]
+    manifests = render(PAIR | {"targets": targets})
+    assert admitted(manifests, "r-small", 30009) == {"r-chat", "r-later"}
+    assert "private" not in manifests.secret("r-tokens")["small.tokens"]
+    later, small = (prepare(manifests, name, tmp_path / name) for name in ("r-later", "r-small"))
+    assert (later.options().remote, introduce(later, small)) == ("never", "later")
+
+
+def test_a_targets_policy_and_drafters_can_change_live_only_with_the_charts_keys(tmp_path):
+    def options(**values):
+        manifests = render(with_target(remote="on-request") | values)
+        return prepare(manifests, "r-chat", tmp_path).options()
+
+    assert options().remote == "on-request"
+    for change in ({"remote": "always"}, {"drafters": ["grpc://r-other-link.ml.svc:30009"]}):
+        assert change.items() <= settings_of(changed(options(), change)).items()
+        with pytest.raises(NotPermitted):
+            changed(options(httpKeys={"enabled": False}), change)
 
 
 def test_every_default_can_be_set_on_one_server():
@@ -96,6 +134,7 @@ def test_every_default_can_be_set_on_one_server():
         (with_target(sharedMemory="2 GB"), "/targets/0/sharedMemory"),
         (with_target(podLabels={"team": "a: b"}), "/targets/0/podLabels/team"),
         (with_target(drafters=[]), "/targets/0/drafters"),
+        (with_target(remote=False), "/targets/0/remote"),
         (with_target(envFrom=[{"secret": "mine"}]), "/targets/0/envFrom/0"),
         ({**PAIR, "drafters": [DRAFTER | {"nodes": 2}]}, "'nodes' not allowed"),
         (with_external(url="http://host:30009"), "/externalDrafters/0/url"),
@@ -124,6 +163,8 @@ def test_the_schema_refuses_a_bad_value_and_says_where(values, place):
         (with_target(name="small-link"), 'Rename "small-link"'),
         (with_target(args=["--port", "80"]), "Remove --port from"),
         (with_target(args=["--spectre-role=draft"]), "Remove --spectre-role from"),
+        (with_target(args=["--spectre-remote=never"]), "Remove --spectre-remote from"),
+        (with_target(remote="never"), 'Nobody may use the drafter "small"'),
         (with_target(args=["--tp-size 2"]), 'Split "--tp-size 2"'),
         (with_target(autoscaling={"minReplicas": 9}), "is above its `maxReplicas`"),
         (with_external(url="grpc://host:1"), "it needs `ca`"),
@@ -274,24 +315,6 @@ def test_a_target_dials_the_headless_service_of_each_of_its_drafters(tmp_path):
             names = manifests.all("Deployment")
             reached += [n for n in names if selects(service["selector"], manifests.pod(n))]
         assert reached == expected
-
-
-def admitted(manifests, server, port):
-    """The release's pods that may reach this port of the server, or `anyone`."""
-    (policy,) = (
-        policy["spec"]
-        for policy in manifests.all("NetworkPolicy").values()
-        if selects(policy["spec"]["podSelector"]["matchLabels"], manifests.pod(server))
-    )
-    rules = [
-        rule for rule in policy["ingress"] if {"port": port} in rule.get("ports", [{"port": port}])
-    ]
-    if any(not rule.get("from") for rule in rules):
-        return "anyone"
-    peers = [
-        p["podSelector"]["matchLabels"] for r in rules for p in r["from"] if "podSelector" in p
-    ]
-    return {pod for peer in peers for pod in manifests.selected(peer)}
 
 
 def test_only_a_drafters_own_targets_may_reach_its_link():

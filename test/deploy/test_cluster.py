@@ -237,7 +237,7 @@ def test_the_overlay_makes_a_drafter_of_another_teams_server_and_comes_off(
     targets = cluster.contents(ours)
     during = apply(
         components=["drafter", "admit-targets"],
-        images=[{"name": "lmsysorg/sglang", "newName": "sglang-spec", "newTag": "0.1.0"}],
+        images=[{"name": "lmsysorg/sglang", "newName": "sglang-spec", "newTag": "mine"}],
     )
 
     drafter = prepare(during, "small", tmp_path / "drafter")

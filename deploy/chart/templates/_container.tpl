@@ -3,7 +3,11 @@
 {{- $root := first . }}{{ $server := last . }}{{ $values := $root.Values -}}
 name: sglang
 {{ include "sglang-spec.image" . }}
+{{- if ($server.adapters).learnt }}
+command: [python3, -I, -S, -c, {{ $root.Files.Get "files/launch.py" | toJson }}, {{ pick $server.adapters "given" "learnt" | toJson | toJson }}]
+{{- else }}
 command: [python3, -m, sglang.launch_server]
+{{- end }}
 args:
   - {{ include "sglang-spec.literal" (printf "--model-path=%s" $server.model) }}
   - --host=0.0.0.0
@@ -11,8 +15,13 @@ args:
   - --enable-metrics
   - --speculative-algorithm=SPECTRE
   - --spectre-role={{ $server.role }}
+  {{- if $server.hasLink }}
   - --spectre-token-file=/etc/sglang-spec/token
+  {{- end }}
   {{- if eq $server.role "target" }}
+  {{- with $server.remote }}
+  - --spectre-remote={{ . }}
+  {{- end }}
   {{- with $server.urls }}
   - {{ include "sglang-spec.literal" (printf "--spectre-drafters=%s" .) }}
   {{- end }}
@@ -24,6 +33,9 @@ args:
   {{- if eq $server.transport "grpc" }}
   - --spectre-tls-cert=/etc/sglang-spec/tls.crt
   - --spectre-tls-key=/etc/sglang-spec/tls.key
+  {{- end }}
+  {{- with $server.adapters }}
+  {{- include "sglang-spec.adapterFlags" . | nindent 2 }}
   {{- end }}
   {{- end }}
   {{- if $server.spansNodes }}
@@ -38,26 +50,7 @@ args:
   {{- range $server.args }}
   - {{ include "sglang-spec.literal" . }}
   {{- end }}
-{{- /* Each server has its own folder, because SGLang also keeps facts about the GPUs there. */}}
-{{- $kernels := printf "/cache/kernels/%s" $server.fullname }}
-{{- $presets := dict "HOME" "/home/sglang" "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" }}
-{{- $_ := set $presets "SGLANG_CACHE_DIR" $kernels }}
-{{- $_ := set $presets "SGLANG_JIT_CACHE_DIR" (printf "%s/jit" $kernels) }}
-{{- /* Otherwise each /health generates a token, and a drafter takes it for a user to make way for. */}}
-{{- $_ := set $presets "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION" "false" }}
-env:
-  {{- if $values.httpKeys.enabled }}
-  {{- include "sglang-spec.keyVariables" (list $root "admin") | trim | nindent 2 }}
-  {{- end }}
-  {{- with $values.huggingFaceSecret }}
-  - name: HF_TOKEN
-    valueFrom:
-      secretKeyRef: {name: {{ quote . }}, key: token}
-  {{- end }}
-  {{- include "sglang-spec.variables" (list $presets $server) | trim | nindent 2 }}
-{{- with $server.envFrom }}
-envFrom: {{ toJson . }}
-{{- end }}
+{{ include "sglang-spec.environment" . }}
 ports:
   - {name: http, containerPort: {{ int $values.ports.http }}}
   {{- if eq $server.role "draft" }}
@@ -81,13 +74,30 @@ livenessProbe:
   {{- /* SGLang waits 20 s for the token of a health check. */}}
   timeoutSeconds: 30
   failureThreshold: 6
-volumeMounts:
-  - {name: link, mountPath: /etc/sglang-spec, readOnly: true}
-  - {name: cache, mountPath: /cache}
-  - {name: home, mountPath: /home/sglang}
-  - {name: tmp, mountPath: /tmp}
-  - {name: shm, mountPath: /dev/shm}
-  {{- with $server.volumeMounts }}
-  {{- toYaml . | nindent 2 }}
+volumeMounts: {{- include "sglang-spec.volumeMounts" . | nindent 2 }}
+{{- end }}
+
+{{/* The `env` and `envFrom` of a server or a training. Takes (list $ workload). */}}
+{{- define "sglang-spec.environment" -}}
+{{- $root := first . }}{{ $server := last . }}{{ $values := $root.Values }}
+{{- /* Each server has its own folder, because SGLang also keeps facts about the GPUs there. */}}
+{{- $kernels := printf "/cache/kernels/%s" $server.fullname }}
+{{- $presets := dict "HOME" "/home/sglang" "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" }}
+{{- $_ := set $presets "SGLANG_CACHE_DIR" $kernels }}
+{{- $_ := set $presets "SGLANG_JIT_CACHE_DIR" (printf "%s/jit" $kernels) }}
+{{- /* Otherwise each /health generates a token, and a drafter takes it for a user to make way for. */}}
+{{- $_ := set $presets "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION" "false" -}}
+env:
+  {{- if $values.httpKeys.enabled }}
+  {{- include "sglang-spec.keyVariables" (list $root "admin") | trim | nindent 2 }}
   {{- end }}
+  {{- with $values.huggingFaceSecret }}
+  - name: HF_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: token}
+  {{- end }}
+  {{- include "sglang-spec.variables" (list $presets $server) | trim | nindent 2 }}
+{{- with $server.envFrom }}
+envFrom: {{ toJson . }}
+{{- end }}
 {{- end }}

@@ -12,6 +12,9 @@ metadata:
   annotations: {{ toJson . }}
   {{- end }}
 spec:
+  {{- if eq $workload.role "training" }}
+  restartPolicy: Never
+  {{- end }}
   automountServiceAccountToken: {{ $workload.automountServiceAccountToken | default false }}
   {{- /* A Service named `sglang` would set SGLANG_PORT, which SGLang reads. */}}
   enableServiceLinks: false
@@ -33,16 +36,20 @@ spec:
     {{- end }}
   {{- end }}
   containers:
+    {{- if eq $workload.role "training" }}
+    - {{ include "sglang-spec.trainingContainer" . | indent 6 | trim }}
+    {{- else }}
     - {{ include (ternary "sglang-spec.routerContainer" "sglang-spec.container" $isRouter) . | indent 6 | trim }}
       lifecycle:
         preStop:
           exec:
             command: [sleep, "{{ int $workload.drain.delaySeconds }}"]
+    {{- end }}
       resources: {{ toJson $workload.resources }}
       securityContext: {{ toJson $workload.securityContext }}
   {{- if $isRouter }}
   volumes: [{name: tmp, emptyDir: {}}]
   {{- else }}
-  volumes: {{- include "sglang-spec.volumes" . | nindent 4 }}
+  volumes: {{- include "sglang-spec.volumes" . | trim | nindent 4 }}
   {{- end }}
 {{- end }}

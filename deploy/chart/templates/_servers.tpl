@@ -1,6 +1,6 @@
 {{/*
-Every server, as a JSON list: its values over the defaults, with its `role`, its `fullname`, and the
-`controller` that runs its pods.
+Every server, as a JSON list: its values over the defaults, with its `role`, its `fullname`, the
+`controller` that runs its pods, and whether it `hasLink`.
 A target also gets the `drafters` that it uses, their `urls`, and whether it `needsCa`.
 A drafter also gets its `targets`, its `transport`, and the `host` that they find it at.
 */}}
@@ -18,7 +18,7 @@ A drafter also gets its `targets`, its `transport`, and the `host` that they fin
 {{- $targets := list }}
 {{- range .Values.targets }}
   {{- $server := mergeOverwrite (deepCopy $.Values.defaults) (deepCopy .) }}
-  {{- $names := .drafters | default (keys $urls | sortAlpha) }}
+  {{- $names := .drafters | default (eq (toString .remote) "never" | ternary list (keys $urls | sortAlpha)) }}
   {{- $own := list }}
   {{- range $names }}
     {{- if not (hasKey $urls .) }}
@@ -43,6 +43,10 @@ A drafter also gets its `targets`, its `transport`, and the `host` that they fin
 {{- $servers := concat $targets $drafters }}
 {{- range $servers }}
   {{- $_ := set . "fullname" (printf "%s-%s" $.Release.Name .name) }}
+  {{- $_ := set . "hasLink" (or (eq .role "draft") (not (empty .drafters))) }}
+  {{- if .adapters }}
+    {{- $_ := set . "adapters" (include "sglang-spec.adapters" . | fromJson) }}
+  {{- end }}
   {{- $_ := set . "spansNodes" (gt (int .nodes) 1) }}
   {{- $_ := set . "controller" (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" .fullname) }}
   {{- if .spansNodes }}

@@ -1,7 +1,8 @@
-{{/* A server's volumes. Takes (list $ server). */}}
+{{/* The volumes of a server or a training. Takes (list $ workload). */}}
 {{- define "sglang-spec.volumes" -}}
 {{- $root := first . }}{{ $server := last . }}
-{{- $link := $root.Values.link }}{{ $cache := $root.Values.modelCache }}{{ $release := $root.Release.Name -}}
+{{- $link := $root.Values.link }}{{ $cache := $root.Values.modelCache }}{{ $release := $root.Release.Name }}
+{{- if $server.hasLink }}
 - name: link
   projected:
     defaultMode: 0440
@@ -23,6 +24,7 @@
             - {key: tls.crt, path: tls.crt}
             - {key: tls.key, path: tls.key}
       {{- end }}
+{{- end }}
 - name: cache
   {{- if or $cache.create $cache.existingClaim }}
   persistentVolumeClaim:
@@ -34,7 +36,36 @@
 - {name: tmp, emptyDir: {}}
 - name: shm
   emptyDir: {medium: Memory, sizeLimit: {{ quote $server.sharedMemory }}}
+{{- with ($server.drafter | default $server).adapters }}
+- name: adapters
+  persistentVolumeClaim: {claimName: {{ quote .claim }}}
+{{- end }}
+{{- with $server.logsClaim }}
+- name: training-logs
+  persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+{{- end }}
 {{- with $server.volumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Where its container has them. Takes (list $ workload). */}}
+{{- define "sglang-spec.volumeMounts" -}}
+{{- $server := last . -}}
+{{- if $server.hasLink -}}
+- {name: link, mountPath: /etc/sglang-spec, readOnly: true}
+{{ end -}}
+- {name: cache, mountPath: /cache}
+- {name: home, mountPath: /home/sglang}
+- {name: tmp, mountPath: /tmp}
+- {name: shm, mountPath: /dev/shm}
+{{- if eq $server.role "training" }}
+- {name: adapters, mountPath: /adapters}
+- {name: training-logs, mountPath: /training-logs, readOnly: true}
+{{- else if $server.adapters }}
+- {name: adapters, mountPath: /adapters, readOnly: true}
+{{- end }}
+{{- with $server.volumeMounts }}
 {{ toYaml . }}
 {{- end }}
 {{- end }}

@@ -46,8 +46,8 @@
     {{- fail (printf "Rename %q: names that end in -link are those of drafters' headless Services." .name) }}
   {{- end }}
   {{- $hasHead := regexMatch "(^| )--spectre-dspark-path[= ]" (join " " .args) }}
-  {{- if and (eq .role "target") (not (or .drafters $hasHead)) }}
-    {{- fail (printf "The target %q has no drafter: give `drafters`, `externalDrafters`, or --spectre-dspark-path in its `args`." .name) }}
+  {{- if and (eq .role "target") (not (or .drafters $hasHead (eq (toString .remote) "never"))) }}
+    {{- fail (printf "The target %q has no drafter: give `drafters`, `externalDrafters`, `remote: never`, or --spectre-dspark-path in its `args`." .name) }}
   {{- end }}
   {{- if and (eq .role "draft") (not (or .targets $.Values.guests $.Values.link.tokenSecret)) }}
     {{- fail (printf "Nobody may use the drafter %q: list it in a target's `drafters`, or give `guests`." .name) }}
@@ -70,10 +70,51 @@
   {{- end }}
 {{- end }}
 
-{{- range $workload := include "sglang-spec.workloads" . | fromJsonArray }}
-  {{- $ours := "model|model-path|host|port|speculative-algorithm|(admin-)?api-key|spectre-(role|listen|drafters|zmq-addr|zmq-port|token-file|tls-cert|tls-key|tls-ca|insecure)" }}
+{{- $trainings := include "sglang-spec.trainings" . | fromJsonArray }}
+{{- $private := list }}
+{{- range $servers }}
+  {{- if eq (toString .remote) "never" }}{{ $private = append $private .name }}{{ end }}
+{{- end }}
+{{- range $trainings }}
+  {{- $cannot := printf "The drafter %q cannot learn from %q" .drafter.name .target }}
+  {{- if not (has .target .drafter.targets) }}
+    {{- fail (printf "%s, which is not a target of this release that uses it." $cannot) }}
+  {{- else if has .target $private }}
+    {{- fail (printf "%s: with `remote: never`, none of its requests may be trained on." $cannot) }}
+  {{- else if not $.Values.httpKeys.enabled }}
+    {{- fail (printf "%s without `httpKeys.enabled`: anyone could load the adapter and read what it has learnt." $cannot) }}
+  {{- else if regexMatch "(^| )--(dp|dp-size|data-parallel-size)[= ]([2-9]|1[0-9])" (join " " .drafter.args) }}
+    {{- fail (printf "%s: with --dp-size, SGLang loads no adapter while it runs. Use `replicas` instead." $cannot) }}
+  {{- else if not (or .drafter.autoscaling.enabled (int .drafter.replicas) .suspend) }}
+    {{- fail (printf "%s while it has no replicas: set the training's `suspend`." $cannot) }}
+  {{- else if eq .logsClaim .drafter.adapters.claim }}
+    {{- fail (printf "%s with one claim for logs and adapters: the drafter could read requests that were kept from it." $cannot) }}
+  {{- else if gt (len .fullname) 52 }}
+    {{- fail (printf "Shorten the names in %q: a CronJob's may have 52 characters." .fullname) }}
+  {{- else if has (printf "%s-pods" .drafter.name) $seen }}
+    {{- fail (printf "Rename \"%s-pods\": the training of %q finds its pods by that name." .drafter.name .drafter.name) }}
+  {{- end }}
+{{- end }}
+
+{{- range $drafter := $servers }}
+  {{- $known := concat (list "") (.targets | default list) }}
+  {{- range $.Values.guests }}{{ $known = append $known .name }}{{ end }}
+  {{- range $target, $_ := (.adapters).given }}
+    {{- /* Tokens of one's own may have any names. */}}
+    {{- if not (or (has $target $known) $.Values.link.tokenSecret) }}
+      {{- fail (printf "The drafter %q has an adapter for %q, which is none of its targets or guests." $drafter.name $target) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- range $workload := concat (include "sglang-spec.workloads" . | fromJsonArray) $trainings }}
+  {{- $ours := "model|model-path|host|port|speculative-algorithm|(admin-)?api-key|spectre-(role|remote|listen|drafters|zmq-addr|zmq-port|token-file|tls-cert|tls-key|tls-ca|insecure)" }}
   {{- if .spansNodes }}
     {{- $ours = print $ours "|nnodes|node-rank|dist-init-addr|nccl-init-addr" }}
+  {{- else if .adapters }}
+    {{- $ours = print $ours "|enable-lora|lora-paths|lora-target-modules|max-lora-rank|max-loras-per-batch|spectre-draft-adapter" }}
+  {{- else if eq .role "training" }}
+    {{- $ours = "model|draft-model|prompts|output|cache|target-url|drafter-url|identity|rank|modules|go-on" }}
   {{- else if eq .role "router" }}
     {{- $ours = "host|port|api-key|prometheus-(host|port)|selector|service-discovery(-port|-namespace)?" }}
   {{- end }}

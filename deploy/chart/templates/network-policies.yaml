@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- range include "sglang-spec.workloads" . | fromJsonArray }}
+{{- $trainings := include "sglang-spec.trainings" . | fromJsonArray }}
+{{- range $workload := include "sglang-spec.workloads" . | fromJsonArray }}
 {{- $both := list $ . }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -25,6 +26,12 @@ spec:
             matchLabels:
               {{- include "sglang-spec.releaseSelector" $ | nindent 14 }}
               app.kubernetes.io/component: test
+        {{- range $trainings }}
+        {{- if has $workload.name (list .target .drafter.name) }}
+        - podSelector:
+            matchLabels: {{- include "sglang-spec.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+        {{- end }}
         {{- if $isRouted }}
         - podSelector:
             matchLabels: {{- include "sglang-spec.selector" (list $ (dict "name" "router")) | nindent 14 }}

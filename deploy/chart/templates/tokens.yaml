@@ -1,4 +1,4 @@
-{{- if not .Values.link.tokenSecret }}
+{{- if and (or .Values.drafters .Values.externalDrafters) (not .Values.link.tokenSecret) }}
 {{- $stored := include "sglang-spec.storedSecret" (list $ "tokens") | fromJson }}
 {{- $tokens := dict }}
 {{- $guests := list }}
