@@ -2,9 +2,11 @@
 
 import functools
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 from families import answers
@@ -45,11 +47,31 @@ def plain(tmp_path_factory):
     ("topk", "tokens"), [pytest.param(1, 4, marks=pytest.mark.slow), (3, 8)], ids=["chain", "tree"]
 )
 def test_it_accepts_drafts_and_gives_plain_decodings_answers(plain, tmp_path, topk, tokens):
-    """The model drafts for itself, so a draft step that sees wrong keys shortens the accepts."""
     model, expected = plain
     actual, accept_length = serve(model, standalone(model, topk, tokens), tmp_path / "log")
     assert actual == expected
-    assert accept_length > 3
+    assert accept_length > 2.5  # the first draft alone could give no more than 2
+
+
+def test_a_branch_sees_its_requests_text_and_its_own_drafts():
+    from sglang_spec.srt.cpu.standalone import DraftSteps
+
+    pool = SimpleNamespace(req_to_token=torch.arange(30, dtype=torch.int32).view(3, 10))
+    runner = SimpleNamespace(attn_backend=SimpleNamespace(), req_to_token_pool=pool)
+    rows, lengths, slots = torch.tensor([2, 1]), torch.tensor([1, 2]), torch.arange(100, 112)
+    steps = DraftSteps(runner, topk=2, steps=3)
+    with mock.patch("sglang_spec.cpu.ops.AttentionStep", lambda *parts: parts):
+        steps.init_forward_metadata(
+            SimpleNamespace(req_pool_indices=rows, seq_lens=lengths, out_cache_loc=slots)
+        )
+    seen = [
+        [table[row, : before + new].tolist() for row, before, new in zip(*spans, strict=True)]
+        for table, *spans in (backend.step for backend in steps.attn_backends)
+    ]
+    assert seen == [
+        [[20, 100], [20, 103], [10, 11, 106], [10, 11, 109]],
+        [[20, 100, 101], [20, 103, 104], [10, 11, 106, 107], [10, 11, 109, 110]],
+    ]
 
 
 @pytest.mark.parametrize(
