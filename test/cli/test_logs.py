@@ -46,9 +46,10 @@ def test_each_request_of_a_client_is_read_once(name, capsys):
     # The second is a stream, whose exported record has only a monotonic time.
     waits = [prompt.arrived - prompts[0].arrived for prompt in prompts[1:3]]
     assert waits == pytest.approx([0.203, 0.419], abs=0.005)
-    assert not {"cache_salt", "prediction"} & prompts[0].options.keys()
+    assert prompts[0].options["cache_salt"] == "<redacted>-5d1c09e2b7a4f386"
+    assert "prediction" not in prompts[0].options
     assert not prompts[0].options["custom_params"]
-    assert "cache_salt_(redacted), prediction_(unlogged)" in capsys.readouterr().err
+    assert "prediction_(unlogged)" in capsys.readouterr().err
 
 
 def test_a_log_has_the_answers_and_an_export_has_none():

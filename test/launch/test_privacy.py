@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pickle
+import re
 
 import openai
 import pytest
@@ -197,7 +198,9 @@ def test_no_log_shows_a_salt_or_a_prediction_beside_a_hidden_prompt(
         with contextlib.suppress(EOFError, pickle.UnpicklingError):  # it is still being written
             return [pickle.loads(file.read_bytes())["requests"] for file in tmp_path.glob("*.pkl")]
 
-    assert {obj.cache_salt for dump in eventually(dumped) for obj, *_ in dump} == {"<redacted>"}
+    (alias,) = {obj.cache_salt for dump in eventually(dumped) for obj, *_ in dump}
+    assert re.fullmatch("<redacted>-[0-9a-f]{16}", alias)
+    assert alias in logged
     if name == "target":
         exported = lambda: "".join(f.read_text() for f in (folder / "exports").iterdir())  # noqa: E731
         eventually(lambda: "<redacted>" in exported())

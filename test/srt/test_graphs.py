@@ -37,7 +37,13 @@ def test_the_manual_has_the_computed_table(table):
     rows = re.findall(r"^\| (\S+) \| (\w+) \|([ \d,/|]+)$", PAGE.read_text(), re.MULTILINE)
     printed = {(m, g): [*map(int, re.findall(r"\d+", x.replace(",", "")))] for m, g, x in rows}
     assert printed == {
-        case: [*plan["graphs"], *plan["launch"], *plan["memory"], plan["set aside"], *plan["workspace"]]
+        case: [
+            *plan["graphs"],
+            *plan["launch"],
+            *plan["memory"],
+            plan["set aside"],
+            *plan["workspace"],
+        ]
         for case, plan in table.items()
     }
 

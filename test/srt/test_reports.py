@@ -2,13 +2,19 @@
 
 import types
 
+import numpy as np
 import pytest
+from policy.simulated import KNEE, profile
 
-from sglang_spec.config.metrics import MAX_PEER_LABELS
+from sglang_spec.config import limits
+from sglang_spec.config.metrics import FALLBACKS, MAX_PEER_LABELS
 from sglang_spec.config.options import Options
+from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target.drafters import Drafters
-from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.policy.target.planner import Planner
+from sglang_spec.policy.target.requests import RequestTable, TargetReq
+from sglang_spec.policy.target.round import Block, Times
 from sglang_spec.protocol import messages as m
 from sglang_spec.srt import guard, telemetry
 from sglang_spec.srt.target import network, requests
@@ -21,7 +27,7 @@ class Wire:
     """In place of the transport."""
 
     def __init__(self):
-        self.events, self.sent, self.wakers = [], [], list
+        self.events, self.sent, self.wakers, self.follow = [], [], list, list
 
     def receive(self, _timeout_s):
         events, self.events = self.events, []
@@ -38,6 +44,7 @@ class Target:
         self._drafters = Drafters(RequestTable(4, 100), hello, (), self.stats, seed=0)
         reporter = telemetry.Telemetry(self.stats, OPTIONS, leader=True)
         self.network = network.DrafterNetwork(OPTIONS, self._drafters, reporter, leader=True)
+        self.planner = Planner(OPTIONS, CostModel(KNEE), self._drafters, self.network)
 
     def hears(self, *events):
         self.wire.events += events
@@ -50,10 +57,24 @@ class Target:
         session = self.wire.sent[-1].session
         self.hears(Received(Peer(name), m.Welcome(session, 2, "small", 100)))
         self.hears(Received(Peer(name), m.Trees(session, 0, 0, 0.001, 0, room, 100, limit)))
+        self._drafters.by_address[name].link.round_trip_s = 0.0  # that echo was of no update
 
     def drafters(self):
-        planner = types.SimpleNamespace(options=OPTIONS, latest=None, drafters=self._drafters)
-        return self.network.status(planner)["drafters"]
+        return self.network.status(self.planner)["drafters"]
+
+    def decodes(self):
+        """One request, whose rounds end with it. Returns what then limits drafting."""
+        planner, block = self.planner, Block(np.ones((1, 1), np.int64), np.ones(1, np.int64))
+        entries = np.array([planner.requests.admit(TargetReq(np.ones(5, np.int32), 5, 99))])
+        for _ in range(20):
+            plan = planner.choose(planner.begin(entries, np.array([99])), block, has_gap=True)
+            planner.account(planner.announce(plan), block, Times(0.2, 0.0))
+        running = self.limit()
+        self._drafters.release(entries[0])
+        return running
+
+    def limit(self):
+        return (self.network.status(self.planner)["limit"] or {}).get("cause")
 
 
 @pytest.fixture
@@ -89,6 +110,26 @@ def test_a_drafters_limit_is_named_with_the_setting_that_changes_it(
     assert target.stats.gauges["drafter_paused", "pod"] == (state == "paused")
 
 
+def test_a_drafter_that_is_shunned_for_slowing_the_target_is_named(target):
+    target.meets("pod", room=8)
+    target.planner.drafters.by_address["pod"].link.step_s = 0.19
+    target.planner._interference.pays = False
+    assert target.decodes() == "interference"
+    assert target.stats.counters["fallbacks", "interference"] == 20
+
+
+def test_only_a_target_that_has_requests_is_called_too_busy(target):
+    target.meets("pod", room=8)
+    target.planner.cost = CostModel(profile([1, 2], [0.2, 0.4]))
+    assert (target.decodes(), target.limit()) == ("price", "not_worth_it")
+
+
+def test_every_reason_for_going_without_drafts_has_a_cause_with_advice():
+    seen_at_once = {"paused", "shadow", "drafter_paused"}  # as `state`, or as the drafter's limit
+    for reason in set(FALLBACKS) - seen_at_once:
+        assert limits.describe(limits.OF_A_FALLBACK.get(reason, reason)), reason
+
+
 def test_drafters_that_have_gone_leave_their_labels_to_new_ones(target):
     for number in range(2 * MAX_PEER_LABELS):
         target.meets(f"pod-{number}", room=8)
@@ -115,7 +156,7 @@ def test_a_request_that_no_message_could_hold_decodes_plainly(tokens, top_p, exc
         return_routed_experts=False,
         **dict.fromkeys(absent.split()),
     )
-    assert requests.describe(req, b"secret").exclusion == exclusion
+    assert requests.describe(req, b"secret", "always").exclusion == exclusion
 
 
 def test_an_error_of_ours_costs_only_the_drafts_and_cannot_flood_the_log(caplog):

@@ -31,6 +31,7 @@ class DrafterLink(msgspec.Struct):
     address: str
     up: bool
     model: str | None = None
+    version: str | None = None
     reason: str | None = None
     state: str = ""  # up, paused, refusing or down
     limit: Limit | None = None

@@ -222,7 +222,8 @@ def _judge_link(link: DrafterLink, *, others_up: bool) -> tuple[Level, str, str]
         return "warn", "answers, but takes no requests.", fix
     if link.up:
         how = " It has another tokenizer, and translates its drafts." * link.translated
-        return "ok", f"is up, with {link.model}.{how}", ""
+        version = f" It runs sglang-spec {link.version}." if link.version else ""
+        return "ok", f"is up, with {link.model}.{how}{version}", ""
     reason = link.reason or "no answer"
     return "warn" if others_up else "FAIL", f"is down: {reason}", advice(reason)
 

@@ -56,7 +56,6 @@ _READ_PARAMS = (
     "ignore_eos",
     "custom_params",
 )
-_SALTS = ("cache_salt", "extra_key")
 _MOST_NAMED = 10
 
 Encode = Callable[..., list[int]]  # as `Tokenizer.encode`
@@ -237,10 +236,6 @@ def _take_options(fields: dict[str, Any], native: bool) -> dict[str, Any]:
         raise ValueError('"sampling_params" is not an object')
     sampling = {key: value for key, value in sampling.items() if value is not None}
     fields |= {key: sampling.pop(key) for key in _READ_PARAMS if key in sampling}
-    for key in _SALTS:
-        # As one salt, they would let every tenant gain from the answers to all the others.
-        if fields.get(key) == "<redacted>":
-            fields[f"{key}_(redacted)"] = fields.pop(key)
     return chat.take_options(fields) | ({"sampling_params": sampling} if native else {})
 
 

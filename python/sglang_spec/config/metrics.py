@@ -20,6 +20,7 @@ class Metric:
         return f"sglang_spec_{self.name}" + ("_total" if self.kind == "counter" else "")
 
 
+ACCOUNT = "spectre"  # the field of an answer that has its own share of some of these
 MAX_PEER_LABELS = 64
 POSITIONS = 8
 _OUTCOMES = ("accepted", "rejected")

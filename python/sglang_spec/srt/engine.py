@@ -10,7 +10,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.options import ALGORITHM, FLAGS, add_flags
 from sglang_spec.config.values import take_flags
-from sglang_spec.srt import settings
+from sglang_spec.srt.http import settings
 from sglang_spec.srt.options import options_of
 
 

@@ -20,6 +20,7 @@ class StagedServer:
         self._name, self._client = endpoint.name, endpoint.client
         self._found: Mapping[str, object] = {}
         self._changed: Mapping[str, object] | None = {}
+        self._touched: set[str] = set()
         self._cached: set[str] = set()
         server = endpoint.server
         model = server.model if server else self._client.model_info().get("model_path", "")
@@ -36,7 +37,9 @@ class StagedServer:
             raise CommandError(f"{self._name} has no setting {min(unknown)} on its /spectre.")
         if settings != self._changed:
             self._changed = None  # so that it is undone even if we are interrupted in the call
-            self._client.configure({**self._found, **settings})
+            # Only ours go back, since the operator may meanwhile have tightened `remote`.
+            self._touched |= settings.keys()
+            self._client.configure({**{n: self._found[n] for n in self._touched}, **settings})
             self._changed = settings
 
     def flush(self) -> None:

@@ -12,7 +12,10 @@ from sglang_spec.config.options import ALGORITHM, FLAGS, MAX_NUM_STEPS
 
 _PARSE: dict[str, Callable[[str], Any]] = {flag.name: flag.parse for flag in FLAGS if flag.parse}
 _PARSE["num_steps"] = number(int, 1, MAX_NUM_STEPS)
-_KEYS = (*LIVE["target"], *(f"drafter.{name}" for name in LIVE["draft"]))
+_KEYS = (
+    *(name for name in LIVE["target"] if name != "drafters"),
+    *(f"drafter.{name}" for name in LIVE["draft"]),
+)
 
 
 @dataclasses.dataclass(frozen=True)

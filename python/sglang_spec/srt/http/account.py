@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from sglang_spec.config.metrics import ACCOUNT
 from sglang_spec.config.parse import JUDGED_TOKENS
 from sglang_spec.srt.http.responses import amended
 
 Original = Callable[..., Any]
 
-ACCOUNT = "spectre"
 OPENAI_ROUTES = ("/v1/completions", "/v1/chat/completions")
 _FINISHED = "spectre_finished"  # in the HTTP request's scope: each choice's `meta_info`, by index
 

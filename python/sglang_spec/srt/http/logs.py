@@ -1,12 +1,15 @@
 """Keeps salts out of SGLang's records of requests: whoever has one shares its owner's memory."""
 
 import copy
+import hmac
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 from sglang_spec.srt.swap import swapped
 
 _SALTS = ("cache_salt", "extra_key")
+_KEY = secrets.token_bytes(32)
 
 
 def hide_salts(
@@ -26,6 +29,11 @@ def without_salts(obj: Any) -> Any:
 def _hidden(obj: Any) -> dict[str, Any]:
     salts = {name: salt for name in _SALTS if (salt := getattr(obj, name, None))}
     return {
-        name: [own and "<redacted>" for own in salt] if isinstance(salt, list) else "<redacted>"
+        name: list(map(_alias, salt)) if isinstance(salt, list) else _alias(salt)
         for name, salt in salts.items()
     }
+
+
+def _alias(salt: object) -> object:
+    """Equal for equal salts, so that a replay of the log keeps the same tenants apart."""
+    return salt and f"<redacted>-{hmac.digest(_KEY, ascii(salt).encode(), 'sha256')[:8].hex()}"

@@ -12,7 +12,7 @@ from sglang.srt.entrypoints import http_server
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.config.live import NotPermitted
-from sglang_spec.srt import settings
+from sglang_spec.srt.http import settings
 from sglang_spec.srt.releases.current import add_admin_route
 
 MAX_BODY_BYTES = 65536

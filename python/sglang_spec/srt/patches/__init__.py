@@ -3,6 +3,9 @@
 Each hook wraps its target: it is called with the original, and then the original's arguments.
 A launch with no flag of ours gets only the `always` patches, plus the `cpu`, `requests` and
 `sampling` ones where stock SGLang could not have started.
+
+Our CPU platform also stands in for modules that cannot run there: see `srt/cpu/stand_in.py` and
+`srt/cpu/standalone.py`.
 """
 
 import dataclasses

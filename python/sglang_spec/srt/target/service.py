@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from sglang_spec import __version__
+from sglang_spec.config.metrics import ACCOUNT
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.stats import Stats
@@ -23,7 +24,6 @@ from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.protocol.messages import VERSION, Hello
 from sglang_spec.protocol.vocabulary import fingerprint_of
 from sglang_spec.srt.guard import survived
-from sglang_spec.srt.http.account import ACCOUNT
 from sglang_spec.srt.releases.current import last_result
 from sglang_spec.srt.step.profile import load_or_measure
 from sglang_spec.srt.step.ranks import Ranks
