@@ -20,7 +20,7 @@ from sglang_spec.srt import guard, telemetry
 from sglang_spec.srt.target import network, requests
 from sglang_spec.transport.base import Found, Gone, Peer, Received
 
-OPTIONS = Options(role="target")
+OPTIONS = Options(role="target", lookup="off")
 
 
 class Wire:
@@ -112,7 +112,7 @@ def test_a_drafters_limit_is_named_with_the_setting_that_changes_it(
 
 def test_a_drafter_that_is_shunned_for_slowing_the_target_is_named(target):
     target.meets("pod", room=8)
-    target.planner.drafters.by_address["pod"].link.step_s = 0.19
+    target.planner.drafters.by_address["pod"].link.prefill_s = 0.1
     target.planner._interference.pays = False
     assert target.decodes() == "interference"
     assert target.stats.counters["fallbacks", "interference"] == 20
