@@ -115,6 +115,20 @@ def test_beside_quick_steps_a_pass_has_several_and_is_read_once(step_s, is_quick
     assert steps_a_pass > 2 if is_quick else steps_a_pass == 1
 
 
+@pytest.mark.parametrize(
+    ("step_s", "had_users", "queues"),
+    [(0.02, True, False), (0.02, False, True), (0.001, True, True)],
+)
+def test_no_slow_step_is_queued_behind_another_where_a_user_may_come(step_s, had_users, queues):
+    drafter = ToyDrafter(flat_until(256, step_s, 4e-6), lag=1)
+    [target] = connected(drafter, [2])
+    for now, has_users in ((0.1, had_users), (0.8, False), (1.0, False)):
+        drafter.allowance.note_turn(now, has_users, None, is_asked=False)
+    target.ask()
+    assert drafter.turn()
+    assert (drafter.scheduler.passes_to_collect == 0) == queues
+
+
 def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in_them():
     drafter, target = with_users(1, length=60, profile=flat_until(4, 0.012, 0.003))
     rides = [work for work in drafter.device.work if hasattr(work, "sources")][:40]
