@@ -107,7 +107,7 @@ def test_a_training_switches_every_replica_and_a_restarted_one_keeps_the_adapter
         return daemon("bwrap", *words, *argv, folder=folder, env=env)
 
     def in_use(address):
-        _, text = call(f"http://{address}:{port}/spectre", key=keys["admin-key"])
+        _, text = call(f"http://{address}:{port}/spectre", key=keys["api-key"])
         status = json.loads(text)
         target, name = status["settings"]["draft_adapter"].split("=")
         assert "draft-" not in call(f"http://{address}:{port}/v1/models", key=keys["api-key"])[1]
