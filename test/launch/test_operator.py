@@ -108,6 +108,7 @@ def test_a_stricter_policy_takes_running_requests_back(target, drafter):
         eventually(lambda: holders(target))
         with target.settings(remote="never"):
             assert not holders(target)
+            assert target.status()["estimates"]["drafter_addresses"] == 0  # so no alert misses them
         with nothing_leaves(target) as _, target.counting() as risen:  # though it is loose again
             before = target.status()["counters"]["fallbacks.local"]
             eventually(lambda: target.status()["counters"]["fallbacks.local"] > before + 5)

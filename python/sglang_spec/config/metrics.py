@@ -92,7 +92,7 @@ METRICS = (
     Metric("verify_price", "gauge", "target", "The least survival at which a draft token pays."),
     Metric("plain_step_seconds", "gauge", "target", "The last round's cost with no draft."),
     Metric("drafter_addresses", "gauge", "target",
-           "Addresses of drafters that it was given: 0 if it speculates only locally."),
+           "Addresses of drafters that it may use: 0 if it speculates only locally."),
     Metric("drafter_up", "gauge", "target", "1 while a drafter answers.", {"drafter": None}),
     Metric("drafter_paused", "gauge", "target", "1 while a drafter answers that it is paused.",
            {"drafter": None}),

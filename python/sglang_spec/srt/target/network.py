@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 from sglang_spec.config import limits
-from sglang_spec.config.address import Address
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.drafters import Drafter, Drafters
 from sglang_spec.policy.target.planner import Planner
@@ -30,11 +29,13 @@ class DrafterNetwork:
         self.wakers, self.now = self._transport.wakers, time.monotonic
         self._parse_model = options.parse_draft_model
 
-    def redirect(self, addresses: tuple[Address, ...]) -> None:
+    def redirect(self, options: Options) -> None:
         """The requests of a drafter that is no longer among them go to the others."""
-        self._stats.gauges[("drafter_addresses",)] = len(addresses)
+        self._stats.gauges[("drafter_addresses",)] = len(options.drafters) * (
+            options.remote != "never"
+        )
         if self._leads:
-            self._transport.follow(addresses)
+            self._transport.follow(options.drafters)
 
     def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
         events, now = self._transport.receive(timeout_s), time.monotonic()
@@ -135,7 +136,7 @@ def _own_limit(planner: Planner) -> str:
     lately = limits.OF_A_FALLBACK.get(lately, lately)
     if options.state != "on":
         return "state"
-    if options.drafters and not of_drafters:
+    if options.drafters and options.remote != "never" and not of_drafters:
         return "no_drafter"
     if len(planner.requests) and latest and not latest.wants_drafts:
         return "price"

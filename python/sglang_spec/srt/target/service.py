@@ -99,7 +99,7 @@ class TargetService:
         self._planner.options = dataclasses.replace(options, tree=tree, num_draft_tokens=width)
         if options.memory == "off":
             self._planner.known.memory.clear()
-        self._network.redirect(options.drafters)
+        self._network.redirect(options)
         self._planner.round_stats.forget_fallbacks()  # they came about under other settings
         for req, entry in self._entries.items():
             if is_local(req, options.remote) and not self._planner.requests["is_local"][entry]:
