@@ -78,6 +78,13 @@ def test_kept_requests_are_neither_sent_nor_trained_on(train, asked):
     torch.testing.assert_close(weights("with"), weights("without"))
 
 
+def test_only_its_own_files_are_deleted_with_the_cache(train, asked):
+    Path("new/cache").mkdir(parents=True)
+    Path("new/cache/notes.txt").touch()
+    assert train(logs.of(None), "new")[0] == 0
+    assert [file.name for file in Path("new/cache").iterdir()] == ["notes.txt"]
+
+
 def test_the_target_is_asked_once_for_replies_that_are_not_its_own(train, asked):
     for output in ("first", "second"):
         assert train(logs.of(ANIMALS), output, "--ask", "--cache", "kept")[0] == 0

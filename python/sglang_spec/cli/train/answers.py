@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +29,7 @@ FORMAT_VERSION = 1
 MOST_KV_TOKENS = 2**16  # the server keeps the states of its whole pool in RAM
 MOST_PROMPT_TOKENS = 4096
 _RECORDING_S, _POLL_S = 30, 0.05
+_OWN_FILE = re.compile(r"\d+\.(safetensors|empty|partial)|recipe\.json|lock|target\.log")
 # The server would take these for its own, and try to join our group of trainers.
 _TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
 
@@ -84,6 +87,15 @@ class Cache:
                     f"{self.folder} was made with {name} {theirs}, not {value}: "
                     "give another --cache."
                 )
+
+    def discard(self) -> None:
+        """Deletes only the files that a cache of this recipe has."""
+        with contextlib.suppress(OSError):  # there is no cache, or the folder has other files too
+            if (self.folder / "recipe.json").read_bytes() == msgspec.json.encode(self.recipe):
+                for file in self.folder.iterdir():
+                    if _OWN_FILE.fullmatch(file.name):
+                        file.unlink()
+                self.folder.rmdir()
 
     def request(self, name: str, prompt: Sequence[int]) -> Request:
         number = int.from_bytes(hashlib.blake2b(repr(list(prompt)).encode()).digest()) % 10**12

@@ -71,6 +71,12 @@ def _module(name: str) -> str:
     return name
 
 
+def _identity(name: str) -> str:
+    if "," in name:
+        raise ValueError("expected one target's name, with no comma")
+    return name.strip()
+
+
 def _add_drafter(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--draft-model", required=True, help="The drafter: a name or a folder.")
     add = _add_shared(parser, "A reply that a record holds is taken to be the target's.")
@@ -97,7 +103,7 @@ def _add_drafter(parser: argparse.ArgumentParser) -> None:
     text = "Switch them to the new adapter if it beats their present one. They must see --output."
     add("--drafter-url", type=listed(parse_url), default=[], metavar="URL[,URL]", help=text)
     text = "Switch only for the target that has this identity on the drafter (default: for all)."
-    add("--identity", default="", metavar="NAME", help=text)
+    add("--identity", type=checked(_identity), default="", metavar="NAME", help=text)
 
 
 def _add_dspark(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import secrets
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,22 +27,19 @@ from sglang_spec.training.loop import Schedule, rank_and_count
 
 HELD_OUT, LEAST_HELD_OUT = 0.1, 4
 _NO_ADAPTER, _NEW = "none", "new"
+_STATE_FILE = "unfinished.state"  # SGLang takes every .safetensors file for part of the adapter
 
 
 def train(args: argparse.Namespace) -> int:
-    prompts, output = run.usable_prompts(args), run.Output(args.output)
+    prompts, output = run.usable_prompts(args), run.Output(args.output, _STATE_FILE)
     output.refuse_finished(adapter.WEIGHTS_FILE)
     drafters = [live.RunningDrafter(url, args.identity) for url in args.drafter_url]
     if not drafters and (args.identity or args.go_on is True):
         raise CommandError("--identity, and --go-on with no folder, need --drafter-url.")
     for drafter in drafters:
         live.require_model(drafter, args.draft_model, "--draft-model")
-    present = [drafter.present() for drafter in drafters]
-    start = present[0] if args.go_on is True else args.go_on
-    for folder in filter(None, [start, *present]):
-        for name in (adapter.CONFIG_FILE, adapter.WEIGHTS_FILE):  # or PEFT would ask the Hub
-            if not (folder / name).is_file():
-                raise CommandError(f"Cannot read the adapter in {folder}: it has no {name} here.")
+    present = _readable([drafter.present() for drafter in drafters])
+    [start] = present[:1] if args.go_on is True else _readable([args.go_on])
     models.download(args.draft_model)
     with output.writing(), run.process_group() as device:
         torch.manual_seed(args.seed)
@@ -60,19 +57,28 @@ def train(args: argparse.Namespace) -> int:
         if not run.leads():
             return 0
         student.save(output.folder)
-        rivals = [start, *(drafter.present() for drafter in drafters)]
+        rivals = _readable([start, *(drafter.present() for drafter in drafters)])
         is_better = _report(output, student, rivals, len(training), testing)
         for drafter in drafters if is_better else ():
             drafter.switch_to(output.folder)
         output.mark_finished()
-        # It holds the prompts, and the folder is now the drafter's to read.
-        if not args.cache:
-            shutil.rmtree(output.folder / "cache", ignore_errors=True)
+        if not args.cache:  # it holds the prompts, and the folder is now the drafter's to read
+            _cache(args).discard()
     if not is_better:
         say("The new adapter is no better, so do not serve it. More answers may help.")
     elif not drafters:
-        say(f"Serve it with --lora-paths draft-1={output.folder} --spectre-draft-adapter draft-1")
+        path = output.folder.absolute()
+        say(f"Serve it with --lora-paths draft-1={path} --spectre-draft-adapter draft-1")
     return 0 if is_better else 1
+
+
+def _readable(folders: list[Path | None]) -> list[Path | None]:
+    """PEFT would take a folder that lacks its files for a name on the Hub."""
+    for folder in filter(None, folders):
+        for name in (adapter.CONFIG_FILE, adapter.WEIGHTS_FILE):
+            if not (folder / name).is_file():
+                raise CommandError(f"Cannot read the adapter in {folder}: it has no {name} here.")
+    return folders
 
 
 def _load(args: argparse.Namespace, start: Path | None, device: torch.device) -> adapter.Drafter:
@@ -102,18 +108,16 @@ def examples_from(prompts: Sequence[Prompt], args: argparse.Namespace) -> list[E
         maker = Examples(tokenizer.loaded, models.Tokenizer(args.draft_model).loaded, config)
     except ValueError as error:
         raise CommandError(f"{args.draft_model} cannot draft for {args.model}: {error}.") from None
-    cache = answers.Cache.of(args, layers=(), token_bytes=0)
+    cache = _cache(args)
     made: dict[str | None, Example | None] = {}  # by the prompt's hash
+    encode_reply = functools.partial(tokenizer.loaded.encode, add_special_tokens=False)
     unanswered = []
     for prompt in prompts:
         logged = None if args.ask else prompt.logged
         tokens = prompt.tokens(tokenizer.encode, logged.messages if logged else None)
         request = cache.request(prompt.name, tokens)
         if logged:
-            ids = logged.output_ids or tokenizer.loaded.encode(
-                logged.text, add_special_tokens=False
-            )
-            made[request.rid] = maker.make(tokens, ids)
+            made[request.rid] = maker.make(tokens, logged.output_ids or encode_reply(logged.text))
         else:
             unanswered.append(request)
     if made:
@@ -129,6 +133,10 @@ def examples_from(prompts: Sequence[Prompt], args: argparse.Namespace) -> list[E
     if unusable := sum(example is None for example in made.values()):
         say(f"Left out, being empty or in another model's tokens: {unusable}.", stderr=True)
     return [example for key in sorted(made, key=str) if (example := made[key])]
+
+
+def _cache(args: argparse.Namespace) -> answers.Cache:
+    return answers.Cache.of(args, layers=(), token_bytes=0)
 
 
 def _ask(cache: answers.Cache, requests: list[Request], args: argparse.Namespace) -> list[Path]:
@@ -157,9 +165,8 @@ def _report(
     with progress("Comparing"):
         before = {_NO_ADAPTER: student.hit_rate_with(None, testing)}
         try:
-            before |= {
-                str(other): student.hit_rate_with(other, testing) for other in sorted(others)
-            }
+            for other in sorted(others):
+                before[str(other)] = student.hit_rate_with(other, testing)
         except ValueError as error:
             raise CommandError(f"Cannot compare: {error}.") from None
         after = student.hit_rate(testing)

@@ -25,6 +25,7 @@ class RunningDrafter(Client):
         super().__init__(url)
         self._identity = identity
         self.require("draft")
+        self.configure({})  # so that a missing admin key shows now, and not after the training
 
     def present(self) -> Path | None:
         """The folder of the adapter that drafts for our target now."""
@@ -37,11 +38,8 @@ class RunningDrafter(Client):
         flags, needed = self._call("GET", "/server_info"), fused_names(modules)
         most_rank = flags.get("max_lora_rank") or rank
         allowed = fused_names(flags.get("lora_target_modules") or needed)
-        if (
-            not flags.get("enable_lora")
-            or rank > most_rank
-            or not ("all" in allowed or needed <= allowed)
-        ):
+        has_layers = "all" in allowed or needed <= allowed
+        if not (flags.get("enable_lora") and rank <= most_rank and has_layers):
             raise CommandError(
                 f"{self.url} cannot load this adapter: launch it with --enable-lora "
                 f"--max-lora-rank {rank} --lora-target-modules {' '.join(sorted(needed))}."
@@ -73,10 +71,10 @@ class RunningDrafter(Client):
         """Which adapter each target's identity has, and the folder of each that drafts."""
         status = self._call("GET", "/spectre")
         if "draft_adapters" not in status:
-            raise CommandError(f"{self.url}/spectre {self._key_advice()}")
+            raise CommandError(f"{self.url} runs a release of sglang-spec with no draft adapters.")
         return by_target(status["settings"]["draft_adapter"]), status["draft_adapters"]
 
     def _call(self, method: str, path: str, payload: object = None) -> Any:
-        code, body = self._send(method, path, payload, admin=True)
+        code, body = self._send(method, path, payload, admin=method == "POST")
         self.check(path, code, body)
         return json.loads(body)

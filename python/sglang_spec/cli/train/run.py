@@ -18,7 +18,7 @@ from sglang_spec.cli.prompts import Prompt, read_prompts
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.training.loop import Loop, rank_and_count
 
-STATE_FILE, PLAN_FILE, REPORT_FILE = "unfinished.safetensors", "unfinished.json", "report.json"
+PLAN_FILE, REPORT_FILE = "unfinished.json", "report.json"
 FORMAT_VERSION = 1  # of the plan and of the report
 MIN_ANSWERS, MOST_HELD_OUT = 8, 200
 
@@ -70,6 +70,7 @@ class Output:
     """A run's folder. The plan's file stays in it until all is done."""
 
     folder: Path
+    state_file: str = "unfinished.safetensors"
 
     def refuse_finished(self, weights_file: str) -> None:
         if (self.folder / weights_file).exists() and not (self.folder / PLAN_FILE).exists():
@@ -88,7 +89,7 @@ class Output:
     def keep_to_plan(self, settings: Mapping[str, object]) -> None:
         """A run goes on only with the settings that it began with."""
         plan = {"version": FORMAT_VERSION, **settings, "processes": rank_and_count()[1]}
-        if (self.folder / STATE_FILE).exists():
+        if (self.folder / self.state_file).exists():
             try:
                 earlier = dict(json.loads((self.folder / PLAN_FILE).read_bytes()))
             except (OSError, ValueError, TypeError):
@@ -102,17 +103,17 @@ class Output:
             (self.folder / PLAN_FILE).write_text(json.dumps(plan))
 
     def train(self, loop: Loop, save_every_s: float) -> None:
-        if loop.restore(self.folder / STATE_FILE) and leads():
+        if loop.restore(self.folder / self.state_file) and leads():
             say(f"Going on from step {loop.step}.", stderr=True)
         steps = loop.schedule.steps
         shown = progress("Training", lambda: f"step {loop.step} of {steps}, loss {loop.loss:.3f}")
         with shown if leads() else contextlib.nullcontext():
-            loop.run(self.folder / STATE_FILE, save_every_s)
+            loop.run(self.folder / self.state_file, save_every_s)
 
     def write_report(self, report: Mapping[str, object]) -> None:
         text = json.dumps({"version": FORMAT_VERSION, **report}, indent=2)
         (self.folder / REPORT_FILE).write_text(text + "\n")
 
     def mark_finished(self) -> None:
-        for name in (STATE_FILE, PLAN_FILE):
+        for name in (self.state_file, PLAN_FILE):
             (self.folder / name).unlink()
