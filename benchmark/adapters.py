@@ -33,6 +33,7 @@ DRAFTERS = {
 }
 TASKS = {"maths": "Maths", "chat": "Mixed chat"}
 ANSWERS, ANSWER_TOKENS = 200, 128
+MORE = "more-maths"  # with which the adapter that is timed goes on
 SMALL_POOL = ["--max-total-tokens", "4096"]
 
 
@@ -49,7 +50,7 @@ def questions(data: Path) -> dict[str, list[str]]:
     ]
     chat += [row["prompt"] for row in rows("humaneval.jsonl")]
     maths = [row["question"] for row in rows("gsm8k_train.jsonl")]
-    return {"maths": maths[:ANSWERS], "chat": chat[:ANSWERS]}
+    return {"maths": maths[:ANSWERS], "chat": chat[:ANSWERS], MORE: maths[ANSWERS : 4 * ANSWERS]}
 
 
 def answers(args: argparse.Namespace) -> None:
@@ -133,11 +134,13 @@ def curves(args: argparse.Namespace) -> None:
 
 def speed(args: argparse.Namespace) -> None:
     """The untrained drafter has no LoRA flags, so all that they cost counts against the adapter."""
+    if not (args.out / MORE / "report.json").exists():
+        cli.main(command(args.out, BASE, MORE, MORE, "--go-on", str(args.out / "maths")))
     flags = {"model_flags": SMALL_POOL, "target_flags": ["--spectre-lookup", "off"]}
     setup = launch.Launch(TARGET, BASE, cores.choose(), args.out / "logs", **flags)
     adapted = [
         "--lora-paths",
-        f"draft-1={args.out / 'maths'}",
+        f"draft-1={args.out / MORE}",
         "--spectre-draft-adapter",
         "draft-1",
     ]

@@ -19,7 +19,8 @@ from sglang_spec.dspark import config
 
 ALONE = {"lookup": "off"}
 ROLE = ("--speculative-algorithm", "SPECTRE", "--spectre-role", "target")
-SIZES = {1: (4, 128), 4: (4, 32), 16: (16, 32)}  # by users: requests, and the longest answer
+# By users: requests, and the longest answer.
+SIZES = {1: (4, 128), 4: (4, 32), 16: (16, 32), 32: (32, 16)}
 
 
 def main() -> None:
