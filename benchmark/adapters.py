@@ -85,7 +85,7 @@ def tasks(args: argparse.Namespace) -> None:
     ):
         if not Path(words[-1], "report.json").exists():
             cli.main(words)
-    student = adapter.Drafter.with_adapter_from(adapter.load_model(BASE, args.device), second)
+    student = adapter.AdaptedModel.with_adapter_from(adapter.load_model(BASE, args.device), second)
     rows = []
     for task, title in TASKS.items():
         _, testing = examples_of(cli.build_parser().parse_args(command(args.out, BASE, task, "")))
@@ -101,9 +101,9 @@ def curve(
     training, testing = examples_of(options)
     torch.manual_seed(options.seed)
     model = adapter.load_model(options.draft_model, device)
-    student = adapter.Drafter.with_new_adapter(model, options.rank, options.modules)
+    student = adapter.AdaptedModel.with_new_adapter(model, options.rank, options.modules)
     schedule = Schedule(counts[-1], 1, options.learning_rate, options.seed)
-    trainer, points = adapter.Trainer(student, training, schedule), []
+    trainer, points = adapter.AdapterTrainer(student, training, schedule), []
     for count in counts:
         while trainer.step < count:
             trainer.take_step()

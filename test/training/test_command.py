@@ -95,9 +95,9 @@ def test_the_target_is_asked_once_for_replies_that_are_not_its_own(train, asked)
 
 def test_a_run_that_is_stopped_ends_as_if_it_had_not_been(train, monkeypatch):
     train(logs.of(COLOURS), "whole")
-    batch = adapter.Trainer._batch
+    batch = adapter.AdapterTrainer._batch
     with monkeypatch.context() as patch:
-        patch.setattr(adapter.Trainer, "_batch", lambda t: batch(t) if t.step < 9 else 1 / 0)
+        patch.setattr(adapter.AdapterTrainer, "_batch", lambda t: batch(t) if t.step < 9 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(logs.of(COLOURS), "stopped", "--save-every", 0)
     status, printed = train(logs.of(ANIMALS), "stopped")

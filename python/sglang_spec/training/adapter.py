@@ -44,7 +44,7 @@ def load_model(name: str, device: torch.device) -> Any:
     return model.to(device)
 
 
-class Drafter(nn.Module):
+class AdaptedModel(nn.Module):
     """The model's own weights are frozen. Dropout stays off, so a resumed run repeats itself."""
 
     def __init__(self, model: Any) -> None:
@@ -52,7 +52,7 @@ class Drafter(nn.Module):
         self._model = model.eval()
 
     @classmethod
-    def with_new_adapter(cls, model: Any, rank: int, modules: Collection[str]) -> "Drafter":
+    def with_new_adapter(cls, model: Any, rank: int, modules: Collection[str]) -> "AdaptedModel":
         """`modules` are as SGLang names them. Raises ValueError if the model has none of them."""
         linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
         kinds = {name.rpartition(".")[2] for name in linear}
@@ -65,7 +65,7 @@ class Drafter(nn.Module):
         return cls(peft.get_peft_model(model, config))
 
     @classmethod
-    def with_adapter_from(cls, model: Any, folder: Path) -> "Drafter":
+    def with_adapter_from(cls, model: Any, folder: Path) -> "AdaptedModel":
         with _reading(folder):
             return cls(peft.PeftModel.from_pretrained(model, folder, is_trainable=True))
 
@@ -113,10 +113,12 @@ class Drafter(nn.Module):
         shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS_FILE)
 
 
-class Trainer(Loop):
+class AdapterTrainer(Loop):
     """It takes one answer in a step, so nothing is padded."""
 
-    def __init__(self, drafter: Drafter, examples: Sequence[Example], schedule: Schedule) -> None:
+    def __init__(
+        self, drafter: AdaptedModel, examples: Sequence[Example], schedule: Schedule
+    ) -> None:
         group = {"params": list(trained_weights(drafter).values()), "factor": 1.0}
         optimizer = torch.optim.AdamW([group], betas=(0.9, 0.98), weight_decay=0, fused=True)
         super().__init__(drafter, [optimizer], schedule)

@@ -53,7 +53,7 @@ def train(args: argparse.Namespace) -> int:
         output.keep_to_plan(plan)
         steps = math.ceil(args.epochs * len(training) / rank_and_count()[1])
         schedule = Schedule(steps, 1, args.learning_rate, args.seed)
-        output.train(adapter.Trainer(student, training, schedule), args.save_every)
+        output.train(adapter.AdapterTrainer(student, training, schedule), args.save_every)
         if not run.leads():
             return 0
         student.save(output.folder)
@@ -81,14 +81,16 @@ def _readable(folders: list[Path | None]) -> list[Path | None]:
     return folders
 
 
-def _load(args: argparse.Namespace, start: Path | None, device: torch.device) -> adapter.Drafter:
+def _load(
+    args: argparse.Namespace, start: Path | None, device: torch.device
+) -> adapter.AdaptedModel:
     disable_progress_bar()  # type: ignore[no-untyped-call]
     with progress(f"Loading {args.draft_model}"):
         try:
             model = adapter.load_model(args.draft_model, device)
             if start:
-                return adapter.Drafter.with_adapter_from(model, start)
-            return adapter.Drafter.with_new_adapter(model, args.rank, args.modules)
+                return adapter.AdaptedModel.with_adapter_from(model, start)
+            return adapter.AdaptedModel.with_new_adapter(model, args.rank, args.modules)
         except (OSError, ValueError) as error:
             raise CommandError(f"Cannot adapt {args.draft_model}: {error}.") from None
 
@@ -154,7 +156,7 @@ def _ask(cache: answers.Cache, requests: list[Request], args: argparse.Namespace
 
 def _report(
     output: run.Output,
-    student: adapter.Drafter,
+    student: adapter.AdaptedModel,
     rivals: Sequence[Path | None],
     trained_on: int,
     testing: Sequence[Example],
