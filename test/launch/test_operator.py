@@ -89,14 +89,14 @@ def test_a_yes_does_not_send_the_earlier_responses_that_had_none(target):
 
 
 @contextlib.contextmanager
-def a_long_request(target):
+def a_long_request(target, rid):
     """Yields what will be its `meta_info`."""
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(ask, target, 1900, {"rid": "long"})
+        answer = pool.submit(ask, target, 1900, {"rid": rid})
         try:
             yield answer
         finally:
-            target.admin("/abort_request", {"rid": "long"})
+            target.admin("/abort_request", {"rid": rid})
 
 
 def holders(target):
@@ -104,7 +104,7 @@ def holders(target):
 
 
 def test_a_stricter_policy_takes_running_requests_back(target, drafter):
-    with a_long_request(target) as answer:
+    with a_long_request(target, "taken back") as answer:
         eventually(lambda: holders(target))
         with target.settings(remote="never"):
             assert not holders(target)
@@ -119,7 +119,7 @@ def test_a_stricter_policy_takes_running_requests_back(target, drafter):
 
 
 def test_requests_move_to_a_new_list_of_drafters(target, drafter, link, other_link):
-    with a_long_request(target) as answer:
+    with a_long_request(target, "moved") as answer:
         assert eventually(lambda: holders(target)) == [link]
         with target.settings(drafters=[link, other_link]):
             eventually(lambda: target.drafters_up() == 2)
@@ -129,7 +129,7 @@ def test_requests_move_to_a_new_list_of_drafters(target, drafter, link, other_li
             eventually(lambda: len(drafter.status()["targets"]) == 1)
             target.admin("/spectre", {"drafters": []})
             eventually(lambda: not drafter.status()["targets"])
-            target.admin("/abort_request", {"rid": "long"})
+            target.admin("/abort_request", {"rid": "moved"})
             assert answer.result()["spectre"]["drafter"] == other_link
 
 

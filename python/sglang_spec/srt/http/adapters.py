@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_lora
 
 from sglang_spec.config.adapters import PREFIX, names_in
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.srt.releases.current import most_adapters
 
 Original = Callable[..., Any]
 
@@ -43,7 +44,7 @@ def _admit(names: set[str], loaded: Collection[str]) -> None:
             f"the draft adapter {min(missing)[:100]!r} is not loaded: give it to --lora-paths, or "
             "to /load_lora_adapter."
         )
-    if names and len(names) >= get_lora().max_loras_per_batch:
+    if names and len(names) >= most_adapters():
         raise ConfigError(
             f"raise --max-loras-per-batch to {len(names) + 1}: a step may have each draft adapter, "
             "and the base weights."

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.layers import logprob_processor
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_lora
 from sglang.srt.utils.auth import AuthLevel, auth_level
 from sglang.srt.utils.common import async_d2h as async_d2h
 from sglang.srt.utils.common import is_gfx95_supported as is_gfx95_supported
@@ -35,6 +35,11 @@ GRAMMAR_GOES_FIRST = False
 def last_result(scheduler: Any) -> Any:
     queue = scheduler.result_queue if scheduler.enable_overlap else ()
     return queue[-1][1] if queue else None
+
+
+def most_adapters() -> int:
+    """In one step. The base weights count as one."""
+    return int(get_lora().max_loras_per_batch)
 
 
 def is_paused(scheduler: Any) -> bool:

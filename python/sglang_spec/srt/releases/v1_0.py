@@ -10,7 +10,7 @@ from sglang.srt.layers.dp_attention import require_mlp_sync as require_mlp_sync
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather as require_mlp_tp_gather
 from sglang.srt.managers.incremental_detokenize import find_printable_text as find_printable_text
 from sglang.srt.managers.io_struct import CheckpointReqOutput
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_lora
 from sglang.srt.sampling.custom_logit_processor import (
     apply_custom_logit_processor as apply_custom_logit_processor,
 )
@@ -39,6 +39,11 @@ GRAMMAR_GOES_FIRST = True  # it takes a token before the stops do, so its end co
 def last_result(scheduler: Any) -> Any:
     """Of the step that the overlap scheduler has launched last and not yet processed, or None."""
     return [*scheduler.inflight_steps][-1].result if scheduler.inflight_steps else None
+
+
+def most_adapters() -> int:
+    """In one step. The base weights count as one."""
+    return int(get_lora().max_device_loras)
 
 
 def is_paused(scheduler: Any) -> bool:
