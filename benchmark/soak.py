@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from sglang_spec.cli import models
 from sglang_spec.cli.arguments import count
 from sglang_spec.cli.servers import free_port
-from sglang_spec.policy.target.pool import MIN_LEASE_S
+from sglang_spec.policy.target.drafters import MIN_LEASE_S
 from support import surface, tiny_models
 from support.relay import Relay
 from support.served import CORES, MEDIUM, SMALL, Served, at_once, eventually, role
