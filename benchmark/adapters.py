@@ -33,7 +33,6 @@ DRAFTERS = {
 }
 TASKS = {"maths": "Maths", "chat": "Mixed chat"}
 ANSWERS, ANSWER_TOKENS = 200, 128
-MORE = "more-maths"  # with which the adapter that is timed goes on
 SMALL_POOL = ["--max-total-tokens", "4096"]
 
 
@@ -50,7 +49,7 @@ def questions(data: Path) -> dict[str, list[str]]:
     ]
     chat += [row["prompt"] for row in rows("humaneval.jsonl")]
     maths = [row["question"] for row in rows("gsm8k_train.jsonl")]
-    return {"maths": maths[:ANSWERS], "chat": chat[:ANSWERS], MORE: maths[ANSWERS : 4 * ANSWERS]}
+    return {"maths": maths[:ANSWERS], "chat": chat[:ANSWERS]}
 
 
 def answers(args: argparse.Namespace) -> None:
@@ -134,16 +133,9 @@ def curves(args: argparse.Namespace) -> None:
 
 def speed(args: argparse.Namespace) -> None:
     """The untrained drafter has no LoRA flags, so all that they cost counts against the adapter."""
-    if not (args.out / MORE / "report.json").exists():
-        cli.main(command(args.out, BASE, MORE, MORE, "--go-on", str(args.out / "maths")))
     flags = {"model_flags": SMALL_POOL, "target_flags": ["--spectre-lookup", "off"]}
     setup = launch.Launch(TARGET, BASE, cores.choose(), args.out / "logs", **flags)
-    adapted = [
-        "--lora-paths",
-        f"draft-1={args.out / MORE}",
-        "--spectre-draft-adapter",
-        "draft-1",
-    ]
+    adapted = ["--lora-paths", f"draft-1={args.adapter}", "--spectre-draft-adapter", "draft-1"]
     drafters, links = [], []
     for name, own in (("untrained", []), ("trained", adapted)):
         links.append(link := f"zmq://{HOST}:{free_port()}")
@@ -172,6 +164,8 @@ def main() -> None:
     text = "Has gsm8k_train.jsonl, gsm8k_test.jsonl, humaneval.jsonl and spec_bench_dev.jsonl."
     parser.add_argument("--data", type=Path, default=Path(), help=text)
     parser.add_argument("--out", type=Path, default=Path("build/adapters"))
+    text = "The one that `speed` times."
+    parser.add_argument("--adapter", type=Path, default=Path("build/adapters/maths"), help=text)
     parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--num-prompts", type=int, default=8)
