@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -59,13 +60,14 @@ def servers(tmp_path_factory):
 
 def output_of(module):
     env = os.environ | releases.environment(OTHER)
-    done = subprocess.run([sys.executable, "-m", module], capture_output=True, text=True, env=env)
+    command, tests = [sys.executable, "-m", module], Path(__file__).parents[1]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=tests)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.splitlines()[-1]
 
 
 def test_it_has_every_name_that_we_use():
-    assert output_of("sglang_spec.srt.loading.audit").endswith(" 0 problems")
+    assert output_of("support.audit").endswith(" 0 problems")
 
 
 def test_every_patch_takes_hold():

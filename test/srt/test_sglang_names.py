@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
-from sglang_spec.srt.loading import audit
 from sglang_spec.srt.releases import version
+from support import audit
 
 SAMPLER = "sglang.srt.layers.sampler"
 

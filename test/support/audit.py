@@ -10,12 +10,13 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from sglang_spec.srt.loading.sources import Sources, parameters
+import sglang_spec
 from sglang_spec.srt.patches import patches_for
 from sglang_spec.srt.releases import version
 from sglang_spec.srt.releases.targets import RELEASES, release_of
+from support.sources import Sources, parameters
 
-_OURS = Path(__file__).parents[3]
+_PACKAGE = Path(sglang_spec.__file__).parent
 
 
 def installed() -> Sources:
@@ -28,7 +29,7 @@ def names_in_use(pinned: Sources, pin: str) -> dict[str, str]:
     """Each name, with how we use it. `pinned`, of version `pin`, tells which methods override."""
     uses: dict[str, str] = {}
     others = {release.module for release in RELEASES.values()} - {release_of(pin).module}
-    for file in sorted(f for f in Path(__file__).parents[1].rglob("*.py") if f.stem not in others):
+    for file in sorted(f for f in _PACKAGE.glob("srt/**/*.py") if f.stem not in others):
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
         imported = {
             alias.asname or alias.name: f"{node.module}.{alias.name}"
@@ -58,7 +59,7 @@ def _takes(hook: ast.AST, target: ast.AST) -> bool:
 
 
 def problems(release: Sources, pinned: Sources, pin: str) -> Iterator[str]:
-    ours = Sources(_OURS)
+    ours = Sources(_PACKAGE.parent)
     for name, use in sorted(names_in_use(pinned, pin).items()):
         now, before = release.find(name), pinned.find(name)
         if now is None:
