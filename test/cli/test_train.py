@@ -1,13 +1,17 @@
 import asyncio
 import functools
 import json
+import types
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
 
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Answer
 from sglang_spec.cli.main import main
-from sglang_spec.cli.train import answers, sizes
+from sglang_spec.cli.train import answers, live, sizes
 from support.served import SMALL
 
 RECIPE = answers.Recipe(1, "org/large", (1, 2), 10, 0.0)
@@ -29,6 +33,24 @@ def test_bad_input_is_named_before_a_server_starts(tmp_path, capsys, count, flag
     assert main(["train", "dspark", *words, *flags]) == 2
     assert cause in capsys.readouterr().err
     assert not list(tmp_path.rglob("*.log"))
+
+
+def test_a_quantized_target_is_named_before_it_answers(command, tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path / "model")
+    table = torch.zeros(4, 4, dtype=torch.int8)
+    save_file({"model.embed_tokens.weight": table}, tmp_path / "model/model.safetensors")
+    (tmp_path / "prompts.jsonl").write_text(json.dumps([f"Say {n}" for n in range(9)]))
+    words = ["--model", "model", "--prompts", "prompts.jsonl", "--output", "head"]
+    status, _, err = command("train", "dspark", *words)
+    assert (status, "has a quantized embed_tokens.weight" in err) == (2, True)
+
+
+def test_a_server_may_name_its_model_by_its_folder_in_the_hubs_cache():
+    info = {"model_path": "/hub/models--org--large/snapshots/0a1b"}
+    server = types.SimpleNamespace(url="x", model_info=lambda: info)
+    live.require_model(server, "org/large", "--model")
+    with pytest.raises(CommandError, match="but --model is org/small"):
+        live.require_model(server, "org/small", "--model")
 
 
 def test_a_cache_that_was_made_otherwise_is_not_mixed_in(tmp_path):

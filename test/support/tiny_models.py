@@ -142,9 +142,8 @@ def _save(config, folder, seed, tokenizer=None, auto=transformers.AutoModelForCa
 
 def head_for(model, folder, disturb=0.0):
     """An untrained DSpark head. `disturb` changes its embedding, as fine-tuning would."""
-    target = TargetModel.fetch(model)
-    config = sizes.head_config(sizes.SIZES["small"], target.config, (0,))
-    head, (embedding, output) = Head(config, torch.arange(0, 900, 3)), target.tables()
+    target, embedding, output = TargetModel.fetch(model)
+    head = Head(sizes.head_config(sizes.SIZES["small"], target, (0,)), torch.arange(0, 900, 3))
     state = head.state_dict() | {"embed_tokens.weight": embedding + disturb * embedding.roll(1, 0)}
     folder.mkdir()
     notes = Notes(target="org/tiny", vocabulary=tuple(head.vocabulary.tolist()))

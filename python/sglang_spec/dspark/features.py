@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 SUFFIX = ".safetensors"
@@ -27,10 +26,5 @@ class Sample:
 
     @classmethod
     def load(cls, path: Path, device: torch.device | str = "cpu") -> "Sample":
+        """On the CPU the file is mapped, so states that are not used are not read."""
         return cls(**load_file(path, str(device)))
-
-
-def read_tokens(path: Path) -> tuple[torch.Tensor, int]:
-    """A sample's tokens and the length of its prompt, without its states."""
-    with safe_open(path, "pt") as file:
-        return file.get_tensor("tokens"), int(file.get_tensor("prompt_length"))

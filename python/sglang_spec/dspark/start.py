@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sglang_spec.dspark.config import HeadConfig
-from sglang_spec.dspark.features import Sample, read_tokens
+from sglang_spec.dspark.features import Sample
 from sglang_spec.dspark.model import Attention, Head
 from sglang_spec.dspark.objective import Objective
 
@@ -18,8 +18,8 @@ _NEAR_FREQUENCIES, _NEAR_STRENGTH = 8, 2.0
 def common_tokens(files: Sequence[Path], vocab_size: int, most: int) -> Tensor:
     """The tokens that the answers use most. A short list makes training and drafting cheap."""
     counts = torch.zeros(vocab_size, dtype=torch.int64)
-    for tokens, prompt_length in map(read_tokens, files):
-        counts += tokens[prompt_length:].bincount(minlength=vocab_size)
+    for sample in map(Sample.load, files):
+        counts += sample.tokens[int(sample.prompt_length) :].bincount(minlength=vocab_size)
     ranked = counts.argsort(descending=True, stable=True)
     return ranked[: min(most, int(counts.count_nonzero()))].sort().values
 

@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 MOST_KV_TOKENS = 2**16  # the server keeps the states of its whole pool in RAM
 MOST_PROMPT_TOKENS = 4096
 _RECORDING_S, _POLL_S = 30, 0.05
+_EMPTY = ".empty"
 _OWN_FILE = re.compile(r"\d+\.(safetensors|empty|partial)|recipe\.json|lock|target\.log")
 # The server would take these for its own, and try to join our group of trainers.
 _TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -119,6 +120,24 @@ class Cache:
         tokens = len(request.input_ids) + request.max_new_tokens
         return 1024 + tokens * (self.token_bytes + 8)
 
+    def missing(self, requests: Sequence[Request]) -> list[Request]:
+        """Those that have neither a sample, nor a mark that their answer was too short for one."""
+        settled = {file.stem for file in self.folder.iterdir() if file.suffix in (SUFFIX, _EMPTY)}
+        return [request for request in requests if request.rid not in settled]
+
+    def room_for(self, missing: Sequence[Request]) -> int:
+        """The bytes that are left, or 0 if not even the first fits."""
+        room = self.most_bytes - sum(file.stat().st_size for file in self.folder.glob(f"*{SUFFIX}"))
+        if not missing or self.size(missing[0]) > room:
+            return 0
+        needed = min(room, sum(map(self.size, missing)))
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise CommandError(
+                f"The cache may grow by {needed / 1e9:.1f} GB, but {self.folder} has "
+                f"{free / 1e9:.1f} GB free: lower --cache-gb, or give another --cache."
+            )
+        return room
+
 
 def askable(requests: Sequence[Request], window: int | None) -> list[Request]:
     """Without repeats, and without those that are too long. `window` is the model's, if known."""
@@ -148,43 +167,22 @@ def collect(
     cache.folder.mkdir(parents=True, exist_ok=True)
     # Of several processes, the first has the target answer, and the others find it done.
     with FileLock(cache.folder / "lock"):
-        _make_missing(cache, requests, flags, concurrency, running)
-    if left := sum(not _is_settled(cache, request) for request in requests):
+        cache.open()
+        missing = cache.missing(requests)
+        if room := cache.room_for(missing):
+            servers = [] if running else [_server(cache, missing, flags, concurrency)]
+            with launch.supervising(servers):
+                launch.bring_up(servers)
+                client = running or Client(servers[0].url)
+                asyncio.run(_answer(cache, client, missing, room, concurrency))
+    if left := len(cache.missing(requests)):
         say(f"{left} prompts are left out: --cache-gb has no room for them.", stderr=True)
     return [cache.path(request) for request in requests if cache.path(request).exists()]
 
 
-def _make_missing(
-    cache: Cache,
-    requests: Sequence[Request],
-    flags: Sequence[str],
-    concurrency: int,
-    running: Client | None,
-) -> None:
-    cache.open()
-    missing = [request for request in requests if not _is_settled(cache, request)]
-    room = cache.most_bytes - sum(file.stat().st_size for file in cache.folder.glob(f"*{SUFFIX}"))
-    if missing and cache.size(missing[0]) <= room:
-        needed = min(room, sum(map(cache.size, missing)))
-        if needed > (free := shutil.disk_usage(cache.folder).free):
-            raise CommandError(
-                f"The cache may grow by {needed / 1e9:.1f} GB, but {cache.folder} has "
-                f"{free / 1e9:.1f} GB free: lower --cache-gb, or give another --cache."
-            )
-        longest = max(len(request.input_ids) + request.max_new_tokens for request in missing)
-        pool = max(2 * longest, min(MOST_KV_TOKENS, concurrency * longest))
-        servers = [] if running else [_server(cache, ["--max-total-tokens", str(pool), *flags])]
-        with launch.supervising(servers):
-            launch.bring_up(servers)
-            client = running or Client(servers[0].url)
-            asyncio.run(_Answering(cache, client, missing, room).run(concurrency))
-
-
-def _is_settled(cache: Cache, request: Request) -> bool:
-    return cache.path(request).exists() or cache.path(request).with_suffix(".empty").exists()
-
-
-def _server(cache: Cache, flags: Sequence[str]) -> Server:
+def _server(cache: Cache, asked: list[Request], flags: Sequence[str], concurrency: int) -> Server:
+    longest = max(len(request.input_ids) + request.max_new_tokens for request in asked)
+    pool = max(2 * longest, min(MOST_KV_TOKENS, concurrency * longest))
     ours = ["--speculative-algorithm", ALGORITHM, "--spectre-role", "target"]
     ours += ["--spectre-record-path", str(cache.folder.resolve())]
     ours += ["--spectre-record-layers", ",".join(map(str, cache.recipe.layers))]
@@ -192,7 +190,7 @@ def _server(cache: Cache, flags: Sequence[str]) -> Server:
     env: dict[str, str | None] = {name: None for name in os.environ if name.startswith(_TORCHRUN)}
     if "TORCHELASTIC_RUN_ID" in env:
         env["OMP_NUM_THREADS"] = None  # torchrun's share for one trainer; the others are waiting
-    flags = [*ours, *flags] if cache.recipe.layers else flags
+    flags = [*(ours if cache.recipe.layers else ()), "--max-total-tokens", str(pool), *flags]
     return Server(cache.recipe.model, flags, log=cache.folder / "target.log", env=env)
 
 
@@ -201,34 +199,29 @@ def _save_tokens(path: Path, prompt: Sequence[int], answer: Sequence[int]) -> No
     Sample(tokens, torch.tensor(len(prompt)), torch.empty(0), torch.empty(0)).save(path)
 
 
-class _Answering:
-    def __init__(self, cache: Cache, client: Client, requests: list[Request], room: int) -> None:
-        self._cache, self._client, self._room = cache, client, room
-        self._waiting, self._total = requests[::-1], len(requests)
-        self._answers = self._tokens = 0
+async def _answer(
+    cache: Cache, client: Client, requests: list[Request], room: int, concurrency: int
+) -> None:
+    waiting, answers, tokens = requests[::-1], 0, 0
 
-    async def run(self, concurrency: int) -> None:
-        def detail() -> str:
-            return f"{self._answers} of {self._total} answers, {self._tokens} tokens"
-
-        with progress("The target answers the prompts", detail):
-            await together(self._work() for _ in range(concurrency))
-
-    async def _work(self) -> None:
-        cache = self._cache
-        async with open_session() as session:
-            while self._waiting and (reserved := cache.size(self._waiting[-1])) <= self._room:
-                request = self._waiting.pop()
-                self._room -= reserved
-                answer = await generate(session, self._client, request, stream=False)
-                if len(answer.output_ids) >= 2 and not cache.recipe.layers:
-                    _save_tokens(cache.path(request), request.input_ids, answer.output_ids)
-                if len(answer.output_ids) < 2:  # it ended in its prefill: there is nothing to draft
-                    cache.path(request).with_suffix(".empty").touch()
-                elif await _appears(cache.path(request)):
-                    self._room -= cache.size(request)
-                else:
+    async def work() -> None:
+        nonlocal room, answers, tokens
+        while waiting and (reserved := cache.size(waiting[-1])) <= room:
+            path = cache.path(request := waiting.pop())
+            room -= reserved
+            output = (await generate(session, client, request, stream=False)).output_ids
+            if len(output) < 2:  # it ended in its prefill: there is nothing to draft
+                path.with_suffix(_EMPTY).touch()
+            else:
+                if not cache.recipe.layers:
+                    _save_tokens(path, request.input_ids, output)
+                if not await _appears(path):
                     raise CommandError(f"No states were recorded: see {cache.folder}/target.log.")
-                self._room += reserved  # not before the wait, or other workers would take it
-                self._answers += 1
-                self._tokens += len(answer.output_ids)
+                room -= cache.size(request)
+            room += reserved  # not before the wait, or other workers would take it
+            answers, tokens = answers + 1, tokens + len(output)
+
+    label = "The target answers the prompts"
+    with progress(label, lambda: f"{answers} of {len(requests)} answers, {tokens} tokens"):
+        async with open_session() as session:
+            await together(work() for _ in range(concurrency))

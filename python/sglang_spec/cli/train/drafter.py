@@ -20,7 +20,7 @@ from sglang_spec.cli.generate import Request
 from sglang_spec.cli.prompts import Prompt
 from sglang_spec.cli.terminal import progress, say, show_table
 from sglang_spec.cli.train import answers, live, run
-from sglang_spec.dspark.features import read_tokens
+from sglang_spec.dspark.features import Sample
 from sglang_spec.training import adapter
 from sglang_spec.training.examples import Example, Examples
 from sglang_spec.training.loop import Schedule, rank_and_count
@@ -49,7 +49,7 @@ def train(args: argparse.Namespace) -> int:
         training, testing = split(examples_from(prompts, args))
         names = ("model", "draft_model", "rank", "modules", "epochs", "learning_rate", "seed")
         plan = {name: getattr(args, name) for name in names} | {"go_on": str(args.go_on)}
-        plan["answers"] = run.digest(example.tokens.tobytes() for example in training)
+        plan["answers"] = run.digest(b"".join(example.tokens.tobytes() for example in training))
         output.keep_to_plan(plan)
         steps = math.ceil(args.epochs * len(training) / rank_and_count()[1])
         schedule = Schedule(steps, 1, args.learning_rate, args.seed)
@@ -130,8 +130,9 @@ def examples_from(prompts: Sequence[Prompt], args: argparse.Namespace) -> list[E
         say(f"Left out, having no answer: {len(unanswered)}. See --target-url.", stderr=True)
         unanswered = []
     for file in _ask(cache, unanswered, args):
-        both, prompt_length = read_tokens(file)
-        made[file.stem] = maker.make(both[:prompt_length].tolist(), both[prompt_length:].tolist())
+        sample = Sample.load(file)
+        both, cut = sample.tokens.tolist(), int(sample.prompt_length)
+        made[file.stem] = maker.make(both[:cut], both[cut:])
     if unusable := sum(example is None for example in made.values()):
         say(f"Left out, being empty or in another model's tokens: {unusable}.", stderr=True)
     return [example for key in sorted(made, key=str) if (example := made[key])]

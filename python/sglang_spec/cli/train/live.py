@@ -10,13 +10,13 @@ from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import say
 from sglang_spec.config.adapters import ANY_TARGET, PREFIX, by_target
+from sglang_spec.config.parse import is_same_model
 from sglang_spec.training.adapter import fused_names
 
 
 def require_model(server: Client, model: str, flag: str) -> None:
-    """Machines keep a model in different places, so only the last part of its name must agree."""
     served = str(server.model_info().get("model_path"))
-    if Path(served).name.lower() != Path(model).name.lower():
+    if not is_same_model(served, model):
         raise CommandError(f"{server.url} serves {served}, but {flag} is {model}.")
 
 
