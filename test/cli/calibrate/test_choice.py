@@ -22,11 +22,6 @@ def test_the_bound_at_its_extremes():
     assert -1 < statistics.loss_bound(0, 5, 5, 0.95) < 0
 
 
-def test_separation_is_the_chance_that_a_right_answer_scores_higher():
-    assert statistics.separation([0.9, 0.4, 0.5, 0.1], [True, True, False, False]) == 0.75
-    assert statistics.separation([0.9], [True]) is None
-
-
 def point(score, bound, speedup):
     return Point(Setting(score, 0.5), Tally(1, 1, 0, 0, (0, 1), bound), 0.5, speedup)
 

@@ -81,7 +81,6 @@ def test_the_score_that_separates_is_chosen_and_checked_on_held_out_examples(tar
     calibration = read_calibration("parse.json")
     assert calibration.judging.score == "likelihood"
     assert 0.8 <= calibration.judging.threshold < 0.82
-    assert calibration.evidence["separation"] == {"likelihood": 1.0, "verdict": 0.5}
     assert (calibration.evidence["held_out"]["count"], calibration.draft_model) == (75, "small")
     assert (calibration.version, calibration.judging.resume) == (2, True)
     assert calibration.mean_yield.seconds == pytest.approx(0.2)

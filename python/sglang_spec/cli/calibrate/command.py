@@ -16,7 +16,7 @@ from sglang_spec.cli.calibrate.choice import Point, Tally
 from sglang_spec.cli.calibrate.journal import Entry, Journal
 from sglang_spec.cli.calibrate.marking import MATCHES
 from sglang_spec.cli.calibrate.pace import Pace
-from sglang_spec.cli.calibrate.trial import Audit, Setting, Trial
+from sglang_spec.cli.calibrate.trial import Setting, Trial
 from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.files import check_writable, write_json
@@ -152,10 +152,9 @@ class _Calibrator:
         points = choice.curve(trial, audits, settings, self._is_right, pace, args.confidence)
         marks = [self._is_right(audit.request, audit.entry.tokens) for audit in audits]
         own = Tally.of(marks, marks, args.confidence, args.confidence)
-        self._show(own, points)
+        report.show(own, points, args.plot or Path(f"{args.output.with_suffix('')}.png"))
         evidence = {"max_loss": args.max_loss, "confidence": args.confidence, "match": args.match}
         evidence |= {"exact": own, "points": points, "pace": pace}
-        evidence["separation"] = self._separation(audits)
         judging = mean_yield = None
         if (best := choice.choose(points, args.max_loss)) is None:
             safe = len(choice.safe(points, args.max_loss))
@@ -180,29 +179,6 @@ class _Calibrator:
         return MATCHES[self._args.match](
             self._tokenizer.decode(tokens), self._references[request.name]
         )
-
-    def _show(self, own: Tally, points: Sequence[Point]) -> None:
-        report.show(own, points)
-        if plots.can_draw():
-            report.draw(
-                own, points, self._args.plot or Path(f"{self._args.output.with_suffix('')}.png")
-            )
-        else:
-            say(f"For a plot: {plots.INSTALL}.", stderr=True)
-
-    def _separation(self, audits: Sequence[Audit]) -> dict[str, float | None]:
-        drafted = [audit for audit in audits if audit.draft]
-        right = [self._is_right(a.request, a.entry.tokens[:1] + a.draft) for a in drafted]
-        areas: dict[str, float | None] = {
-            score: statistics.separation([audit.scores(score)[-1] for audit in drafted], right)
-            for score in SCORES
-        }
-        known = ", ".join(f"{name} {area:.2f}" for name, area in areas.items() if area is not None)
-        say(
-            f"Right drafts: {sum(right)} of {len(right)}."
-            + (known and f" Separation (AUC): {known}.")
-        )
-        return areas
 
     def _serve(self, setting: Setting, requests: Sequence[Request]) -> Iterator[list[Entry]]:
         """The exact answers, and then PARSE's."""

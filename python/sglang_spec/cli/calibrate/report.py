@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from sglang_spec.cli import plots
 from sglang_spec.cli.calibrate.choice import Point, Tally
-from sglang_spec.cli.plots import figure_at
-from sglang_spec.cli.terminal import show_table
+from sglang_spec.cli.terminal import say, show_table
 from sglang_spec.config.parse import SCORES
 
 
@@ -14,7 +14,7 @@ def accuracy(tally: Tally) -> str:
     return f"{tally.right / tally.count:.0%} ({low:.0%}-{high:.0%})"
 
 
-def show(own: Tally, points: Sequence[Point]) -> None:
+def show(own: Tally, points: Sequence[Point], plot: Path) -> None:
     header = ("Score", "Threshold", "Judged", "Accuracy", "Lost", "Gained", "Loss at most", "Speed")
     rows = [("exact path", "", "0%", accuracy(own), "", "", "", "1.00x")]
     rows += [
@@ -26,10 +26,14 @@ def show(own: Tally, points: Sequence[Point]) -> None:
         for p in points
     ]
     show_table(f"{own.count} examples; speed is estimated, over exact speculation", header, rows)
+    if plots.can_draw():
+        _draw(own, points, plot)
+    else:
+        say(f"For a plot: {plots.INSTALL}.", stderr=True)
 
 
-def draw(own: Tally, points: Sequence[Point], path: Path) -> None:
-    with figure_at(path) as figure:
+def _draw(own: Tally, points: Sequence[Point], path: Path) -> None:
+    with plots.figure_at(path) as figure:
         axes = figure.subplots()
         axes.axhspan(*own.accuracy_interval, color="0.9")
         axes.plot([1], [own.right / own.count], "ks", label="exact speculation")

@@ -1,7 +1,6 @@
 """How sure a sample of answers can make us. SciPy loads on first use, being slow to."""
 
 import math
-from collections.abc import Sequence
 from statistics import NormalDist
 
 
@@ -34,11 +33,3 @@ def interval(right: int, count: int, confidence: float) -> tuple[float, float]:
 
     low, high = binomtest(right, count).proportion_ci(confidence, method="wilson")
     return float(low), float(high)
-
-
-def separation(scores: Sequence[float], right: Sequence[bool]) -> float | None:
-    """The chance that a right answer scores above a wrong one: the area under the ROC curve."""
-    from scipy.stats import mannwhitneyu
-
-    good, bad = ([s for s, r in zip(scores, right, strict=True) if r == v] for v in (True, False))
-    return float(mannwhitneyu(good, bad).statistic) / len(good) / len(bad) if good and bad else None
