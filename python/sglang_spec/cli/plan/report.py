@@ -54,8 +54,6 @@ def show(plan: PlanFile) -> None:
     given, key = plan.assumptions, plan.assumptions.target
     name = ", ".join(filter(None, map(key.get, ("model", "hardware")))) or "unnamed"
     say(f"Target: {name}; --tp-size {given.target_gpus}; {given.backend} verify")
-    if note := key.get("projection"):
-        say(f"PROJECTION: {note}", "bold")
     source = f"estimated for {key['bits']}-bit weights" if "bits" in key else "from the profile"
     scale = f", x {given.profile_scale:.2f} as recorded" if given.profile_scale != 1 else ""
     say(f"Plain step: {given.plain_step_s * 1e3:.1f} ms, {source}{scale}")

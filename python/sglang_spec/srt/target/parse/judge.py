@@ -12,11 +12,9 @@ from sglang.srt.utils.common import ceil_align
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.policy.parse.prefixes import Piece
-from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
 from sglang_spec.srt.releases.current import require_mlp_sync
 from sglang_spec.srt.step.batches import part_of, to_forward
 from sglang_spec.srt.target import kv
-from sglang_spec.srt.target.backends import verify_backend
 from sglang_spec.srt.target.hidden_states import HiddenStateCapture
 from sglang_spec.srt.target.runner import VerifyRunner
 from sglang_spec.verify import judging
@@ -30,10 +28,7 @@ class Judge:
         hidden_states: HiddenStateCapture,
         suffix: judging.Suffix,
     ) -> None:
-        if not verify.takes_trees or verify_backend(runner) not in (
-            ATTENTION_BACKEND,
-            "flashinfer",
-        ):
+        if not verify.takes_trees:
             raise ConfigError(
                 "PARSE needs a custom mask of any size: use --attention-backend flashinfer, and a "
                 "model with neither latent attention nor sliding windows."
