@@ -53,18 +53,14 @@ class Access:
     token_file: str | None = option(
         None,
         "A target's token, or the tokens that a drafter accepts: `NAME TOKEN` on each line.",
-        parse=str,
-        metavar="FILE",
+        "FILE",
     )
-    tls_cert: str | None = option(
-        None, "This server's certificate for gRPC, in PEM.", parse=str, metavar="FILE"
-    )
-    tls_key: str | None = option(None, "That certificate's key.", parse=str, metavar="FILE")
+    tls_cert: str | None = option(None, "This server's certificate for gRPC, in PEM.", "FILE")
+    tls_key: str | None = option(None, "That certificate's key.", "FILE")
     tls_ca: str | None = option(
         None,
         "The authority that signs the other side's certificates. On a drafter, makes TLS mutual.",
-        parse=str,
-        metavar="FILE",
+        "FILE",
     )
     insecure: bool = option(False, "Allow links beyond loopback that lack credentials or TLS.")
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 # `custom_params.spectre`. False is plain decoding, and None means that nothing was said.
 Word = bool | Literal["local"] | None
-Policy = Literal["never", "on-request", "always"]
+Policy = Literal["always", "on-request", "never"]
 
 WORDS: tuple[Word, ...] = (False, "local", None, True)  # both from the strictest on
 POLICIES: tuple[Policy, ...] = ("never", "on-request", "always")

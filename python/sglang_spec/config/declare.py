@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
 Role = Literal["target", "draft"]
@@ -37,24 +38,26 @@ class Flag:
 def option(
     default: T,
     help: str,
-    *,
-    parse: Callable[[str], Any] | None = None,
     metavar: str | None = None,
-    role: Role | None = None,
+    *,
+    parse: Callable[[str], Any] = str,
+    within: tuple[float, float] | None = None,
 ) -> T:
-    """A field that is also the flag `--spectre-<field>`. `parse` raises ValueError on bad text."""
-    return dataclasses.field(default=default, metadata={"flag": (help, parse, metavar, role)})
+    """A field that is also the flag `--spectre-<field>`.
+
+    Its type says what the flag takes: a bool is a switch, a Literal one of its words, and a number
+    one `within` these bounds. Any other needs a `metavar`. `parse` raises ValueError on bad text.
+    """
+    return dataclasses.field(default=default, metadata={"flag": (help, metavar, parse, within)})
 
 
-def choice(default: T, words: str, help: str, *, role: Role | None = None) -> T:
-    """An option that takes one of `words`, which are separated by `|`."""
-
+def _one_of(words: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in words.split("|"):
             raise ValueError(f"expected {words}, got {text!r}")
         return text
 
-    return option(default, help, parse=parse, metavar=words, role=role)
+    return parse
 
 
 def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -73,10 +76,19 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
     return parse
 
 
-def flags_of(options: type) -> Iterator[Flag]:
+def flags_of(options: type, role: Role | None = None) -> Iterator[Flag]:
     for field in dataclasses.fields(options):
-        if "flag" in field.metadata:
-            yield Flag(field.name, field.default, *field.metadata["flag"])
+        help, metavar, parse, within = field.metadata["flag"]
+        kind = get_args(field.type)[0] if NoneType in get_args(field.type) else field.type
+        if kind is bool:
+            parse = None
+        elif get_origin(kind) is Literal:
+            parse = _one_of(metavar := "|".join(get_args(kind)))
+        elif kind is int:
+            parse, metavar = number(int, *within), metavar or "N"
+        elif kind is float:
+            parse, metavar = number(float, *within), "SHARE"
+        yield Flag(field.name, field.default, help, parse, metavar, role)
 
 
 def add_flag(parser: argparse._ActionsContainer, flag: Flag) -> None:

@@ -11,20 +11,10 @@ from sglang_spec.config.access import Access
 from sglang_spec.config.adapters import parse_adapters
 from sglang_spec.config.address import DEFAULT_ADDRESS, Address, parse_addresses
 from sglang_spec.config.consent import Policy
-from sglang_spec.config.declare import (
-    ConfigError,
-    Flag,
-    Role,
-    add_flag,
-    choice,
-    flags_of,
-    number,
-    option,
-)
+from sglang_spec.config.declare import ConfigError, Flag, Role, add_flag, flags_of, number, option
 from sglang_spec.config.parse import (
     MAX_GAP,
     MIN_GAP,
-    SCORES,
     THRESHOLDS,
     Judging,
     Score,
@@ -59,234 +49,168 @@ def parse_layers(text: str) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    role: Role | None = choice(None, "target|draft", "Whether this server verifies or drafts.")
-    listen: tuple[Address, ...] = option(
-        (DEFAULT_ADDRESS,),
-        "Where targets connect: `zmq://host:port` or `grpc://host:port`.",
-        parse=parse_addresses,
-        metavar="URL[,URL]",
-        role="draft",
+class _OfBothRoles:
+    role: Role | None = option(None, "Whether this server verifies or drafts.")
+    zmq_addr: str | None = option(
+        None, "The host of one ZMQ address, as the SPECTRE paper spells it.", "HOST"
     )
+    zmq_port: int | None = option(None, "The port of that address.", "PORT", within=(1, 65535))
+    state: Literal["on", "paused", "shadow"] = option(
+        "on",
+        "`paused` does no draft work. With `shadow` a target scores drafts but does not use them.",
+    )
+    invariant_sampling: bool = option(
+        False, "On a GPU server with no role, give seeded requests the text that a target gives."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfTarget:
     drafters: tuple[Address, ...] = option(
         (DEFAULT_ADDRESS,),
         "The drafters. A DNS name stands for all its addresses. With a DSpark head or "
         "`--spectre-remote never`, the default is none.",
+        "URL[,URL]",
         parse=parse_addresses,
-        metavar="URL[,URL]",
-        role="target",
     )
-    remote: Policy = choice(
+    remote: Policy = option(
         "always",
-        "always|on-request|never",
         "Which requests may go to drafters: all that do not opt out, only those that say "
         '`"spectre": true`, or none. The others speculate locally. `never` alone makes a target.',
-        role="target",
     )
-    zmq_addr: str | None = option(
-        None,
-        "The host of one ZMQ address, as the SPECTRE paper spells it.",
-        parse=str,
-        metavar="HOST",
-    )
-    zmq_port: int | None = option(
-        None, "The port of that address.", parse=number(int, 1, 65535), metavar="PORT"
-    )
-    state: Literal["on", "paused", "shadow"] = choice(
-        "on",
-        "on|paused|shadow",
-        "`paused` does no draft work. With `shadow` a target scores drafts but does not use them.",
-    )
-    mode: Literal["auto", "ordinary", "parallel"] = choice(
+    mode: Literal["auto", "ordinary", "parallel"] = option(
         "auto",
-        "auto|ordinary|parallel",
         "`ordinary` takes turns with the drafter. `parallel` has it draft during the verify, and "
         "never waits. `auto` has it draft during the verify, and waits when that pays.",
-        role="target",
     )
     guesses: int = option(
-        12,
-        "Most outcomes of a verify to draft ahead for, per request.",
-        parse=number(int, 1, 32),
-        metavar="N",
-        role="target",
+        12, "Most outcomes of a verify to draft ahead for, per request.", within=(1, 32)
     )
-    lookup: Literal["on", "off"] = choice(
-        "on", "on|off", "Also draft from the request's own text.", role="target"
-    )
-    memory: Literal["off", "salted", "shared"] = choice(
+    lookup: Literal["on", "off"] = option("on", "Also draft from the request's own text.")
+    memory: Literal["off", "salted", "shared"] = option(
         "salted",
-        "off|salted|shared",
         "Also draft from earlier answers: `salted` only from those with the request's own "
         "`cache_salt`, and `shared` also among the requests that have none.",
-        role="target",
     )
     memory_tokens: int = option(
         2**22,
         "Most tokens of earlier answers that are kept. The oldest go first.",
-        parse=number(int, 2**10, 2**28),
-        metavar="N",
-        role="target",
+        within=(2**10, 2**28),
     )
-    tree: Literal["on", "off"] = choice(
-        "on", "on|off", "Verify several candidates for a position where that pays.", role="target"
+    tree: Literal["on", "off"] = option(
+        "on", "Verify several candidates for a position where that pays."
     )
     verify_budget: str | float = option(
         "auto",
         "`auto` verifies the draft tokens that pay, `full` a whole chain of them, and a share "
         "that part of the batch's chains.",
+        "auto|full|SHARE",
         parse=_word_or_share("auto", "full"),
-        metavar="auto|full|SHARE",
-        role="target",
     )
     prompt_keep: str | float = option(
         "auto",
         "Share of a long prompt that the drafter reads; `1` is all.",
+        "auto|SHARE",
         parse=_word_or_share("auto"),
-        metavar="auto|SHARE",
-        role="target",
     )
     cost_profile: str | None = option(
         None,
         "Where to keep this server's measured step costs, if not in the user's cache folder.",
-        parse=str,
-        metavar="FILE",
-        role="target",
-    )
-    max_batch_size: int = option(
-        256,
-        "Most requests drafted for at once, over all targets.",
-        parse=number(int, 1, 4096),
-        metavar="N",
-        role="draft",
-    )
-    draft_priority: bool = option(
-        True, "Run draft steps before the server's own batches.", role="draft"
-    )
-    max_draft_priority_steps: int = option(
-        10,
-        "Most draft steps between two of the server's own batches.",
-        parse=number(int, 1, 1000),
-        metavar="N",
-        role="draft",
-    )
-    tenant_slowdown: float = option(
-        0.1,
-        "How much drafting may slow the server's own users.",
-        parse=number(float, 0, 100),
-        metavar="SHARE",
-        role="draft",
-    )
-    draft_kv_share: float = option(
-        0.25,
-        "Most of the KV pool that drafts may hold, and so displace from the prefix cache.",
-        parse=number(float, 0.01, 1),
-        metavar="SHARE",
-        role="draft",
-    )
-    draft_weights: Literal["int8", "stored"] = choice(
-        "int8",
-        "int8|stored",
-        "On a CPU, `int8` drafts from an extra 8-bit copy. The server's own users never see it.",
-        role="draft",
-    )
-    draft_adapter: str = option(
-        "",
-        "Which of the server's LoRA adapters drafts: for all targets, or for the one whose "
-        "credential has that name. The server's own users cannot use it.",
-        parse=parse_adapters,
-        metavar="[TARGET=]NAME[,...]",
-        role="draft",
-    )
-    invariant_sampling: bool = option(
-        False, "On a GPU server with no role, give seeded requests the text that a target gives."
+        "FILE",
     )
     dspark_path: str | None = option(
-        None,
-        "Also draft with this DSpark head: a folder, or a name on the Hub.",
-        parse=str,
-        metavar="DIR",
-        role="target",
+        None, "Also draft with this DSpark head: a folder, or a name on the Hub.", "DIR"
     )
     record_path: str | None = option(
         None,
         "Write the tokens and hidden states of each request whose `rid` is a number to this "
         "folder. `sglang-spec train dspark` sets it.",
-        parse=str,
-        metavar="DIR",
-        role="target",
+        "DIR",
     )
     record_layers: tuple[int, ...] = option(
-        (), "The layers to record, from 0.", parse=parse_layers, metavar="N[,N]", role="target"
+        (), "The layers to record, from 0.", "N[,N]", parse=parse_layers
     )
-    parse: Literal["off", "request", "all"] = choice(
+    parse: Literal["off", "request", "all"] = option(
         "off",
-        "off|request|all",
         "PARSE, which changes answers: for requests that ask, or also for others while it pays.",
-        role="target",
     )
     parse_calibration: str | None = option(
-        None,
-        "From `sglang-spec calibrate parse`. It sets the next six options.",
-        parse=str,
-        metavar="FILE",
-        role="target",
+        None, "From `sglang-spec calibrate parse`. It sets the next six options.", "FILE"
     )
-    parse_score: Score = choice(
+    parse_score: Score = option(
         _JUDGING.score,
-        "|".join(SCORES),
         "Judge a prefix by the target's likelihood of its worst segment, or by asking the target.",
-        role="target",
     )
     parse_threshold: float | None = option(
         None,
         "The least score that passes. Without it: "
         + ", ".join(f"{value} for `{score}`" for score, value in THRESHOLDS.items())
         + ".",
-        parse=number(float, 0, 1),
-        metavar="SHARE",
-        role="target",
+        within=(0, 1),
     )
-    parse_question: str = option(
-        _JUDGING.question, "What the target is asked.", parse=str, metavar="TEXT", role="target"
-    )
+    parse_question: str = option(_JUDGING.question, "What the target is asked.", "TEXT")
     parse_verdicts: tuple[str, str] = option(
-        _JUDGING.verdicts,
-        "The replies for right and for wrong.",
-        parse=parse_verdicts,
-        metavar="YES,NO",
-        role="target",
+        _JUDGING.verdicts, "The replies for right and for wrong.", "YES,NO", parse=parse_verdicts
     )
     parse_gap: int = option(
-        _JUDGING.gap,
-        "Most tokens between two boundaries.",
-        parse=number(int, MIN_GAP, MAX_GAP),
-        metavar="N",
-        role="target",
+        _JUDGING.gap, "Most tokens between two boundaries.", within=(MIN_GAP, MAX_GAP)
     )
     parse_resume: bool = option(
         _JUDGING.resume,
         "With `likelihood`: the drafter goes on once the target has rewritten a failed segment.",
-        role="target",
     )
     parse_rows: int = option(
         512,
         "Most tokens in one judging pass, suffixes included. Other requests decode between passes.",
-        parse=number(int, 16, 4096),
-        metavar="N",
-        role="target",
+        within=(16, 4096),
     )
     parse_max_draft: int = option(
-        4096,
-        "A request whose draft grows longer takes the exact path.",
-        parse=number(int, 1, 2**18),
-        metavar="N",
-        role="target",
+        4096, "A request whose draft grows longer takes the exact path.", within=(1, 2**18)
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfDrafter:
+    listen: tuple[Address, ...] = option(
+        (DEFAULT_ADDRESS,),
+        "Where targets connect: `zmq://host:port` or `grpc://host:port`.",
+        "URL[,URL]",
+        parse=parse_addresses,
+    )
+    max_batch_size: int = option(
+        256, "Most requests drafted for at once, over all targets.", within=(1, 4096)
+    )
+    draft_priority: bool = option(True, "Run draft steps before the server's own batches.")
+    max_draft_priority_steps: int = option(
+        10, "Most draft steps between two of the server's own batches.", within=(1, 1000)
+    )
+    tenant_slowdown: float = option(
+        0.1, "How much drafting may slow the server's own users.", within=(0, 100)
+    )
+    draft_kv_share: float = option(
+        0.25,
+        "Most of the KV pool that drafts may hold, and so displace from the prefix cache.",
+        within=(0.01, 1),
+    )
+    draft_weights: Literal["int8", "stored"] = option(
+        "int8",
+        "On a CPU, `int8` drafts from an extra 8-bit copy. The server's own users never see it.",
+    )
+    draft_adapter: str = option(
+        "",
+        "Which of the server's LoRA adapters drafts: for all targets, or for the one whose "
+        "credential has that name. The server's own users cannot use it.",
+        "[TARGET=]NAME[,...]",
+        parse=parse_adapters,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(_OfBothRoles, _OfTarget, _OfDrafter):
+    """The flags, and what a launch derives from them and from SGLang's."""
+
     access: Access = dataclasses.field(default_factory=Access)
-    has_admin: bool = (
-        False  # a key, or being inside its owner's program, keeps others from settings
-    )
+    has_admin: bool = False  # a key, or being in its owner's program, keeps others from settings
     parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
     parse_yield: Yield | None = None  # how that calibration's examples fared
     # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
@@ -309,7 +233,12 @@ class Options:
         return self.listen if self.role == "draft" else self.drafters
 
 
-FLAGS: tuple[Flag, ...] = (*flags_of(Options), *flags_of(Access))
+FLAGS: tuple[Flag, ...] = (
+    *flags_of(_OfBothRoles),
+    *flags_of(_OfTarget, "target"),
+    *flags_of(_OfDrafter, "draft"),
+    *flags_of(Access),
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
