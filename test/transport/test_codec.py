@@ -303,6 +303,9 @@ def test_the_contract_and_the_structs_agree():
     for name, union in (("ToDrafter", ToDrafter), ("ToTarget", ToTarget)):
         kinds = map(inspect.type_info, get_args(union))
         expected[name] = {(k.tag, k.cls.__name__.lower(), describe(k)) for k in kinds}
+    for message in contract.DESCRIPTOR.message_type:  # they are read in the order of the file
+        numbers = [field.number for field in message.field]
+        assert numbers == sorted(numbers) or message.oneof_decl
     assert expected == {
         message.name: {(field.number, field.name, declared(field)) for field in message.field}
         for message in contract.DESCRIPTOR.message_type

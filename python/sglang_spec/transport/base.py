@@ -1,12 +1,9 @@
-"""What the two roles need from a network."""
+"""What the two roles hear from a network."""
 
 import dataclasses
-from typing import Generic, Protocol, TypeVar
-
-import zmq
+from typing import Generic, TypeVar
 
 In = TypeVar("In")
-Out_contra = TypeVar("Out_contra", contravariant=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,24 +52,3 @@ class Gone:
 
 
 Event = Found | Received[In] | Fault | Disconnected | Gone
-
-
-class Transport(Protocol[In, Out_contra]):
-    """A server's connections. Used from one thread; no peer can make a call block or raise."""
-
-    def send(self, peer: Peer, message: Out_contra) -> None:
-        """Drops the message if the peer is away, its queue is full, or it cannot be encoded."""
-
-    def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
-        """A bounded number of events, after waiting at most `timeout_s` for the first."""
-
-    def is_readable(self) -> bool:
-        """Whether `receive` may have something. It is much quicker."""
-
-    def wakers(self) -> list[zmq.Socket[bytes] | int]:
-        """What a `zmq.Poller` must watch to wake when `receive` has something. It may change."""
-
-    def set_serving(self, serving: bool) -> None:
-        """On a drafter, what health checks are told. Connections stay as they are."""
-
-    def close(self) -> None: ...

@@ -2,12 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
-from sglang_spec.protocol import bounds, messages
-from sglang_spec.protocol.messages import Hello, ToDrafter, ToTarget, Trees, TreeUpdate
+from sglang_spec.protocol import bounds
+from sglang_spec.protocol.messages import (
+    MAX_MESSAGE_BYTES,
+    Hello,
+    ToDrafter,
+    ToTarget,
+    Trees,
+    TreeUpdate,
+)
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -22,53 +29,25 @@ class Codec(Generic[In, Out]):
     """One role's view of one encoding."""
 
     encode: Callable[[Out], bytes]
-    decode: Callable[[bytes], In]
+    parse: Callable[[bytes], In]  # checks the bounds that the fields' types state
+
+    def decode(self, data: bytes) -> In:
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise MalformedError("too many bytes")
+        try:
+            message = self.parse(data)
+            if isinstance(message, TreeUpdate):
+                bounds.check_update(message)
+            elif isinstance(message, Trees):
+                bounds.check_trees(message)
+            elif isinstance(message, Hello) and message.tokenizer:
+                bounds.check_tokenizer(message.tokenizer)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise MalformedError(str(error)) from None
+        return message
 
 
-def encode(message: ToDrafter | ToTarget) -> bytes:
-    return msgspec.msgpack.encode(message)
+encode = msgspec.msgpack.encode
 
-
-def decode_to_drafter(data: bytes) -> ToDrafter:
-    message: ToDrafter = _decode(_TO_DRAFTER, data)
-    check_contents(message)
-    return message
-
-
-def decode_to_target(data: bytes) -> ToTarget:
-    message: ToTarget = _decode(_TO_TARGET, data)
-    check_contents(message)
-    return message
-
-
-def check_size(data: bytes) -> None:
-    if len(data) > messages.MAX_MESSAGE_BYTES:
-        raise MalformedError("too many bytes")
-
-
-def check_contents(message: ToDrafter | ToTarget) -> None:
-    """The bounds that no field's type states."""
-    try:
-        if isinstance(message, TreeUpdate):
-            bounds.check_update(message)
-        elif isinstance(message, Trees):
-            bounds.check_trees(message)
-        elif isinstance(message, Hello) and message.tokenizer:
-            bounds.check_tokenizer(message.tokenizer)
-    except ValueError as error:
-        raise MalformedError(str(error)) from None
-
-
-def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Any:
-    check_size(data)
-    try:
-        return decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise MalformedError(str(error)) from None
-
-
-_TO_DRAFTER = msgspec.msgpack.Decoder(ToDrafter)
-_TO_TARGET = msgspec.msgpack.Decoder(ToTarget)
-
-DRAFTER: Codec[ToDrafter, ToTarget] = Codec(encode, decode_to_drafter)
-TARGET: Codec[ToTarget, ToDrafter] = Codec(encode, decode_to_target)
+DRAFTER: Codec[ToDrafter, ToTarget] = Codec(encode, msgspec.msgpack.Decoder(ToDrafter).decode)
+TARGET: Codec[ToTarget, ToDrafter] = Codec(encode, msgspec.msgpack.Decoder(ToTarget).decode)

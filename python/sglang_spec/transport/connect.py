@@ -1,6 +1,5 @@
 """Opens a server's transport. gRPC is imported only for a grpc:// address."""
 
-import contextlib
 import dataclasses
 import errno
 import functools
@@ -8,29 +7,21 @@ import os
 import socket
 from collections.abc import Sequence
 
-from sglang_spec.config.access import Access, Secrets
+from sglang_spec.config.access import Access
 from sglang_spec.config.address import Address
-from sglang_spec.config.declare import ConfigError, Role
+from sglang_spec.config.declare import ConfigError
 from sglang_spec.protocol.messages import ToDrafter, ToTarget
-from sglang_spec.transport.base import Transport
 from sglang_spec.transport.discovery import Dial, Discovery, Resolver, resolve
 from sglang_spec.transport.hub import Hub
-from sglang_spec.transport.keyring import Keyring
-from sglang_spec.transport.over_zmq.dialer import ZmqDialer
 from sglang_spec.transport.over_zmq.listener import ZmqListener
-from sglang_spec.transport.state import ConnectionState
-from sglang_spec.transport.worker import Worker
 
 
-def listen(addresses: Sequence[Address], access: Access) -> Transport[ToDrafter, ToTarget]:
+def listen(addresses: Sequence[Address], access: Access) -> Hub[ToDrafter, ToTarget]:
     """A drafter's transport. Raises ConfigError if an address or a credential is unusable."""
-    resources = contextlib.ExitStack()
-    keyring = _open_keyring(access, "draft", addresses, resources)
-    state = ConnectionState()
-    hub: Hub[ToDrafter, ToTarget] = Hub(state, resources, dials=False)
+    hub: Hub[ToDrafter, ToTarget] = Hub("draft", addresses, access)
     for address in addresses:
         try:
-            _listen_at(address, keyring, state, resources)
+            _listen_at(address, hub)
         except (OSError, UnicodeError) as error:
             hub.close()
             raise ConfigError(f"Cannot listen on {address}: {_advice(error)}.") from None
@@ -41,53 +32,34 @@ def connect(
     addresses: Sequence[Address], access: Access, *, resolver: Resolver = resolve
 ) -> "DiallingHub":
     """A target's transport. It returns at once, and connects whenever a drafter is there."""
-    resources = contextlib.ExitStack()
-    keyring = _open_keyring(access, "target", addresses, resources)
-    state = ConnectionState()
-    dial_for = functools.cache(lambda scheme: _dial(scheme, keyring, state))
-    hub = DiallingHub(state, resources, Discovery(dial_for, state, resolver))
-    hub.follow(addresses)
-    return hub
+    return DiallingHub(addresses, access, resolver)
 
 
 class DiallingHub(Hub[ToTarget, ToDrafter]):
-    def __init__(
-        self, state: ConnectionState, resources: contextlib.ExitStack, discovery: Discovery
-    ) -> None:
-        super().__init__(state, resources, dials=True)
-        resources.callback(discovery.close)
+    def __init__(self, addresses: Sequence[Address], access: Access, resolver: Resolver) -> None:
+        super().__init__("target", addresses, access)
+        discovery = Discovery(self._dial_for, self.state, resolver)
+        self.resources.callback(discovery.close)
         self.follow = discovery.follow
+        self.follow(addresses)
+
+    def _dial_for(self, scheme: str) -> Dial:
+        if scheme == "zmq":
+            from sglang_spec.transport.over_zmq.dialer import dial
+        else:
+            from sglang_spec.transport.over_grpc.dialer import dial
+        return functools.partial(dial, self.keyring, self.state)
 
 
-def _open_keyring(
-    access: Access, role: Role, addresses: Sequence[Address], resources: contextlib.ExitStack
-) -> Keyring:
-    access.validate(role, addresses)
-    keyring = Keyring(access, role)
-    if keyring.secrets != Secrets():
-        resources.callback(Worker("keyring", keyring.watch).close)
-    return keyring
-
-
-def _listen_at(
-    address: Address, keyring: Keyring, state: ConnectionState, resources: contextlib.ExitStack
-) -> None:
+def _listen_at(address: Address, hub: Hub[ToDrafter, ToTarget]) -> None:
     host = "0.0.0.0" if address.host == "*" else resolve(address.host)[0]
     address = dataclasses.replace(address, host=host)
     if address.scheme == "zmq":
-        resources.callback(ZmqListener(address, keyring, state).close)
+        hub.resources.callback(ZmqListener(address, hub.keyring, hub.state).close)
     else:
         from sglang_spec.transport.over_grpc.listener import GrpcListener
 
-        resources.callback(GrpcListener(address, keyring, state).close)
-
-
-def _dial(scheme: str, keyring: Keyring, state: ConnectionState) -> Dial:
-    if scheme == "zmq":
-        return ZmqDialer(keyring, state)
-    from sglang_spec.transport.over_grpc.dialer import GrpcDialer
-
-    return GrpcDialer(keyring, state)
+        hub.resources.callback(GrpcListener(address, hub.keyring, hub.state).close)
 
 
 def _advice(error: OSError | UnicodeError) -> str:

@@ -1,22 +1,27 @@
-"""The one `Transport`: any mix of connections, read fairly and in limits on the caller's thread."""
+"""A server's connections, of any schemes, read fairly and in limits on the caller's thread."""
 
 import collections
 import contextlib
 import gc
 import logging
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Generic, TypeVar
 
 import zmq
 
+from sglang_spec.config.access import Access, Secrets
+from sglang_spec.config.address import Address
+from sglang_spec.config.declare import Role
 from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES, Hello
 from sglang_spec.transport import limits
 from sglang_spec.transport.base import Disconnected, Event, Fault, Found, Gone, Peer, Received
 from sglang_spec.transport.codec import MalformedError
 from sglang_spec.transport.connection import Connection, Source
+from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.limits import Reason
 from sglang_spec.transport.state import ConnectionState
+from sglang_spec.transport.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +34,17 @@ _MAX_IDENTITIES = 4096
 
 
 class Hub(Generic[In, Out]):
-    def __init__(
-        self, state: ConnectionState, resources: contextlib.ExitStack, dials: bool
-    ) -> None:
-        """Closing `resources` stops the threads that feed `state`."""
-        self._state = state
-        self._resources = resources
-        self._dials = dials
+    """Used from one thread. No peer can make a call block or raise."""
+
+    def __init__(self, role: Role, addresses: Sequence[Address], access: Access) -> None:
+        """Raises ConfigError if the credentials are unusable, or cannot protect the addresses."""
+        access.validate(role, addresses)
+        self.keyring = Keyring(access, role)
+        self.state = ConnectionState()
+        self.resources = contextlib.ExitStack()  # closing them stops the threads that feed `state`
+        if self.keyring.secrets != Secrets():
+            self.resources.callback(Worker("keyring", self.keyring.watch).close)
+        self._dials = role == "target"
         self._known: list[Peer] = []
         self._connections: dict[Peer, Connection] = {}
         self._allowances: dict[str, limits.RateLimit] = {}  # by identity, to outlive connections
@@ -46,6 +55,7 @@ class Hub(Generic[In, Out]):
         self._encoding_failed = False
 
     def send(self, peer: Peer, message: Out) -> None:
+        """Drops the message if the peer is away, its queue is full, or it cannot be encoded."""
         if (connection := self._connections.get(peer)) is None:
             return
         if self._dials and self._gives_up(connection, message):
@@ -69,26 +79,25 @@ class Hub(Generic[In, Out]):
 
         A target that sends a greeting has no session left that a new connection would cost it.
         """
-        now, patience_s = (
-            time.monotonic(),
-            self._patience_s.get(connection.peer, limits.UNANSWERED_S),
-        )
+        now = time.monotonic()
+        patience_s = self._patience_s.get(connection.peer, limits.UNANSWERED_S)
         connection.unanswered_since = connection.unanswered_since or now
         if not isinstance(message, Hello) or now - connection.unanswered_since < patience_s:
             return False
         self._patience_s[connection.peer] = min(2 * patience_s, limits.LONGEST_UNANSWERED_S)
         connection.cut()
-        self._state.detach(connection)
+        self.state.detach(connection)
         return True
 
     def receive(self, timeout_s: float = 0.0) -> list[Event[In]]:
+        """A bounded number of events, after waiting at most `timeout_s` for the first."""
         events: list[Event[In]] = []
         deadline = time.monotonic() + timeout_s
         wait_s = max(timeout_s, 0.0)
         while not self._closed:
             if ready := self._poll(wait_s):
-                if self._state.wakeup_fd in ready:
-                    self._state.clear_wakeup()
+                if self.state.wakeup_fd in ready:
+                    self.state.clear_wakeup()
                 self._catch_up(events)
                 self._read(ready, events)
             wait_s = deadline - time.monotonic()
@@ -97,21 +106,24 @@ class Hub(Generic[In, Out]):
         return events
 
     def is_readable(self) -> bool:
+        """Whether `receive` may have something. It is much quicker."""
         return bool(zmq.zmq_poll(self._poller.sockets, 0))
 
     def wakers(self) -> "list[zmq.Socket[bytes] | int]":
+        """What a `zmq.Poller` must watch to wake when `receive` has something. It may change."""
         sockets = (source.socket for source in self._sources if source.socket is not None)
-        return [self._state.wakeup_fd, *sockets]
+        return [self.state.wakeup_fd, *sockets]
 
     def set_serving(self, serving: bool) -> None:
-        self._state.serving = serving
+        """On a drafter, what health checks are told. Connections stay as they are."""
+        self.state.serving = serving
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._resources.close()
+            self.resources.close()
             self._catch_up([])
-            self._state.close()
+            self.state.close()
 
     def _make_poller(self) -> zmq.Poller:
         poller = zmq.Poller()
@@ -128,7 +140,7 @@ class Hub(Generic[In, Out]):
 
     def _catch_up(self, events: list[Event[In]]) -> None:
         """Turns what has changed in the shared state into events."""
-        if (snapshot := self._state.take()) is None:
+        if (snapshot := self.state.take()) is None:
             return
         known, was_known = set(snapshot.known), set(self._known)
         connections = {part.peer: part for part in snapshot.parts if isinstance(part, Connection)}
@@ -176,7 +188,7 @@ class Hub(Generic[In, Out]):
                     events.append(Fault(connection.peer, Reason.RATE.value))
             budget -= 1
             if budget == 0 or now > stop_at:
-                self._state.wake()
+                self.state.wake()
                 return
 
     def _allowance(self, connection: Connection) -> limits.RateLimit:
@@ -200,7 +212,7 @@ class Hub(Generic[In, Out]):
         except MalformedError:
             # The stream may have lost its framing, and only a new connection mends that.
             connection.cut()
-            self._state.detach(connection)
+            self.state.detach(connection)
             return Fault(connection.peer, Reason.MALFORMED.value)
         finally:
             self._allowance(connection).charge(time.thread_time() - started)

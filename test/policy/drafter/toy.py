@@ -222,13 +222,13 @@ class ToyDrafter:
         while self.inbox:
             self.scheduler.describe(self.device.clock)
             peer, data = self.inbox.popleft()
-            self.sessions.receive(peer, codec.decode_to_drafter(data), self.device.clock)
+            self.sessions.receive(peer, codec.DRAFTER.decode(data), self.device.clock)
         share_prefixes(self.sessions)
 
     def answer(self):
         self.scheduler.describe(self.device.clock)
         for peer, reply in self.sessions.outgoing(self.device.clock):
-            self.targets[peer].receive(codec.decode_to_target(codec.encode(reply)))
+            self.targets[peer].receive(codec.TARGET.decode(codec.encode(reply)))
 
     def run_all(self):
         """Gives the work that it took to meet every ask."""

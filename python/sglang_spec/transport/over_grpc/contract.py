@@ -1,7 +1,6 @@
 """The service in proto/, as `proto/generate.py` compiled it."""
 
 from importlib import resources
-from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -14,10 +13,5 @@ DESCRIPTOR = descriptor_pb2.FileDescriptorSet.FromString(
     resources.files(__package__).joinpath("data/drafter.binpb").read_bytes()
 ).file[0]
 
-# Our own pool, so that code generated from the same file can live in the same process.
-_POOL = descriptor_pool.DescriptorPool()
-_POOL.AddSerializedFile(DESCRIPTOR.SerializeToString())
-
-
-def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{PACKAGE}.{name}"))
+# By full name. In our own pool, so that code generated from the same file can share the process.
+CLASSES = message_factory.GetMessages([DESCRIPTOR], descriptor_pool.DescriptorPool())

@@ -29,44 +29,41 @@ _AWAY = re.compile(r"refused|unreachable|no route|timed out|timeout|goaway|cance
 _TLS_FAILURE = re.compile(r"ssl_error|certificate|peer name|verification", re.IGNORECASE)
 
 
-class GrpcDialer:
-    def __init__(self, keyring: Keyring, state: ConnectionState) -> None:
-        self._keyring = keyring
-        self._state = state
+def dial(
+    keyring: Keyring, state: ConnectionState, endpoint: ResolvedAddress, stopping: threading.Event
+) -> None:
+    secrets = keyring.secrets
+    metadata = tuple(
+        ("authorization", f"Bearer {token.secret.decode()}") for token in secrets.tokens or ()
+    )
+    connection = StreamConnection(endpoint.peer, protobuf.TARGET, state)
+    admitted = threading.Event()
+    with _open_channel(endpoint, secrets) as channel:
+        method: Any = channel.stream_stream(f"/{contract.SERVICE}/{contract.METHOD}")
+        call = method(connection.outgoing(), metadata=metadata)
+        connection.cancel = call.cancel
 
-    def __call__(self, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
-        secrets = self._keyring.secrets
-        metadata = tuple(
-            ("authorization", f"Bearer {token.secret.decode()}") for token in secrets.tokens or ()
-        )
-        connection = StreamConnection(endpoint.peer, protobuf.TARGET, self._state)
-        admitted = threading.Event()
-        with _open_channel(endpoint, secrets) as channel:
-            method: Any = channel.stream_stream(f"/{contract.SERVICE}/{contract.METHOD}")
-            call = method(connection.outgoing(), metadata=metadata)
-            connection.cancel = call.cancel
+        def read(_: threading.Event) -> None:
+            if contract.READY in (call.initial_metadata() or ()):
+                admitted.set()
+                state.attach(connection)
+                connection.take_in(call)
+                state.detach(connection)
+            else:
+                call.code()  # waits for the status, which a cancel would overwrite
+                connection.end()
 
-            def read(_: threading.Event) -> None:
-                if contract.READY in (call.initial_metadata() or ()):
-                    admitted.set()
-                    self._state.attach(connection)
-                    connection.take_in(call)
-                    self._state.detach(connection)
-                else:
-                    call.code()  # waits for the status, which a cancel would overwrite
-                    connection.end()
-
-            reader = Worker("grpc-read", read)
-            deadline = time.monotonic() + CONNECT_S + limits.HANDSHAKE_S
-            while not connection.ended.wait(limits.TICK_S):
-                late = not admitted.is_set() and time.monotonic() > deadline
-                ca_changed = self._keyring.secrets.ca != secrets.ca
-                if stopping.is_set() or late or ca_changed or call.done():
-                    break
-            connection.cut()
-            reader.close()
-            if reason := _reason(call, admitted.is_set(), endpoint.address):
-                self._state.report(endpoint.peer, reason)
+        reader = Worker("grpc-read", read)
+        deadline = time.monotonic() + CONNECT_S + limits.HANDSHAKE_S
+        while not connection.ended.wait(limits.TICK_S):
+            late = not admitted.is_set() and time.monotonic() > deadline
+            ca_changed = keyring.secrets.ca != secrets.ca
+            if stopping.is_set() or late or ca_changed or call.done():
+                break
+        connection.cut()
+        reader.close()
+        if reason := _reason(call, admitted.is_set(), endpoint.address):
+            state.report(endpoint.peer, reason)
 
 
 def _open_channel(endpoint: ResolvedAddress, secrets: Secrets) -> grpc.Channel:

@@ -80,51 +80,49 @@ class _DealerConnection(Connection, Source):
             _close(self.socket, self._monitor)
 
 
-class ZmqDialer:
-    def __init__(self, keyring: Keyring, state: ConnectionState) -> None:
-        self._keyring = keyring
-        self._state = state
-
-    def __call__(self, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
-        tokens = self._keyring.secrets.tokens
-        if tokens == ():
-            self._state.report(endpoint.peer, Reason.TOKEN)
-            return
-        token = tokens[0] if tokens else None
-        socket = self._open(endpoint, token)
-        monitor = sockets.open_monitor(socket, _EVENTS)
-        connection = reason = None
-        try:
-            socket.connect(f"tcp://{endpoint.address.authority}")
-            tcp = _await_handshake(monitor, stopping)
-            if token is not None:
-                _challenge(socket, token, tcp, monitor, stopping)
-            connection = _DealerConnection(endpoint.peer, socket, monitor, tcp)
-            self._state.attach(connection)
-            _await_end(connection, monitor, stopping)
-        except _EndedError as ended:
-            reason = ended.reason
-        finally:
-            if connection is None:
-                _close(socket, monitor)
-            else:
-                connection.cut()
-                self._state.detach(connection)
-                connection.release()
-        if connection is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
-            reason = probe(endpoint.address) or reason
-        if reason is not None:
-            self._state.report(endpoint.peer, reason)
-
-    def _open(self, endpoint: ResolvedAddress, token: Token | None) -> "zmq.Socket[bytes]":
-        socket = sockets.open_socket(_context(), zmq.DEALER)
-        sockets.configure(socket, endpoint.address)
-        socket.reconnect_ivl = -1
-        socket.connect_timeout = int(CONNECT_S * 1e3)
+def dial(
+    keyring: Keyring, state: ConnectionState, endpoint: ResolvedAddress, stopping: threading.Event
+) -> None:
+    tokens = keyring.secrets.tokens
+    if tokens == ():
+        state.report(endpoint.peer, Reason.TOKEN)
+        return
+    token = tokens[0] if tokens else None
+    socket = _open(endpoint, token)
+    monitor = sockets.open_monitor(socket, _EVENTS)
+    connection = reason = None
+    try:
+        socket.connect(f"tcp://{endpoint.address.authority}")
+        tcp = _await_handshake(monitor, stopping)
         if token is not None:
-            socket.curve_serverkey = curve.server_keys()[0]
-            socket.curve_publickey, socket.curve_secretkey = curve.client_keys(token)
-        return socket
+            _challenge(socket, token, tcp, monitor, stopping)
+        connection = _DealerConnection(endpoint.peer, socket, monitor, tcp)
+        state.attach(connection)
+        _await_end(connection, monitor, stopping)
+    except _EndedError as ended:
+        reason = ended.reason
+    finally:
+        if connection is None:
+            _close(socket, monitor)
+        else:
+            connection.cut()
+            state.detach(connection)
+            connection.release()
+    if connection is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
+        reason = probe(endpoint.address) or reason
+    if reason is not None:
+        state.report(endpoint.peer, reason)
+
+
+def _open(endpoint: ResolvedAddress, token: Token | None) -> "zmq.Socket[bytes]":
+    socket = sockets.open_socket(_context(), zmq.DEALER)
+    sockets.configure(socket, endpoint.address)
+    socket.reconnect_ivl = -1
+    socket.connect_timeout = int(CONNECT_S * 1e3)
+    if token is not None:
+        socket.curve_serverkey = curve.server_keys()[0]
+        socket.curve_publickey, socket.curve_secretkey = curve.client_keys(token)
+    return socket
 
 
 @functools.cache

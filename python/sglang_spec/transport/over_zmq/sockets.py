@@ -3,7 +3,7 @@
 import itertools
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
+from zmq.utils.monitor import recv_monitor_message
 
 from sglang_spec.config.address import Address
 from sglang_spec.protocol.messages import MAX_MESSAGE_BYTES
@@ -45,7 +45,7 @@ def open_monitor(socket: "zmq.Socket[bytes]", events: int) -> "zmq.Socket[bytes]
 def next_event(monitor: "zmq.Socket[bytes]") -> tuple[int, int] | None:
     """An event and its value."""
     try:
-        event = parse_monitor_message(monitor.recv_multipart(zmq.NOBLOCK))
+        event = recv_monitor_message(monitor, zmq.NOBLOCK)
     except zmq.Again:
         return None
     return int(event["event"]), int(event["value"])
