@@ -107,7 +107,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> Sharing:
     pair = rig.pairs[0]
     launch.bring_up([pair.drafter])
     drafter = Client(pair.drafter.url)
-    fingerprint = vocabulary.fingerprint(*models.Tokenizer(pair.drafter.model).vocabulary())
+    fingerprint = vocabulary.fingerprint_of(models.Tokenizer(pair.drafter.model).loaded)
     batch, targets = max(1, args.requests // args.targets), []
     with contextlib.ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))

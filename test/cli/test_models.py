@@ -15,3 +15,8 @@ def test_a_download_takes_what_a_server_needs_and_the_weights_last(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.append(name))
     models.download("an-owner/a-model")
     assert fetched == [*needed, "a.safetensors"]
+
+
+def test_the_context_length_of_a_model_with_no_rope_parameters(tmp_path):
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 9, "rope_parameters": null}')
+    assert models.context_length(str(tmp_path)) == 9

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from sglang_spec.cli import launch, load, models, samples
 from sglang_spec.cli.arguments import checked, token_count
 from sglang_spec.cli.bench import caveats, metrics
+from sglang_spec.cli.bench.arms import Arm, Endpoint
+from sglang_spec.cli.bench.stage import Stage
 from sglang_spec.cli.bench.table import cell
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.generate import Answer, Request
@@ -34,9 +36,18 @@ def run(args: argparse.Namespace) -> int:
         say(f"{setup.draft_model} drafts for {setup.model}.", "bold")
         setup.download()
         requests = _requests(setup.model, prompts, args.max_new_tokens)
-        drafted, counters = _with_drafter(setup, prompts, requests)
-        say("\nNow the same without a drafter, on the target's cores.", "bold")
-        plain = _without_drafter(setup, requests)
+        drafter = Endpoint.of("drafter", setup.drafter())
+        ours = Arm("spectre", "variant", Endpoint.of("target", setup.target()), [drafter])
+        baseline = Arm("plain", "baseline", Endpoint.of("plain", setup.plain()))
+        stage = Stage([ours, baseline], low_memory=True, idle_s=0)
+        with stage.open():
+            stage.prepare(ours, requests[0])
+            drafted, counters = _stream(ours.endpoint.client, prompts, requests)
+            stage.after_run(ours)
+            say("\nNow the same without a drafter, on the target's cores.", "bold")
+            stage.prepare(baseline, requests[0])
+            with progress("Answering"):
+                plain = load.ask(baseline.endpoint.client, requests)
     return _report(drafted, plain, counters)
 
 
@@ -49,37 +60,16 @@ def _requests(model: str, prompts: Sequence[str], max_new_tokens: int) -> list[R
     return [Request(prompt.name, prompt.tokens(encode), max_new_tokens) for prompt in asked]
 
 
-def _with_drafter(
-    setup: launch.Launch, prompts: Sequence[str], requests: Sequence[Request]
+def _stream(
+    target: Client, prompts: Sequence[str], requests: Sequence[Request]
 ) -> tuple[list[Answer], caveats.Counters]:
-    target, drafter = setup.target(), setup.drafter()
-    with launch.supervising([target, drafter]):
-        launch.bring_up([drafter, target])
-        client = Client(target.url)
-        with progress("Waiting for the target to reach its drafter"):
-            client.wait_for_drafter()
-            load.warm_up(client, requests[0])
-        answers, before = [], client.require("target")
-        for prompt, request in zip(prompts, requests, strict=True):
-            say(f"\n> {prompt}", "bold cyan")
-            answers += load.ask(client, [request], on_chunk=_printer())
-            cut_short = answers[-1].meta_info["finish_reason"].get("type") == "length"
-            say(" [...]" if cut_short else "", "dim")
-        drafter.check_alive()
-        return answers, client.require("target").counted_since(before)
-
-
-def _without_drafter(setup: launch.Launch, requests: Sequence[Request]) -> list[Answer]:
-    plain = setup.plain()
-    with launch.supervising([plain]):
-        launch.bring_up([plain])
-        client = Client(plain.url)
-        answers: list[Answer] = []
-        with progress("Answering", lambda: f"{len(answers)} of {len(requests)} done"):
-            load.warm_up(client, requests[0])
-            for request in requests:
-                answers += load.ask(client, [request])
-        return answers
+    answers, before = [], target.require("target")
+    for prompt, request in zip(prompts, requests, strict=True):
+        say(f"\n> {prompt}", "bold cyan")
+        answers += load.ask(target, [request], on_chunk=_printer())
+        cut_short = answers[-1].meta_info["finish_reason"].get("type") == "length"
+        say(" [...]" if cut_short else "", "dim")
+    return answers, target.require("target").counted_since(before)
 
 
 def _printer() -> Callable[[Answer], None]:

@@ -136,19 +136,15 @@ def bring_up(servers: Sequence[Server]) -> None:
 def _start_together(servers: Sequence[Server]) -> None:
     for server in servers:
         server.start()
-    waiting = list(servers)
 
     def detail() -> str:
         return "; ".join(
-            f"{x.log.stem} {x.largest_process_bytes() / 1e9:.1f} GB in memory" for x in waiting
+            f"{x.log.stem} {x.largest_process_bytes() / 1e9:.1f} GB in memory" for x in servers
         )
 
-    deadline = time.monotonic() + _READY_S
     with progress("Starting " + " and ".join(map(_describe, servers)), detail):
-        while waiting := [server for server in servers if not server.is_ready()]:
-            if time.monotonic() > deadline:
-                raise ServerError(f"Still not ready after an hour: see {waiting[0].log}.")
-            time.sleep(0.25)
+        for server in servers:
+            server.wait_ready(_READY_S, beside=servers)
 
 
 def _describe(server: Server) -> str:

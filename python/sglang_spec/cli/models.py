@@ -23,6 +23,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
+    """`loaded` is the tokenizer of transformers."""
+
     def __init__(self, model: str) -> None:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         folder = _local_folder(model)
@@ -31,9 +33,7 @@ class Tokenizer:
             from transformers import AutoTokenizer
 
             try:
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                    source, trust_remote_code=False
-                )
+                self.loaded: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             except Exception as error:  # the Hub, its HTTP client and tokenizers share no base
                 raise _unavailable(model, error) from None
 
@@ -41,7 +41,7 @@ class Tokenizer:
         self, messages: Messages, *, raw: bool = False, tools: Sequence[object] | None = None
     ) -> list[int]:
         """The prompt that asks for the next answer. Raises ValueError if the template refuses."""
-        tokenizer = self._tokenizer
+        tokenizer = self.loaded
         if raw or not tokenizer.chat_template:
             return list(tokenizer.encode("\n\n".join(turn["content"] for turn in messages)))
         try:
@@ -53,16 +53,7 @@ class Tokenizer:
         return list(tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
-
-    @property
-    def loaded(self) -> Any:
-        """The tokenizer of transformers."""
-        return self._tokenizer
-
-    def vocabulary(self) -> tuple[dict[str, int], set[int]]:
-        """Every token's id, and the ids of the added tokens."""
-        return self._tokenizer.get_vocab(), set(self._tokenizer.get_added_vocab().values())
+        return str(self.loaded.decode(list(tokens), skip_special_tokens=True))
 
 
 def download(model: str) -> None:
@@ -116,7 +107,7 @@ def context_length(model: str) -> int | None:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError):
         return None
-    scaled = config.get("rope_scaling") or config.get("rope_parameters", {}).get("factor")
+    scaled = config.get("rope_scaling") or (config.get("rope_parameters") or {}).get("factor")
     return None if scaled else config.get("max_position_embeddings")
 
 

@@ -118,16 +118,18 @@ class Server:
         self._pid = int(line)
         return self
 
-    def wait_ready(self, timeout_s: float = 1800) -> None:
-        """Waits until the server takes requests. Raises ServerError if it exits or is too late."""
+    def wait_ready(self, timeout_s: float = 1800, *, beside: Sequence[Self] = ()) -> None:
+        """Raises ServerError if it is too late, or if it or a server `beside` it exits."""
         deadline = time.monotonic() + timeout_s
         while not self.is_ready():
+            for other in beside:
+                other.check_alive()
             if time.monotonic() > deadline:
                 raise self._error(f"was not ready after {timeout_s:g} s")
             time.sleep(0.1)
 
     def is_ready(self) -> bool:
-        """Raises ServerError if it never will be."""
+        """Whether it takes requests. Raises ServerError if it never will."""
         self.check_alive()
         # Unlike /health, /ready generates no token.
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as link:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from rich import box
 from rich.console import Console
 from rich.live import Live
-from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
@@ -47,7 +46,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
 
 @contextlib.contextmanager
 def progress(label: str, detail: Callable[[], str] = str) -> Iterator[None]:
-    """Shows that a wait is alive: a spinner on a terminal, else a line now and then."""
+    """Shows that a wait is alive: a line that counts on a terminal, else a line now and then."""
     started = time.monotonic()
 
     def line() -> str:
@@ -56,23 +55,18 @@ def progress(label: str, detail: Callable[[], str] = str) -> Iterator[None]:
 
     console = Console(stderr=True)
     if console.is_terminal and not console.is_dumb_terminal:
-        with _spinner(console, line):
+        # Seldom, since we share cores with the servers that we time.
+        with Live(
+            console=console,
+            get_renderable=lambda: Text(line(), no_wrap=True, overflow="ellipsis"),
+            refresh_per_second=2,
+            transient=True,
+        ):
             yield
     else:
         say(f"{label} ...", stderr=True)
         with _heartbeat(line):
             yield
-
-
-def _spinner(console: Console, line: Callable[[], str]) -> Live:
-    spinner = Spinner("line", speed=0.25)
-
-    def render() -> Spinner:
-        spinner.update(text=Text(line(), no_wrap=True, overflow="ellipsis"))
-        return spinner
-
-    # Seldom, since we share cores with the servers that we time.
-    return Live(console=console, get_renderable=render, refresh_per_second=2, transient=True)
 
 
 @contextlib.contextmanager

@@ -19,8 +19,7 @@ class StagedServer:
         self.warmed_up: set[Kind] = set()  # paused, a target uses other code
         self._name, self._client = endpoint.name, endpoint.client
         self._found: Mapping[str, object] = {}
-        self._changed: Mapping[str, object] | None = {}
-        self._touched: set[str] = set()
+        self._touched: dict[str, object] = {}  # the settings that we have set, as they now are
         self._cached: set[str] = set()
         server = endpoint.server
         model = server.model if server else self._client.model_info().get("model_path", "")
@@ -35,12 +34,11 @@ class StagedServer:
         """Those that it does not name go back to what they were."""
         if unknown := settings.keys() - self._found.keys():
             raise CommandError(f"{self._name} has no setting {min(unknown)} on its /spectre.")
-        if settings != self._changed:
-            self._changed = None  # so that it is undone even if we are interrupted in the call
-            # Only ours go back, since the operator may meanwhile have tightened `remote`.
-            self._touched |= settings.keys()
-            self._client.configure({**{n: self._found[n] for n in self._touched}, **settings})
-            self._changed = settings
+        # Only ours go back, since the operator may meanwhile have tightened `remote`. They are
+        # noted first, so that they are undone even if we are interrupted in the call.
+        self._touched = {**{name: self._found[name] for name in self._touched}, **settings}
+        if self._touched:
+            self._client.configure(self._touched)
 
     def flush(self) -> None:
         """Empties the prefix cache, and a target's memory of its answers."""
@@ -49,7 +47,7 @@ class StagedServer:
 
     def cache(self, requests: Sequence[Request]) -> None:
         """A target that would draft from its earlier answers must first forget them."""
-        memory = {**self._found, **(self._changed or {})}.get("memory", "off")
+        memory = {**self._found, **self._touched}.get("memory", "off")
         salted = any((request.chat or request.native).get("cache_salt") for request in requests)
         if memory == "shared" or (memory == "salted" and salted):
             self.flush()
@@ -96,7 +94,8 @@ class Stage:
         if arm.needs_drafter:
             arm.endpoint.client.wait_for_drafter()
         if arm.kind not in self.up[arm.endpoint].warmed_up:
-            load.warm_up(arm.endpoint.client, like)
+            with progress(f"Warming up {arm.endpoint.name}"):
+                load.warm_up(arm.endpoint.client, like)
             self.up[arm.endpoint].warmed_up.add(arm.kind)
 
     def after_run(self, arm: Arm) -> None:
