@@ -76,16 +76,11 @@ def test_a_long_one_is_read_once_for_all_samples_and_tokenized_beside_the_stream
     def tokenized(_manager, obj):
         return types.SimpleNamespace(sampling_params=types.SimpleNamespace(**obj.sampling_params))
 
-    async def answer(*_, **__):
-        yield {"meta_info": {"finish_reason": "length", "completion_tokens": 4}}
-
     async def generate(_manager, obj, _request):
         obj.normalize_batch_and_arguments()
-        state = types.SimpleNamespace(output_ids=[1000, 1001, 1002, 7])
         for sample in (obj[place % 2] for place in range(samples)):
             sent = prediction.attach(tokenized, manager, sample).sampling_params.custom_params
-            async for output in prediction.add_to_meta_info(answer, manager, sample, state=state):
-                yield sent[prediction.IDS_FIELD], output["meta_info"]
+            yield sent[prediction.IDS_FIELD], prediction.counts_of(sample, [1000, 1001, 1002, 7])
 
     async def ask():
         params = {"n": samples // 2, "custom_params": {"spectre_prediction": "天" * length}}

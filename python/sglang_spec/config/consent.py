@@ -9,6 +9,9 @@ Policy = Literal["always", "on-request", "never"]
 
 WORDS: tuple[Word, ...] = (False, "local", None, True)  # both from the strictest on
 POLICIES: tuple[Policy, ...] = ("never", "on-request", "always")
+# A proxy's headers. SGLang's router drops all but a few, and passes any that begins as the second.
+WORD_HEADERS = ("x-spectre", "x-request-id-spectre")
+SALT_HEADERS = tuple(f"{name}-salt" for name in WORD_HEADERS)
 
 
 def strictest(words: Iterable[Word]) -> Word:

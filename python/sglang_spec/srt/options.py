@@ -4,6 +4,8 @@ from typing import Any
 
 from sglang_spec.config.options import Options
 
+_NONE_GIVEN = Options()
+
 
 def attach(server_args: Any, options: Options) -> None:
     """ServerArgs drops unknown fields, but pickles a private attribute to its child processes."""
@@ -11,5 +13,5 @@ def attach(server_args: Any, options: Options) -> None:
 
 
 def options_of(server_args: Any) -> Options:
-    options: Options = getattr(server_args, "_spectre_options", Options())
+    options: Options = getattr(server_args, "_spectre_options", _NONE_GIVEN)
     return options

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,11 +19,16 @@ def body_of(request: Any) -> dict[str, Any]:
     return _over_grpc.get({})
 
 
-def headers_of(request: Any, name: str) -> list[str]:
-    """Every value of a header. Over gRPC there is at most one, and in an `Engine` none."""
+def route_of(request: Any) -> str | None:
+    """The path as its route declares it. None over gRPC and in an `Engine`."""
+    return getattr(getattr(request, "scope", {}).get("route"), "path", None)
+
+
+def headers_of(request: Any, names: Sequence[str]) -> list[str]:
+    """Every value of these headers. Over gRPC each has at most one, and in an `Engine` none."""
     headers: Any = getattr(request, "headers", {})
-    values = headers.getlist(name) if hasattr(headers, "getlist") else [headers.get(name)]
-    return list(filter(None, values))
+    values_of = getattr(headers, "getlist", lambda name: [headers.get(name)])
+    return [value for name in names for value in values_of(name) if value]
 
 
 async def keep_grpc_body(

@@ -4,13 +4,12 @@ a stray key, or in the earlier turns of its conversation."""
 from collections.abc import Callable
 from typing import Any
 
-from sglang_spec.config.consent import Word
-from sglang_spec.srt.http import custom_params, salts
+from sglang_spec.config.consent import SALT_HEADERS, WORD_HEADERS, Word
+from sglang_spec.srt.http import custom_params
 from sglang_spec.srt.http.bodies import body_of, headers_of
 
 Original = Callable[..., Any]
 
-HEADER = "x-spectre"
 # With "local" beside it, a false keeps the text from PARSE too.
 _KEPT_BACK: set[Word] = {False, "local"}
 _MEANINGS: dict[str, set[Word]] = {
@@ -27,12 +26,12 @@ _of_responses: dict[str, Word] = {}
 def words_around(request: Any, body: dict[str, Any]) -> set[Word]:
     """A proxy may add its header to a client's, so every value counts."""
     words = custom_params.refusals_in(body)
-    for text in ",".join(headers_of(request, HEADER)).lower().split(","):
+    for text in ",".join(headers_of(request, WORD_HEADERS)).lower().split(","):
         if text.strip() not in _MEANINGS:
             raise ValueError("X-Spectre: it must be true, local or false.")
         words |= _MEANINGS[text.strip()]
     if hasattr(request, "scope"):  # it came over HTTP
-        strays = {n: v for n, v in request.headers.items() if n not in (HEADER, salts.HEADER)}
+        strays = {n: v for n, v in request.headers.items() if n not in WORD_HEADERS + SALT_HEADERS}
         words |= custom_params.refusals_in(dict(request.query_params), strays)
         words |= request.scope.get(_INHERITED, set())
     return words

@@ -1,22 +1,21 @@
 """In a target's HTTP process: tokenizes the text that a client expects, and says how much came."""
 
-import contextlib
 import uuid
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
 from sglang.srt.environ import envs
 
-from sglang_spec.srt.http.responses import amended
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
 
 TEXT_FIELD, IDS_FIELD = "spectre_prediction", "spectre_prediction_ids"
+COUNTS = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 # A longer text is refused unread, since tokenizing it would take much time and memory.
 MAX_CHARACTERS_PER_TOKEN = 16
 # Unrelated texts have many single tokens and pairs in common.
@@ -126,49 +125,9 @@ def attach(original: Original, manager: Any, obj: Any, *args: Any, **kwargs: Any
     return tokenized
 
 
-def add_to_meta_info(
-    original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any
-) -> Any:
-    """For each sample of a request. Their sums are kept with the HTTP request, if there is one."""
-    outputs = original(manager, obj, request, **kwargs)
-    if not (prediction := _prediction_of(obj)):
-        return outputs
-    sums = Counter[str]()
-    if request is not None:
-        if not hasattr(request.state, "spectre_usage"):
-            request.state.spectre_usage = sums
-        sums = request.state.spectre_usage
-    state = kwargs.get("state") or manager.rid_to_state[obj.rid]
-    return _counted(outputs, prediction, state, sums)
-
-
-async def _counted(
-    outputs: Any, prediction: PredictedText, state: Any, sums: Counter[str]
-) -> AsyncIterator[Any]:
-    async with contextlib.aclosing(outputs):
-        async for output in outputs:
-            meta = output["meta_info"]
-            # With n > 1, SGLang first caches the prompt by a request for no tokens.
-            if meta.get("finish_reason") and meta.get("completion_tokens"):
-                accepted = prediction.count_accepted(state.output_ids)
-                counts = {
-                    "accepted_prediction_tokens": accepted,
-                    "rejected_prediction_tokens": len(prediction.ids) - accepted,
-                }
-                meta.update(counts)
-                sums.update(counts)
-            yield output
-
-
-async def add_to_usage(original: Original, serving: Any, body: Any, request: Any) -> Any:
-    response = await original(serving, body, request)
-    if (sums := getattr(getattr(request, "state", None), "spectre_usage", None)) is None:
-        return response
-
-    def amend(message: dict[str, Any]) -> dict[str, Any]:
-        if sums and (usage := message.get("usage")):
-            details = usage.get("completion_tokens_details") or {}
-            usage["completion_tokens_details"] = {**details, **sums}
-        return message
-
-    return amended(response, amend, '"usage":{')
+def counts_of(obj: Any, answer: Sequence[int]) -> dict[str, int]:
+    """For each sample. With n > 1, SGLang first caches the prompt by one that has no answer."""
+    if not (answer and (prediction := _prediction_of(obj))):
+        return {}
+    accepted = prediction.count_accepted(answer)
+    return dict(zip(COUNTS, (accepted, len(prediction.ids) - accepted), strict=True))

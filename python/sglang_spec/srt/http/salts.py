@@ -4,9 +4,9 @@ import hashlib
 import json
 from typing import Any
 
+from sglang_spec.config.consent import SALT_HEADERS
 from sglang_spec.srt.http.bodies import headers_of
 
-HEADER = "x-spectre-salt"
 _JOINED = "spectre:"  # begins each salt that we have made, so that no body can spell one
 
 
@@ -20,7 +20,7 @@ def settle(obj: Any, request: Any, body: dict[str, Any]) -> None:
     each = own if isinstance(own, list) else [own]
     if not all(isinstance(salt, str | None) for salt in each):
         raise ValueError("cache_salt: it must be text.")
-    joined = [_joined(headers_of(request, HEADER), salt or "") for salt in each]
+    joined = [_joined(headers_of(request, SALT_HEADERS), salt or "") for salt in each]
     obj.cache_salt = joined if isinstance(own, list) else joined[0] or None
 
 

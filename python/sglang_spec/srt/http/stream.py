@@ -12,6 +12,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_serving
 
+from sglang_spec.srt.http.bodies import route_of
 from sglang_spec.srt.releases.current import find_printable_text
 from sglang_spec.srt.sampling.streaming import INCOMPLETE, may_begin_stop
 
@@ -53,8 +54,8 @@ def _note_parsers(serving: Any, request: Any, has_own: object) -> None:
 
 
 def _takes_blocks(request: Any) -> bool:
-    path = getattr(getattr(request, "scope", {}).get("route"), "path", None)
-    return getattr(getattr(request, "state", None), "spectre_takes_blocks", path in _TAKE_BLOCKS)
+    by_route = route_of(request) in _TAKE_BLOCKS
+    return getattr(getattr(request, "state", None), "spectre_takes_blocks", by_route)
 
 
 class _Splitter:

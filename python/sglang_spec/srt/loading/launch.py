@@ -1,7 +1,8 @@
 """Reads our flags, and applies the patches that they call for in each process."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang_spec.config.declare import ConfigError
@@ -25,28 +26,30 @@ def add_cli_args(original: Original, parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
 
 
+@contextlib.contextmanager
+def _stopping_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise SystemExit(f"sglang-spec: {error}") from None
+
+
+@_stopping_in_one_line()
 def convert_config(original: Original, merger: Any, config: dict[Any, Any]) -> Any:
     others = dict(config)
-    try:
-        return take_flags(others, FLAGS) + original(merger, others)
-    except ConfigError as error:
-        raise SystemExit(f"sglang-spec: {error}") from None
+    return take_flags(others, FLAGS) + original(merger, others)
 
 
+@_stopping_in_one_line()
 def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> Any:
-    try:
-        options = read_options(args)
-        if options == Options():
-            return original(cls, args)
-        if not version.is_supported():
-            raise ConfigError(
-                f"this release needs {version.requirement()}, not {version.installed()}."
-            )
-        if options.role is not None:
-            _check_front_end(args)
-        options = adapt_server_args(args, options, on_cpu=platform.is_active())
-    except ConfigError as error:
-        raise SystemExit(f"sglang-spec: {error}") from None
+    options = read_options(args)
+    if options == Options():
+        return original(cls, args)
+    if not version.is_supported():
+        raise ConfigError(f"this release needs {version.requirement()}, not {version.installed()}.")
+    if options.role is not None:
+        _check_front_end(args)
+    options = adapt_server_args(args, options, on_cpu=platform.is_active())
     _register_algorithm(options)
     server_args = original(cls, args)
     attach(server_args, options)
@@ -105,6 +108,7 @@ def _check_front_end(args: argparse.Namespace) -> None:
         )
 
 
+@_stopping_in_one_line()
 def _check_model(server_args: Any, options: Options) -> None:
     """Here the launch has yet to start a process or read a weight."""
     from sglang.srt.arg_groups.model_override_base import model_config_of
@@ -112,16 +116,11 @@ def _check_model(server_args: Any, options: Options) -> None:
     from sglang_spec.srt.http import adapters
     from sglang_spec.srt.models import require_rollback
 
-    try:
-        require_rollback(model := model_config_of(server_args), options)
-        check_backends(options)
-        adapters.admit_at_launch(options.draft_adapter)
-        if options.dspark_path:
-            head.check_target(
-                head.locate(options.dspark_path), model.model_path, model.hf_text_config
-            )
-    except ConfigError as error:
-        raise SystemExit(f"sglang-spec: {error}") from None
+    require_rollback(model := model_config_of(server_args), options)
+    check_backends(options)
+    adapters.admit_at_launch(options.draft_adapter)
+    if options.dspark_path:
+        head.check_target(head.locate(options.dspark_path), model.model_path, model.hf_text_config)
 
 
 def _scopes(options: Options, server_args: Any) -> set[Scope]:
