@@ -352,6 +352,12 @@ def test_a_spreadsheet_is_read_by_its_column_without_its_total(read, encoding, t
     assert prompts[0].options == {}
 
 
+@pytest.mark.parametrize("column", ["Task", "Category", "URL"])
+def test_a_column_may_have_the_name_of_a_label_and_is_then_no_label(read, column):
+    [prompt] = read(f"{column}\n{TEXT}", "p.csv", column=column)
+    assert (prompt.messages, prompt.task) == ([USER], "all")
+
+
 @pytest.mark.parametrize(
     ("fields", "word"),
     [
@@ -365,6 +371,8 @@ def test_a_spreadsheet_is_read_by_its_column_without_its_total(read, encoding, t
         ({"custom_params": {"spectre": "perhaps"}}, False),
         ({"custom_params": {"spectre": True}, "headers": {"X-Spectre": "local"}}, "local"),
         ({"headers": [["x-spectre", "false"]]}, False),
+        ({"headers": [["X-Request-Id-Spectre", "local"]]}, "local"),
+        ({"headers": {"X-Request-Id-Spectre": "true", "X-Request-Id-Spectre-Salt": "a"}}, True),
         ({"headers": {"X-Spectre": "true", "X-Spectre-Salt": "a"}}, True),
         ({"url": "/v1/chat/completions?spectre=false"}, False),
         ({"response": {"sglext": {"spectre": {"remote": False}}}}, "local"),

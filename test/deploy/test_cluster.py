@@ -122,7 +122,7 @@ def echo_server(model, address):
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.do_GET(host=address[0], body=body)
+            self.do_GET(host=address[0], body=body, headers=list(map(str.lower, self.headers)))
 
     with http.server.ThreadingHTTPServer(address, Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -163,14 +163,16 @@ def test_the_router_finds_each_targets_first_node_and_passes_our_fields_on(clust
         eventually(lambda: len(workers()) >= 2)
         ours = {"custom_params": {"spectre": False}, "cache_salt": "salt"}
         ours["prediction"] = {"type": "content", "content": "text"}
+        proxys = {"x-request-id-spectre": "false", "x-request-id-spectre-salt": "tenant"}
         routes = {
             "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
             "/v1/completions": {"prompt": "Hello"},
             "/generate": {"text": "Hello"},
         }
         for (route, body), name in itertools.product(routes.items(), ("r-chat", "r-code")):
-            _, text = call(url + route, body | ours | {"model": models[name]}, keys["api-key"])
-            echo = json.loads(text)
+            sent = body | ours | {"model": models[name]}
+            echo = json.loads(call(url + route, sent, keys["api-key"], proxys)[1])
+            assert proxys.keys() <= set(echo["headers"])
             assert (echo["host"], ours.items() <= echo["body"].items()) == (hosts[name], True)
         assert workers() == {f"http://{hosts[name]}:{port}" for name in ("r-chat", "r-code")}
         drafters = {"url": f"http://{hosts['r-small']}:{port}"}

@@ -42,9 +42,9 @@ def run(program, *args, stdin=None, env=None, cwd=None, fails=False):
     return done.stderr if fails else done.stdout
 
 
-def call(url, body=None, key=None):
+def call(url, body=None, key=None, headers=None):
     """(status, text)"""
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", **(headers or {})}
     headers |= {"Authorization": f"Bearer {key}"} if key else {}
     request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
     try:

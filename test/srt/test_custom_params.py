@@ -127,8 +127,9 @@ def test_what_we_do_not_know_is_refused(body, named):
 
 
 @pytest.mark.parametrize(("header", "own"), list(itertools.product(WORDS, WORDS)))
-def test_of_header_and_body_the_stricter_holds(header, own):
-    headers = [] if header is None else [("X-Spectre", str(header))]
+@pytest.mark.parametrize("name", ["X-Spectre", "X-Request-Id-Spectre"])
+def test_of_header_and_body_the_stricter_holds(name, header, own):
+    headers = [] if header is None else [(name, str(header))]
     custom = normalized(body={"custom_params": {"spectre": own}}, headers=headers) or {}
     expected = next((word for word in (False, "local", True) if word in (header, own)), None)
     assert custom.get("spectre") == expected
@@ -179,6 +180,12 @@ def salt_of(headers=(), body=None):
     obj = SimpleNamespace(cache_salt=None)
     salts.settle(obj, request_with(*(("X-Spectre-Salt", salt) for salt in headers)), body or {})
     return obj.cache_salt
+
+
+def test_a_salt_that_has_passed_a_router_is_the_same_salt_and_no_opt_out():
+    header, obj = ("X-Request-Id-Spectre-Salt", "alice"), SimpleNamespace(cache_salt=None)
+    salts.settle(obj, request_with(header), {})
+    assert (obj.cache_salt, normalized(headers=[header])) == (salt_of(["alice"]), None)
 
 
 def test_a_bodys_salt_only_narrows_the_headers():

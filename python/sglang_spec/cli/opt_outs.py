@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_spec.cli.chat import nested
-from sglang_spec.config.consent import Word, strictest
+from sglang_spec.config.consent import SALT_HEADERS, WORD_HEADERS, Word, strictest
 from sglang_spec.config.parse import RequestFields
 
-_OTHER_FIELDS = (*RequestFields.__struct_fields__, "spectre_prediction", "x_spectre_salt")
+WORD_KEYS = ("spectre", *(name.replace("-", "_") for name in WORD_HEADERS))
+_OTHER_FIELDS = (*RequestFields.__struct_fields__, "spectre_prediction")
+_OTHER_FIELDS += tuple(name.replace("-", "_") for name in SALT_HEADERS)
 # A client's own schemas, whose keys say nothing to us.
 _SCHEMAS = ("tools", "functions", "response_format", "json_schema", "structural_tag")
 
@@ -21,7 +23,7 @@ def _words(record: Any) -> Iterator[Word]:
     unread = [record]
     while unread:
         value = nested(unread.pop())
-        if isinstance(value, list) and len(value) == 2 and str(value[0]).lower() == "x-spectre":
+        if isinstance(value, list) and len(value) == 2 and str(value[0]).lower() in WORD_HEADERS:
             yield _word("spectre", value[1])  # headers may be a list of pairs
         elif isinstance(value, list) and value and not isinstance(value[0], int):  # not token ids
             unread += value
@@ -37,7 +39,7 @@ def _words(record: Any) -> Iterator[Word]:
 
 
 def _word(name: str, value: Any) -> Word:
-    if name not in ("spectre", "x_spectre"):
+    if name not in WORD_KEYS:
         return False
     if isinstance(value, dict):  # an answer's report of what the request got
         return None if value.get("remote") is True else "local"

@@ -14,7 +14,7 @@ from sglang_spec.cli import chat, logs, samples
 from sglang_spec.cli.chat import Message, NotReplayable
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.models import Messages
-from sglang_spec.cli.opt_outs import word_of
+from sglang_spec.cli.opt_outs import WORD_KEYS, word_of
 from sglang_spec.cli.records import field_name, read_records, seconds
 from sglang_spec.cli.terminal import say
 from sglang_spec.config.consent import Word
@@ -44,8 +44,8 @@ _SYSTEM_KEYS = ("system", "system_prompt", "instructions")
 _WRAPPER_KEYS = ("request", "body", "params", "extra_body")
 # These change no answer, so nobody need be told that they are not used.
 _LABEL_KEYS = (
-    *("", "id", "stream", "stream_options", "user", "metadata", "method", "headers"),
-    *("spectre", "x_spectre", "meta_info", "sglext", "output_ids", *_TIME_KEYS, *_ANSWER_KEYS),
+    *("", "id", "stream", "stream_options", "user", "metadata", "method", "url", "headers"),
+    *(*WORD_KEYS, "meta_info", "sglext", "output_ids", *_TIME_KEYS, *_ANSWER_KEYS),
 )
 # Of a request's `sampling_params`, those in which `bench` has a say. The rest go as they are.
 _READ_PARAMS = (
@@ -191,12 +191,12 @@ def _take_prompt(name: str, fields: dict[str, Any], keys: Sequence[str], word: W
         raise ValueError(
             f"found none of {', '.join(keys)} with a value. --column names the field of the prompt"
         )
-    url = str(fields.pop("url", "")).partition("?")[0]
+    url = str(fields.get("url", "")).partition("?")[0]
     if url.endswith("/embeddings"):
         raise NotReplayable(chat.NO_ANSWER)
     if "previous_response_id" in fields:
         raise NotReplayable(chat.NO_HISTORY)
-    labels = [str(fields.pop(label, "")).strip() for label in ("category", "task")]
+    labels = [str(fields.pop(label, "")).strip() for label in ("category", "task") if label != key]
     task = next(filter(None, labels), "all")
     if key == "turns":
         task = "chat" if task.lower() in _MT_BENCH else task
