@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import itertools
 import json
+import os
+import secrets
 from pathlib import Path
 
 import torch
@@ -15,7 +17,7 @@ from sglang_spec.cli.bench import table
 from sglang_spec.cli.bench.arms import Arm, Endpoint
 from sglang_spec.cli.bench.runner import Benchmark
 from sglang_spec.cli.bench.sample import SampleSettings, sample
-from sglang_spec.cli.client import Client
+from sglang_spec.cli.client import ADMIN_KEY_VARIABLE, Client
 from sglang_spec.cli.generate import Request
 from sglang_spec.cli.prompts import read_prompts
 from sglang_spec.cli.servers import HOST, Server, free_port
@@ -136,6 +138,8 @@ def speed(args: argparse.Namespace) -> None:
     flags = {"model_flags": SMALL_POOL, "target_flags": ["--spectre-lookup", "off"]}
     setup = launch.Launch(TARGET, BASE, cores.choose(), args.out / "logs", **flags)
     adapted = ["--lora-paths", f"draft-1={args.adapter}", "--spectre-draft-adapter", "draft-1"]
+    key = os.environ[ADMIN_KEY_VARIABLE] = secrets.token_hex()
+    adapted += ["--admin-api-key", key]
     drafters, links = [], []
     for name, own in (("untrained", []), ("trained", adapted)):
         links.append(link := f"zmq://{HOST}:{free_port()}")

@@ -8,7 +8,7 @@ import yaml
 from sglang_spec.config.access import Access
 from sglang_spec.config.address import Address
 from sglang_spec.config.declare import ConfigError
-from sglang_spec.config.live import LIVE, changed, settings_of
+from sglang_spec.config.live import LIVE, NotPermitted, changed, settings_of
 from sglang_spec.config.options import FLAGS, Options, add_flags, read_options
 from sglang_spec.config.values import take_flags
 
@@ -19,6 +19,7 @@ TARGET, DRAFT = (f"{SPECTRE} --spectre-role {role}" for role in ("target", "draf
 def read(line):
     parser = argparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--speculative-algorithm")
+    parser.add_argument("--admin-api-key")
     add_flags(parser)
     return read_options(parser.parse_args(line.split()))
 
@@ -178,6 +179,15 @@ def test_a_new_drafter_is_held_to_what_a_launch_demands(tmp_path):
     )
     with pytest.raises(ConfigError, match="unencrypted"):
         changed(options, {"drafters": ["grpc://drafter.example:1"]})
+
+
+def test_an_adapter_drafts_only_where_clients_cannot_load_it_for_themselves():
+    with pytest.raises(ConfigError, match="--admin-api-key"):
+        read(f"{DRAFT} --spectre-draft-adapter mine")
+    with pytest.raises(NotPermitted, match="--admin-api-key"):
+        changed(read(DRAFT), {"draft_adapter": "mine"})
+    options = read(f"{DRAFT} --spectre-draft-adapter mine --admin-api-key key")
+    assert changed(options, {"draft_adapter": "other"}).draft_adapter == "other"
 
 
 def test_one_flag_makes_a_target_that_has_no_drafter():

@@ -125,6 +125,7 @@ PRIVATE = TARGET | {"remote": "never", "drafters": ["small"]}
         (learning(target="code"), "not a target of this release that uses it"),
         (learning() | {"targets": [PRIVATE]}, "none of its requests may be trained on"),
         (learning() | {"httpKeys": {"enabled": False}}, "without `httpKeys.enabled`"),
+        (with_adapters(use=[{"folder": "a"}]) | {"httpKeys": {"enabled": False}}, "`httpKeys"),
         (with_drafter(learning(), args=["--dp-size", "2"]), "Use `replicas` instead"),
         (with_drafter(learning(), replicas=0), "has no replicas"),
         (learning(logsClaim="adapters"), "one claim for logs and adapters"),

@@ -82,6 +82,15 @@ def test_a_drafter_that_could_not_use_the_adapter_is_named_before_training(
     assert (status, cause in printed, "Training ..." in printed) == (2, True, False)
 
 
+@pytest.mark.slow
+def test_a_drafter_that_has_no_admin_key_is_named_before_training(train, tiny, tmp_path):
+    link = f"zmq://127.0.0.1:{free_port()}"
+    with drafter_of(tiny, link, tmp_path, *ROOM, admin_key=None) as keyless:
+        keyless.wait_ready()
+        status, printed = train(logs.of(COLOURS), "new", "--drafter-url", keyless.url)
+    assert (status, "--admin-api-key" in printed, "Training ..." in printed) == (2, True, False)
+
+
 def test_a_missing_admin_key_is_named_before_training(train, server):
     status, printed = train(logs.of(COLOURS), "new", "--drafter-url", server.url)
     assert (status, ADMIN_KEY_VARIABLE in printed, "Training ..." in printed) == (2, True, False)

@@ -81,8 +81,6 @@
     {{- fail (printf "%s, which is not a target of this release that uses it." $cannot) }}
   {{- else if has .target $private }}
     {{- fail (printf "%s: with `remote: never`, none of its requests may be trained on." $cannot) }}
-  {{- else if not $.Values.httpKeys.enabled }}
-    {{- fail (printf "%s without `httpKeys.enabled`: anyone could load the adapter and read what it has learnt." $cannot) }}
   {{- else if regexMatch "(^| )--(dp|dp-size|data-parallel-size)[= ]([2-9]|1[0-9])" (join " " .drafter.args) }}
     {{- fail (printf "%s: with --dp-size, SGLang loads no adapter while it runs. Use `replicas` instead." $cannot) }}
   {{- else if not (or .drafter.autoscaling.enabled (int .drafter.replicas) .suspend) }}
@@ -97,6 +95,9 @@
 {{- end }}
 
 {{- range $drafter := $servers }}
+  {{- if and (or (.adapters).given (.adapters).learnt) (not $.Values.httpKeys.enabled) }}
+    {{- fail (printf "The drafter %q cannot have adapters without `httpKeys.enabled`: anyone could load one and read what it has learnt." .name) }}
+  {{- end }}
   {{- $known := concat (list "") (.targets | default list) }}
   {{- range $.Values.guests }}{{ $known = append $known .name }}{{ end }}
   {{- range $target, $_ := (.adapters).given }}

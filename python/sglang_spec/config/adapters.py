@@ -3,6 +3,10 @@
 # An adapter with such a name is hidden from the drafter's users as soon as it is loaded.
 PREFIX = "draft-"
 ANY_TARGET = ""
+NEEDS_ADMIN = (
+    "needs a launch with --admin-api-key: otherwise any client could load the adapter under "
+    "another name, and read what it has learnt."
+)
 
 
 def by_target(text: str) -> dict[str, str]:

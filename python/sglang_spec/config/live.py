@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from sglang_spec.config.adapters import NEEDS_ADMIN
 from sglang_spec.config.address import parse_addresses
 from sglang_spec.config.consent import POLICIES
 from sglang_spec.config.declare import ConfigError, number
@@ -29,7 +30,7 @@ LIVE = {
 
 
 class NotPermitted(ConfigError):
-    """The change could send prompts elsewhere, and anyone could have asked for it."""
+    """The change could let others read prompts or answers, and anyone could have asked for it."""
 
 
 def settings_of(options: Options) -> dict[str, object]:
@@ -52,6 +53,8 @@ def changed(options: Options, settings: Mapping[str, object]) -> Options:
             f"{'remote' if is_looser else 'drafters'}: this change could send prompts elsewhere, "
             "so it needs a server that was launched with --admin-api-key."
         )
+    if new.draft_adapter and not options.has_admin:
+        raise NotPermitted(f"draft_adapter {NEEDS_ADMIN}")
     if "drafters" in settings:
         options.access.validate("target", new.drafters)
     return new

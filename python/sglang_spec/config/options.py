@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec.structs import asdict
 
 from sglang_spec.config.access import Access
-from sglang_spec.config.adapters import parse_adapters
+from sglang_spec.config.adapters import NEEDS_ADMIN, parse_adapters
 from sglang_spec.config.address import DEFAULT_ADDRESS, Address, parse_addresses
 from sglang_spec.config.consent import Policy
 from sglang_spec.config.declare import ConfigError, Flag, Role, add_flag, flags_of, number, option
@@ -199,7 +199,7 @@ class _OfDrafter:
     draft_adapter: str = option(
         "",
         "Which of the server's LoRA adapters drafts: for all targets, or for the one whose "
-        "credential has that name. The server's own users cannot use it.",
+        "credential has that name. It needs `--admin-api-key`, and users cannot select it.",
         "[TARGET=]NAME[,...]",
         parse=parse_adapters,
     )
@@ -271,6 +271,8 @@ def read_options(args: argparse.Namespace) -> Options:
         raise ConfigError("Give --spectre-record-path or --spectre-dspark-path, not both.")
     if role == "draft" and options.state == "shadow":
         raise ConfigError("Only a target can shadow: use --spectre-state on or paused.")
+    if options.draft_adapter and not options.has_admin:
+        raise ConfigError(f"--spectre-draft-adapter {NEEDS_ADMIN}")
     access.validate(role, options.addresses)
     return options
 

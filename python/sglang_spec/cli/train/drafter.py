@@ -67,8 +67,8 @@ def train(args: argparse.Namespace) -> int:
     if not is_better:
         say("The new adapter is no better, so do not serve it. More answers may help.")
     elif not drafters:
-        path = output.folder.absolute()
-        say(f"Serve it with --lora-paths draft-1={path} --spectre-draft-adapter draft-1")
+        flags = f"--lora-paths draft-1={output.folder.absolute()} --spectre-draft-adapter draft-1"
+        say(f"Serve it with {flags} --admin-api-key KEY")
     return 0 if is_better else 1
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.terminal import say
-from sglang_spec.config.adapters import ANY_TARGET, PREFIX, by_target
+from sglang_spec.config.adapters import ANY_TARGET, NEEDS_ADMIN, PREFIX, by_target
 from sglang_spec.config.parse import is_same_model
 from sglang_spec.training.adapter import fused_names
 
@@ -26,6 +26,8 @@ class RunningDrafter(Client):
         self._identity = identity
         self.require("draft")
         self.configure({})  # so that a missing admin key shows now, and not after the training
+        if not self._call("GET", "/server_info").get("admin_api_key"):
+            raise CommandError(f"{self.url} cannot use an adapter, which {NEEDS_ADMIN}")
 
     def present(self) -> Path | None:
         """The folder of the adapter that drafts for our target now."""
