@@ -123,12 +123,14 @@ async def generate(
         ) as response:
             if response.status != 200:
                 client.check(route, response.status, await response.read())
-            async for now, event in (_events if stream or request.chat else _whole)(
-                response.content
-            ):
-                take(answer, now, event)
-                if on_chunk:
-                    on_chunk(answer)
+            if stream or request.chat:
+                async for now, event in _events(response.content):
+                    take(answer, now, event)
+                    if on_chunk:
+                        on_chunk(answer)
+            else:
+                whole = await response.read()
+                take(answer, time.perf_counter(), whole)
         if not (answer.meta_info.get("finish_reason") and answer.output_ids):
             raise CommandError("the stream ended before the answer did")
     except (aiohttp.ClientError, msgspec.DecodeError, CommandError) as error:
@@ -168,11 +170,6 @@ def _chat_body(request: Request) -> bytes:
         "return_cached_tokens_details": True,
     }
     return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
-
-
-async def _whole(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
-    data = await content.read()
-    yield time.perf_counter(), data
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:

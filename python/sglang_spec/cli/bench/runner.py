@@ -113,7 +113,7 @@ class Benchmark:
         self, load: Load, arm: Arm, requests: Sequence[Request], label: str
     ) -> list[list[Answer]]:
         """The answers of the arm's server, and those of the drafter to its own users."""
-        done, finished = 0, asyncio.Event()
+        done = 0
         total = sum(turn.samples for request in requests for turn in request.turns)
 
         async def send(request: Request) -> Answer:
@@ -122,19 +122,12 @@ class Benchmark:
             done += 1
             return answer
 
-        async def main_load() -> list[Answer]:
-            answers = await offer(load, requests, send, self.seed)
-            finished.set()
-            return answers
-
-        async def own_users() -> list[Answer]:
-            if not (self.tenants and load.tenants):
-                return []
-            return await self.tenants.offer(load.tenants, session, finished)
-
         with progress(label, lambda: f"{done} of {total} answered"):
             async with open_session() as session:
-                return await together([main_load(), own_users()])
+                main = asyncio.create_task(offer(load, requests, send, self.seed))
+                if not (self.tenants and load.tenants):
+                    return [await main, []]
+                return await together([main, self.tenants.offer(load.tenants, session, main)])
 
     def _compare(self, load: Load, arm: Arm, answers: Sequence[Answer]) -> list[Mismatch]:
         mismatches = []

@@ -1,10 +1,10 @@
 """Traffic from the drafter's own users, the same in every run so that runs can be compared."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import aiohttp
@@ -54,10 +54,10 @@ class Tenants:
             yield index * period + rng.uniform(0, period - self.burst_s)
 
     async def offer(
-        self, share: float, session: aiohttp.ClientSession, stop: asyncio.Event
+        self, share: float, session: aiohttp.ClientSession, beside: asyncio.Task[list[Answer]]
     ) -> list[Answer]:
-        """Sends until `stop` is set, then lets the requests in flight finish."""
-        started, answers = asyncio.get_running_loop().time(), []
+        """Sends until the load `beside` it ends, then lets the requests in flight finish."""
+        started, answers = time.monotonic(), []
         numbered = (
             dataclasses.replace(request, name=f"tenant:{number}")
             for number, request in enumerate(itertools.cycle(self.requests))
@@ -67,16 +67,15 @@ class Tenants:
             """One request in a burst. Under saturation, one after the other."""
             while True:
                 answers.append(await generate(session, self.drafter, next(numbered)))
-                if share < SATURATED or stop.is_set():
+                if share < SATURATED or beside.done():
                     return
 
         try:
             async with asyncio.TaskGroup() as users:
                 for offset in self.burst_times(share) if share < SATURATED else [0]:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout_at(started + offset):
-                            await stop.wait()
-                            break
+                    await asyncio.wait([beside], timeout=started + offset - time.monotonic())
+                    if beside.done():
+                        break
                     for _ in range(self.burst):
                         users.create_task(user())
         except ExceptionGroup as errors:
