@@ -196,3 +196,12 @@ def test_a_target_tells_the_state_of_each_drafter(command, serve, fields, expect
     status, out, _ = command("doctor", "--skip-install", "--url", target.url)
     assert status == expected
     assert text in out
+
+
+@pytest.mark.parametrize("key", ["secret\nsecond line", "\u201csecret\u201d"])
+def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(command, serve, monkeypatch, key):
+    monkeypatch.setenv("SGLANG_SPEC_API_KEY", key)
+    status, out, err = command("doctor", "--skip-install", "--url", serve("target").url)
+    assert status == 2
+    assert "SGLANG_SPEC_API_KEY must be one line" in err
+    assert "secret" not in out + err

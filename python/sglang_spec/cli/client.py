@@ -96,6 +96,10 @@ class Client:
         has_own = any(name in os.environ for name in self._own_variables)
         names = self._own_variables if has_own else shared
         self._keys = {name: os.environ.get(name, "").strip() for name in names}
+        for name, key in self._keys.items():
+            # HTTP's libraries would refuse it too, but quote it as they do.
+            if not (key.isascii() and key.isprintable()):
+                raise CommandError(f"{name} must be one line of ASCII.")
         self._timeout_s = timeout_s
 
     def headers(self, *, admin: bool = False) -> dict[str, str]:
