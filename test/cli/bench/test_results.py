@@ -90,6 +90,17 @@ def test_other_files_are_refused(command, tmp_path, change, message):
     assert message in err
 
 
+def test_a_file_that_is_too_deep_to_read_is_refused(command, tmp_path):
+    (tmp_path / "r.json").write_text("[" * 100_000)
+    status, _, err = command("bench", "--show", "r.json")
+    assert status == 2
+    assert "not a result file" in err
+
+
+def test_a_damaged_speed_counts_as_no_repeat(show):
+    assert "too few repeats" in show((1.4, DRAFTED), (1.5, DRAFTED), (-1, DRAFTED))
+
+
 def test_only_absolute_paths_are_cut():
     kept = ["org/model", "zmq://host:1", "tokens/s", 3]
     assert shareable({"a": kept}) == {"a": kept}

@@ -18,7 +18,7 @@ LEGEND = {
 
 def noise(ratios: Iterable[float | None]) -> str:
     """Student's t test on the logarithms of the repeats' ratios. No mark if they differ from 1."""
-    logs = [math.log(ratio) for ratio in ratios if ratio]
+    logs = [math.log(ratio) for ratio in ratios if ratio and ratio > 0]
     if len(logs) < _FEWEST_REPEATS:
         return "?"
     from scipy.special import stdtrit  # slow to load

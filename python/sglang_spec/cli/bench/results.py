@@ -128,7 +128,7 @@ class Results(msgspec.Struct):
             document = json.loads(path.read_bytes())
         except OSError as error:
             raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CommandError(f"{path} is not a result file: {error}.") from None
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CommandError(f"{path} was not written by `sglang-spec bench`.")
