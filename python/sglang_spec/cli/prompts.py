@@ -165,6 +165,15 @@ def read_prompts(
     return prompts
 
 
+def read_shareable(path: Path, column: str | None) -> list[Prompt]:
+    """For training, whose result can memorise a prompt, and for PARSE, whose drafter reads it."""
+    prompts = read_prompts(path, uses_options=False, column=column)
+    shareable = [prompt for prompt in prompts if not prompt.kept_from_drafters]
+    if kept := len(prompts) - len(shareable):
+        say(f"Left out, having been kept from drafters: {kept}.", stderr=True)
+    return shareable
+
+
 def _is_label(key: str) -> bool:
     return key in _LABEL_KEYS or key.endswith("_id")
 

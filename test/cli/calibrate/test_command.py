@@ -108,6 +108,13 @@ def test_a_drafter_that_translates_is_named_before_any_work(target, capsys):
     assert "has the target's tokenizer" in capsys.readouterr().err
 
 
+def test_examples_that_were_kept_from_drafters_are_not_sent(target, capsys):
+    kept = {"answer": RIGHT, "custom_params": {"spectre": "local"}}
+    write({"prompt": str(number)} | kept for number in range(9))
+    assert (calibrate(), target.asked) == (2, 0)
+    assert "kept from drafters: 9" in capsys.readouterr().err
+
+
 def test_it_goes_on_after_an_interruption_that_left_half_a_line(target):
     target.breaks_after = 100
     assert calibrate("--no-resume") == 130
@@ -124,6 +131,7 @@ def test_it_goes_on_after_an_interruption_that_left_half_a_line(target):
         ([{"prompt": "1", "answer": "a"}] * 9, [], "4 different examples"),
         ([], ["--output", "missing/parse.json"], "Cannot write"),
         ([], ["--output", "examples.jsonl"], "would overwrite"),
+        ([], ["--plot", "missing/curve.png"], "Cannot write missing/curve.png"),
     ],
 )
 def test_bad_input_is_named_before_any_work(target, capsys, rows, flags, cause):

@@ -21,7 +21,7 @@ from sglang_spec.cli.client import Client, parse_url
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.files import check_writable, write_json
 from sglang_spec.cli.generate import Request
-from sglang_spec.cli.prompts import Prompt, read_prompts
+from sglang_spec.cli.prompts import Prompt, read_shareable
 from sglang_spec.cli.terminal import say
 from sglang_spec.config.declare import number
 from sglang_spec.config.parse import FIELD, FORMAT_VERSIONS, SCORES, Calibration, Judging, Yield
@@ -65,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
+        check_writable(args.plot)
     check_writable(args.output, beside=args.examples)
     tuning, held_out = _split(args)
     needed = statistics.examples_needed(args.max_loss, choice.level_of_each(args.confidence))
@@ -87,10 +88,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _split(args: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
-    prompts = read_prompts(args.examples, uses_options=False, column=args.column)
-    if kept := sum(prompt.kept_from_drafters for prompt in prompts):
-        say(f"Examples that were kept from drafters, and are left out: {kept}.", stderr=True)
-    prompts = [prompt for prompt in prompts if not prompt.kept_from_drafters]
+    prompts = read_shareable(args.examples, args.column)
     if bare := next((prompt for prompt in prompts if not prompt.answer), None):
         raise CommandError(f'{bare.name} has no "answer", and no reply to its question.')
     # A prompt that came twice would count as two pieces of evidence.

@@ -17,7 +17,7 @@ from sglang_spec.cli import models
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.generate import Request
-from sglang_spec.cli.prompts import Prompt
+from sglang_spec.cli.prompts import Prompt, read_shareable
 from sglang_spec.cli.terminal import progress, say, show_table
 from sglang_spec.cli.train import answers, live, run
 from sglang_spec.dspark.features import Sample
@@ -31,7 +31,8 @@ _STATE_FILE = "unfinished.state"  # SGLang takes every .safetensors file for par
 
 
 def train(args: argparse.Namespace) -> int:
-    prompts, output = run.usable_prompts(args), run.Output(args.output, _STATE_FILE)
+    prompts = read_shareable(args.prompts, args.column)[: args.num_prompts]
+    output = run.Output(args.output, _STATE_FILE)
     output.refuse_finished(adapter.WEIGHTS_FILE)
     drafters = [live.RunningDrafter(url, args.identity) for url in args.drafter_url]
     if not drafters and (args.identity or args.go_on is True):

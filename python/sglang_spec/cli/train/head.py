@@ -10,6 +10,7 @@ import torch
 
 from sglang_spec.cli import models
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.prompts import read_shareable
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.cli.train import answers, report, run, sizes
 from sglang_spec.cli.train.target import TargetModel
@@ -22,7 +23,8 @@ HELD_OUT = 0.05  # of the answers, once to calibrate on and once to report on
 
 
 def train(args: argparse.Namespace) -> int:
-    prompts, output = run.usable_prompts(args), run.Output(args.output)
+    prompts = read_shareable(args.prompts, args.column)[: args.num_prompts]
+    output = run.Output(args.output)
     output.refuse_finished(WEIGHTS_FILE)
     target = TargetModel.fetch(args.model)
     size = sizes.SIZES[args.size or ("paper" if torch.cuda.is_available() else "small")]

@@ -1,6 +1,5 @@
 """What the runs for a head and for an adapter share. Under torchrun every process runs this."""
 
-import argparse
 import contextlib
 import dataclasses
 import datetime
@@ -14,22 +13,13 @@ import torch
 from torch import distributed
 
 from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.prompts import Prompt, read_prompts
+from sglang_spec.cli.files import write_json
 from sglang_spec.cli.terminal import progress, say
 from sglang_spec.training.loop import Loop, rank_and_count
 
 PLAN_FILE, REPORT_FILE = "unfinished.json", "report.json"
 FORMAT_VERSION = 1  # of the plan and of the report
 MIN_ANSWERS, MOST_HELD_OUT = 8, 200
-
-
-def usable_prompts(args: argparse.Namespace) -> list[Prompt]:
-    """What is trained can memorise, so a request that was kept from drafters goes no further."""
-    prompts = read_prompts(args.prompts, uses_options=False, column=args.column)
-    usable = [prompt for prompt in prompts if not prompt.kept_from_drafters]
-    if kept := len(prompts) - len(usable):
-        say(f"Left out, having been kept from drafters: {kept}.", stderr=True)
-    return usable[: args.num_prompts]
 
 
 def require_enough(count: int, what: str) -> None:
@@ -97,7 +87,7 @@ class Output:
                     f"{earlier.get(changed[0])}. Repeat its command, or give another --output."
                 )
         elif leads():
-            (self.folder / PLAN_FILE).write_text(json.dumps(plan))
+            write_json(self.folder / PLAN_FILE, plan)
 
     def train(self, loop: Loop, save_every_s: float) -> None:
         if loop.restore(self.folder / self.state_file) and leads():
@@ -108,8 +98,7 @@ class Output:
             loop.run(self.folder / self.state_file, save_every_s)
 
     def write_report(self, report: Mapping[str, object]) -> None:
-        text = json.dumps({"version": FORMAT_VERSION, **report}, indent=2)
-        (self.folder / REPORT_FILE).write_text(text + "\n")
+        write_json(self.folder / REPORT_FILE, {"version": FORMAT_VERSION, **report})
 
     def mark_finished(self) -> None:
         for name in (self.state_file, PLAN_FILE):
