@@ -9,8 +9,8 @@ from sglang_spec.cli.calibrate.journal import Entry, Journal
 from sglang_spec.cli.calibrate.pace import Course
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
-from sglang_spec.cli.generate import Request, generate, open_session
-from sglang_spec.cli.load import together
+from sglang_spec.cli.generate import Answer, Request, generate, open_session
+from sglang_spec.cli.load import Load, offer
 from sglang_spec.cli.terminal import progress
 from sglang_spec.config.parse import FIELD, JUDGED_TOKENS, Score
 from sglang_spec.policy.parse.prefixes import longest
@@ -102,25 +102,23 @@ class Trial:
         return entries
 
     async def _ask_all(self, label: str, requests: list[Request], users: int) -> str:
-        waiting, done, failure = requests[::-1], 0, ""
+        done, failure = 0, ""
 
-        async def work() -> None:
+        async def send(request: Request) -> Answer:
             nonlocal done, failure
-            while waiting:
-                answer = await generate(session, self._client, request := waiting.pop())
-                meta = answer.meta_info
-                report = meta.get(FIELD, {}) | {"judged_tokens": meta.get(JUDGED_TOKENS, 0)}
-                if (cause := report.get("cause") or report.get("outcome")) in _PASSING:
-                    failure = f"{request.name}: {cause}"
-                else:
-                    self._journal.add(
-                        request, answer.output_ids, report, answer.last - answer.first
-                    )
-                done += 1
+            answer = await generate(session, self._client, request)
+            meta = answer.meta_info
+            report = meta.get(FIELD, {}) | {"judged_tokens": meta.get(JUDGED_TOKENS, 0)}
+            if (cause := report.get("cause") or report.get("outcome")) in _PASSING:
+                failure = f"{request.name}: {cause}"
+            else:
+                self._journal.add(request, answer.output_ids, report, answer.last - answer.first)
+            done += 1
+            return answer
 
         with progress(label, lambda: f"{done} of {len(requests)}"):
             async with open_session() as session:
-                await together(work() for _ in range(users))
+                await offer(Load(users), requests, send)
         return failure
 
 
