@@ -45,6 +45,11 @@ def test_a_quantized_target_is_named_before_it_answers(command, tmp_path):
     assert (status, "has a quantized embed_tokens.weight" in err) == (2, True)
 
 
+def test_a_seed_that_torch_cannot_take_is_named_at_once(command):
+    status, _, err = command("train", "dspark", "--seed", 2**64)
+    assert (status, "--seed: expected a whole number" in err) == (2, True)
+
+
 def test_a_server_may_name_its_model_by_its_folder_in_the_hubs_cache():
     info = {"model_path": "/hub/models--org--large/snapshots/0a1b"}
     server = types.SimpleNamespace(url="x", model_info=lambda: info)

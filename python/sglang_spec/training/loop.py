@@ -32,8 +32,8 @@ class Schedule:
     def answer_at(self, turn: int, count: int) -> int:
         """Each pass over the `count` answers has an order of its own."""
         epoch, place = divmod(turn, count)
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed + epoch))
-        return int(order[place])
+        chance = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
+        return int(torch.randperm(count, generator=chance)[place])
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -60,6 +60,12 @@ class Loop(abc.ABC):
         """Calling `objective` gives the loss. Each group of weights has a `factor` on the rate."""
         self.schedule, self._optimizers = schedule, optimizers
         self._trained = trained_weights(objective)
+        self._moments = {
+            weight: optimizer.state[weight]
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
         self._device = next(iter(self._trained.values())).device
         self._rank, self._ranks = rank_and_count()
         self._loss: Callable[..., torch.Tensor] = objective
@@ -99,18 +105,10 @@ class Loop(abc.ABC):
         self.loss += (loss.item() - self.loss) * (0.05 if self.loss else 1)
         self.step += 1
 
-    def _state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        (state,) = (
-            optimizer.state[weight]
-            for optimizer in self._optimizers
-            if any(weight is own for group in optimizer.param_groups for own in group["params"])
-        )
-        return state  # type: ignore[no-any-return]
-
     def _save(self, path: Path) -> None:
         tensors = {name: weight.detach() for name, weight in self._trained.items()}
         for name, weight in self._trained.items():
-            tensors |= {f"{name}:{k}": v.contiguous() for k, v in self._state(weight).items()}
+            tensors |= {f"{name}:{k}": v.contiguous() for k, v in self._moments[weight].items()}
         save_file(tensors, path.with_suffix(".partial"), {"step": str(self.step)})
         os.replace(path.with_suffix(".partial"), path)
 
@@ -123,7 +121,7 @@ class Loop(abc.ABC):
         for key, value in load_file(path, str(self._device)).items():
             name, _, moment = key.partition(":")
             if moment:
-                self._state(self._trained[name])[moment] = value.clone()
+                self._moments[self._trained[name]][moment] = value.clone()
             else:
                 self._trained[name].copy_(value)
         return True

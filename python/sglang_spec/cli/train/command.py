@@ -47,7 +47,8 @@ def _add_shared(parser: argparse.ArgumentParser, about_answers: str) -> Callable
     add("--column", metavar="NAME", help="The field that holds the prompts, if it is not found.")
     text = "The folder to write. The same command again goes on where it was stopped."
     add("--output", type=Path, required=True, metavar="DIR", help=text)
-    add("--seed", type=int, default=0, metavar="N", help="Default 0.")
+    seed = checked(number(int, -(2**63), 2**64 - 1))  # as torch takes them
+    add("--seed", type=seed, default=0, metavar="N", help="Default 0.")
     text = "Most work that a kill can lose (default 60)."
     add("--save-every", type=checked(number(float, 0, 1e6)), default=60.0, metavar="S", help=text)
     add = parser.add_argument_group("the target's answers").add_argument
