@@ -82,6 +82,10 @@ def test_a_head_of_the_first_format_opens_whole():
     assert head.vocabulary.tolist() == [3, 5, 8]
 
 
+def test_whoever_may_read_a_heads_configuration_may_read_its_weights(saved):
+    assert len({file.stat().st_mode for file in saved.iterdir()}) == 1
+
+
 def edit(folder, name, **changes):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
 

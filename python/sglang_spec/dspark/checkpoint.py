@@ -1,6 +1,7 @@
 """Heads on disk, with the files and tensor names that DeepSpec publishes."""
 
 import os
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -36,6 +37,8 @@ def save(folder: Path, state: dict[str, Tensor], head: Head, output: Tensor, not
     config = msgspec.to_builtins(head.config) | {"dtype": "bfloat16"}
     (folder / files.CONFIG_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(config)))
     (folder / files.NOTES_FILE).write_bytes(msgspec.json.encode(notes))
+    # safetensors lets only the owner read, and the server may run as another user.
+    shutil.copymode(folder / files.CONFIG_FILE, partial)
     os.replace(partial, folder / files.WEIGHTS_FILE)
 
 
