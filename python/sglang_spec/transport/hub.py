@@ -50,7 +50,7 @@ class Hub(Generic[In, Out]):
         self._allowances: dict[str, limits.RateLimit] = {}  # by identity, to outlive connections
         self._patience_s: dict[Peer, float] = {}  # of those that redialling has not yet helped
         self._sources: collections.deque[Source] = collections.deque()
-        self._poller = self._make_poller()
+        self._watched = [(waker, zmq.POLLIN) for waker in self.wakers()]
         self._closed = False
         self._encoding_failed = False
 
@@ -107,7 +107,7 @@ class Hub(Generic[In, Out]):
 
     def is_readable(self) -> bool:
         """Whether `receive` may have something. It is much quicker."""
-        return bool(zmq.zmq_poll(self._poller.sockets, 0))
+        return bool(zmq.zmq_poll(self._watched, 0))
 
     def wakers(self) -> "list[zmq.Socket[bytes] | int]":
         """What a `zmq.Poller` must watch to wake when `receive` has something. It may change."""
@@ -125,14 +125,8 @@ class Hub(Generic[In, Out]):
             self._catch_up([])
             self.state.close()
 
-    def _make_poller(self) -> zmq.Poller:
-        poller = zmq.Poller()
-        for waker in self.wakers():
-            poller.register(waker, zmq.POLLIN)
-        return poller
-
     def _poll(self, wait_s: float) -> Container[object]:
-        ready = dict(self._poller.poll(int(min(wait_s, _LONGEST_POLL_S) * 1e3)))
+        ready = dict(zmq.zmq_poll(self._watched, int(min(wait_s, _LONGEST_POLL_S) * 1e3)))
         if not ready and 0 < wait_s < 1e-3:
             # zmq waits only whole milliseconds, and a GPU's round is but a few.
             time.sleep(min(wait_s, _NAP_S))
@@ -163,7 +157,7 @@ class Hub(Generic[In, Out]):
         for source in set(self._sources).difference(sources):
             source.release()
         self._sources = collections.deque(sources)
-        self._poller = self._make_poller()
+        self._watched = [(waker, zmq.POLLIN) for waker in self.wakers()]
 
     def _read(self, ready: Container[object], events: list[Event[In]]) -> None:
         """Takes one message from each source in turn, so that a flood delays only its sender."""

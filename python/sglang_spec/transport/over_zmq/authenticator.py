@@ -4,7 +4,6 @@
 drafter is full, and cannot end the connections of a token that has been withdrawn.
 """
 
-import dataclasses
 import threading
 import time
 
@@ -12,7 +11,7 @@ import zmq
 
 from sglang_spec.config.access import Token
 from sglang_spec.config.address import Address
-from sglang_spec.transport import limits
+from sglang_spec.transport import codec, limits
 from sglang_spec.transport.base import Peer
 from sglang_spec.transport.connection import Connection
 from sglang_spec.transport.keyring import Keyring
@@ -22,17 +21,25 @@ from sglang_spec.transport.over_zmq.tcp import Tcp
 from sglang_spec.transport.state import ConnectionState
 
 
-@dataclasses.dataclass
-class AcceptedSocket:
-    tcp: Tcp
-    first_serial: int  # its handshake's serial is this or later
-    connection: Connection | None = None  # from its first message on
-    token: Token | None = None
-    disconnected: bool = False
+class _Accepted(Connection):
+    """Its first message lets it in, and brings its route and its token."""
 
-    @property
-    def address(self) -> str:
-        return str(Address("zmq", *self.tcp.remote))
+    def __init__(self, router: "zmq.Socket[bytes]", tcp: Tcp, first_serial: int) -> None:
+        super().__init__(Peer(str(Address("zmq", *tcp.remote))), codec.DRAFTER)
+        self._router = router
+        self.tcp = tcp
+        self.first_serial = first_serial  # its handshake's serial is this or later
+        self.route = b""
+        self.token: Token | None = None
+        self.disconnected = False
+
+    def send(self, data: bytes) -> None:
+        # A ROUTER drops what it cannot deliver, and never blocks.
+        self._router.send(self.route, zmq.SNDMORE)
+        self._router.send(data)
+
+    def cut(self) -> None:
+        self.tcp.cut()
 
 
 class ZapAuthenticator:
@@ -45,6 +52,7 @@ class ZapAuthenticator:
     def __init__(
         self, router: "zmq.Socket[bytes]", port: int, keyring: Keyring, state: ConnectionState
     ) -> None:
+        self._router = router
         self._port = port
         self._keyring = keyring
         self._state = state
@@ -55,31 +63,39 @@ class ZapAuthenticator:
             zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL,
         )
         self._lock = threading.Lock()
-        self._accepted: dict[int, AcceptedSocket] = {}
+        self._accepted: dict[int, _Accepted] = {}
         self._next_serial = 0
         self._tokens: tuple[Token, ...] | None = None
         self._by_key: dict[str, Token] = {}
 
-    def identify(self, fd: int, user_id: str) -> tuple[AcceptedSocket, Token | None] | None:
-        """A message's connection and token, unless that connection is over."""
-        serial, _, key = user_id.partition(":")
-        accepted = self._accepted.get(fd)
+    def sender_of(self, frame: zmq.Frame, route: bytes, data: bytes) -> Connection | None:
+        """On the hub's thread. None if that connection is over, or `data` was its challenge."""
+        try:
+            accepted = self._accepted.get(int(frame.get(zmq.SRCFD)))
+            serial, _, key = str(frame.get("User-Id")).partition(":")
+        except zmq.ZMQError:  # a frame that libzmq made itself has no User-Id
+            return None
         if accepted is None or accepted.disconnected or int(serial) < accepted.first_serial:
             return None
         token = self._by_key.get(key)
         if key and token is None:
             self._disconnect(accepted, Reason.TOKEN)
             return None
-        return accepted, token
-
-    def admit(self, accepted: AcceptedSocket, connection: Connection, token: Token | None) -> bool:
+        accepted.tcp.count(data)
+        if accepted.route:
+            return accepted
         if self._is_full(token):
             self._disconnect(accepted, Reason.FULL)
         with self._lock:
-            if not accepted.disconnected:
-                accepted.connection, accepted.token = connection, token
-                self._state.attach(connection)
-            return not accepted.disconnected
+            if accepted.disconnected:
+                return None
+            accepted.peer = Peer(accepted.peer.address, token.name if token else "")
+            accepted.route, accepted.token = route, token
+            self._state.attach(accepted)
+        if token is None or len(data) != curve.CHALLENGE_BYTES:
+            return accepted
+        accepted.send(curve.proof(token, data))
+        return None
 
     def run(self, stopping: threading.Event) -> None:
         poller = zmq.Poller()
@@ -110,8 +126,7 @@ class ZapAuthenticator:
                 if accepted := self._accepted.pop(value, None):
                     self._disconnect(accepted)
             else:
-                mismatch = value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
-                self._state.report(Peer("zmq://"), Reason.TOKEN if mismatch else Reason.PROTOCOL)
+                self._state.report(Peer("zmq://"), sockets.handshake_fault(value))
 
     def _accept(self, fd: int) -> None:
         try:
@@ -120,9 +135,9 @@ class ZapAuthenticator:
             return
         if tcp.local[1] != self._port:
             return
-        self._accepted[fd] = AcceptedSocket(tcp, self._next_serial)
+        self._accepted[fd] = _Accepted(self._router, tcp, self._next_serial)
         # The oldest goes, so that connections that say nothing cannot keep targets out.
-        silent = [a for a in self._accepted.values() if a.connection is None and not a.disconnected]
+        silent = [a for a in self._accepted.values() if not a.route and not a.disconnected]
         if len(silent) > limits.MAX_CONNECTIONS:
             self._disconnect(silent[0], Reason.FULL)
 
@@ -154,17 +169,14 @@ class ZapAuthenticator:
 
     def _is_full(self, token: Token | None) -> bool:
         all_accepted = list(self._accepted.values())
-        admitted = [
-            a.connection.peer.identity for a in all_accepted if a.connection and not a.disconnected
-        ]
+        admitted = [a.peer.identity for a in all_accepted if a.route and not a.disconnected]
         return not limits.has_room(token.name if token else "", admitted)
 
-    def _disconnect(self, accepted: AcceptedSocket, reason: Reason | None = None) -> None:
+    def _disconnect(self, accepted: _Accepted, reason: Reason | None = None) -> None:
         with self._lock:
             accepted.disconnected = True
-        connection = accepted.connection
         if reason is not None:
-            self._state.report(connection.peer if connection else Peer(accepted.address), reason)
-        if connection is not None:
-            self._state.detach(connection)
-        accepted.tcp.cut()
+            self._state.report(accepted.peer, reason)
+        if accepted.route:
+            self._state.detach(accepted)
+        accepted.cut()

@@ -15,7 +15,6 @@ import zmq
 
 from sglang_spec.config.access import Token
 from sglang_spec.transport import codec, limits
-from sglang_spec.transport.base import Peer
 from sglang_spec.transport.connection import Connection, Source
 from sglang_spec.transport.discovery import ResolvedAddress
 from sglang_spec.transport.keyring import Keyring
@@ -43,18 +42,51 @@ class _EndedError(Exception):
         self.reason = reason
 
 
-class _DealerConnection(Connection, Source):
+class _Dealer(Connection, Source):
+    """The dialling thread calls `open` and `hold`, and the hub's thread moves the messages."""
+
     socket: "zmq.Socket[bytes]"
 
-    def __init__(
-        self, peer: Peer, socket: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]", tcp: Tcp
-    ) -> None:
-        super().__init__(peer, codec.TARGET)
-        self.socket = socket
-        self.tcp = tcp
-        self.is_cut = False
-        self._monitor = monitor
-        self._released_once = threading.Lock()
+    def __init__(self, endpoint: ResolvedAddress, stopping: threading.Event) -> None:
+        super().__init__(endpoint.peer, codec.TARGET)
+        self._address = endpoint.address
+        self._stopping = stopping
+        self.socket = sockets.open_socket(_context(), zmq.DEALER)
+        sockets.configure(self.socket, self._address)
+        self.socket.reconnect_ivl = -1
+        self.socket.connect_timeout = int(CONNECT_S * 1e3)
+        self._monitor = sockets.open_monitor(self.socket, _EVENTS)
+        self._is_cut = False
+        self._other_users = threading.Semaphore(0)
+
+    def open(self, token: Token | None) -> None:
+        """Raises _EndedError unless a drafter has let us in."""
+        if token is not None:
+            self.socket.curve_serverkey = curve.server_keys()[0]
+            self.socket.curve_publickey, self.socket.curve_secretkey = curve.client_keys(token)
+        self.socket.connect(f"tcp://{self._address.authority}")
+        deadline = time.monotonic() + CONNECT_S + limits.HANDSHAKE_S
+        fd = self._await(zmq.EVENT_CONNECTED, deadline)
+        self._await(zmq.EVENT_HANDSHAKE_SUCCEEDED, deadline)
+        try:
+            self._tcp = Tcp(fd)
+        except OSError:
+            raise _EndedError from None
+        if token is not None:
+            self._challenge(token)
+
+    def hold(self, state: ConnectionState) -> None:
+        """Lends the connection to the hub until it ends."""
+        self._other_users.release()
+        state.attach(self)
+        try:
+            while not self._is_cut:
+                self._next_event(limits.TICK_S)
+                if self._tcp.is_overfull():
+                    raise _EndedError(Reason.OVERSIZED)
+        finally:
+            self.cut()
+            state.detach(self)
 
     def send(self, data: bytes) -> None:
         with contextlib.suppress(zmq.Again):
@@ -67,17 +99,50 @@ class _DealerConnection(Connection, Source):
             return None
         # A message is one frame. The empty bytes of a longer one get its sender cut off.
         data = b"" if frame.more else frame.bytes
-        self.tcp.count(data)
+        self._tcp.count(data)
         return self, data
 
     def cut(self) -> None:
-        self.is_cut = True
-        self.tcp.cut()
+        self._is_cut = True
+        self._tcp.cut()
 
     def release(self) -> None:
         """The hub uses the socket and the dialler the monitor. The last to let go closes both."""
-        if not self._released_once.acquire(blocking=False):
-            _close(self.socket, self._monitor)
+        if not self._other_users.acquire(blocking=False):
+            self.socket.disable_monitor()  # first, or libzmq would block for good on its next event
+            self._monitor.close()
+            self.socket.close()
+
+    def _challenge(self, token: Token) -> None:
+        """No prompt may leave before the drafter has shown that it knows the token."""
+        self.send(challenge := secrets.token_bytes(curve.CHALLENGE_BYTES))
+        deadline = time.monotonic() + limits.LONGEST_UNANSWERED_S
+        while not self.socket.poll(int(limits.TICK_S * 1e3)):
+            self._next_event(0)
+            if time.monotonic() > deadline or self._tcp.is_overfull():
+                raise _EndedError
+        if not hmac.compare_digest(self.socket.recv(), curve.proof(token, challenge)):
+            raise _EndedError(Reason.TOKEN)
+
+    def _await(self, kind: int, deadline: float) -> int:
+        """The value of the next event of this kind."""
+        while time.monotonic() < deadline:
+            if (event := self._next_event(limits.TICK_S)) and event[0] == kind:
+                return event[1]
+        raise _EndedError
+
+    def _next_event(self, wait_s: float) -> tuple[int, int] | None:
+        """Raises if the connection has ended, or is no longer wanted."""
+        self._monitor.poll(int(wait_s * 1e3))
+        match event := sockets.next_event(self._monitor):
+            case None | (zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED, _):
+                if not self._stopping.is_set():
+                    return event
+            case (zmq.EVENT_HANDSHAKE_FAILED_AUTH, status):
+                raise _EndedError(Reason.FULL if status == sockets.ZAP_FULL else Reason.TOKEN)
+            case (zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, error):
+                raise _EndedError(sockets.handshake_fault(error))
+        raise _EndedError
 
 
 def dial(
@@ -87,42 +152,19 @@ def dial(
     if tokens == ():
         state.report(endpoint.peer, Reason.TOKEN)
         return
-    token = tokens[0] if tokens else None
-    socket = _open(endpoint, token)
-    monitor = sockets.open_monitor(socket, _EVENTS)
-    connection = reason = None
+    dealer, was_open, reason = _Dealer(endpoint, stopping), False, None
     try:
-        socket.connect(f"tcp://{endpoint.address.authority}")
-        tcp = _await_handshake(monitor, stopping)
-        if token is not None:
-            _challenge(socket, token, tcp, monitor, stopping)
-        connection = _DealerConnection(endpoint.peer, socket, monitor, tcp)
-        state.attach(connection)
-        _await_end(connection, monitor, stopping)
+        dealer.open(tokens[0] if tokens else None)
+        was_open = True
+        dealer.hold(state)
     except _EndedError as ended:
         reason = ended.reason
     finally:
-        if connection is None:
-            _close(socket, monitor)
-        else:
-            connection.cut()
-            state.detach(connection)
-            connection.release()
-    if connection is None and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
+        dealer.release()
+    if not was_open and reason in (None, Reason.PROTOCOL) and not stopping.is_set():
         reason = probe(endpoint.address) or reason
     if reason is not None:
         state.report(endpoint.peer, reason)
-
-
-def _open(endpoint: ResolvedAddress, token: Token | None) -> "zmq.Socket[bytes]":
-    socket = sockets.open_socket(_context(), zmq.DEALER)
-    sockets.configure(socket, endpoint.address)
-    socket.reconnect_ivl = -1
-    socket.connect_timeout = int(CONNECT_S * 1e3)
-    if token is not None:
-        socket.curve_serverkey = curve.server_keys()[0]
-        socket.curve_publickey, socket.curve_secretkey = curve.client_keys(token)
-    return socket
 
 
 @functools.cache
@@ -130,67 +172,3 @@ def _context() -> "zmq.Context[zmq.Socket[bytes]]":
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.max_sockets = context.socket_limit
     return context
-
-
-def _close(socket: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:
-    socket.disable_monitor()  # first, or libzmq would block for good on its next event
-    monitor.close()
-    socket.close()
-
-
-def _await_event(monitor: "zmq.Socket[bytes]", wait_s: float) -> tuple[int, int] | None:
-    """Raises if the event is the connection's end."""
-    monitor.poll(int(wait_s * 1e3))
-    match event := sockets.next_event(monitor):
-        case None | (zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED, _):
-            return event
-        case (zmq.EVENT_HANDSHAKE_FAILED_AUTH, status):
-            raise _EndedError(Reason.FULL if status == sockets.ZAP_FULL else Reason.TOKEN)
-        case (zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, error):
-            mismatch = error == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
-            raise _EndedError(Reason.TOKEN if mismatch else Reason.PROTOCOL)
-    raise _EndedError
-
-
-def _await_handshake(monitor: "zmq.Socket[bytes]", stopping: threading.Event) -> Tcp:
-    fd = -1
-    deadline = time.monotonic() + CONNECT_S + limits.HANDSHAKE_S
-    while not stopping.is_set() and time.monotonic() < deadline:
-        match _await_event(monitor, limits.TICK_S):
-            case (zmq.EVENT_CONNECTED, value):
-                fd = value
-            case (zmq.EVENT_HANDSHAKE_SUCCEEDED, _):
-                try:
-                    return Tcp(fd)
-                except OSError:
-                    break
-    raise _EndedError
-
-
-def _challenge(
-    socket: "zmq.Socket[bytes]",
-    token: Token,
-    tcp: Tcp,
-    monitor: "zmq.Socket[bytes]",
-    stopping: threading.Event,
-) -> None:
-    """No prompt may leave before the drafter has shown that it knows the token."""
-    challenge = secrets.token_bytes(curve.CHALLENGE_BYTES)
-    with contextlib.suppress(zmq.Again):
-        socket.send(challenge, zmq.NOBLOCK)
-    deadline = time.monotonic() + limits.LONGEST_UNANSWERED_S
-    while not socket.poll(int(limits.TICK_S * 1e3)):
-        _await_event(monitor, 0)
-        if stopping.is_set() or time.monotonic() > deadline or tcp.is_overfull():
-            raise _EndedError
-    if not hmac.compare_digest(socket.recv(), curve.proof(token, challenge)):
-        raise _EndedError(Reason.TOKEN)
-
-
-def _await_end(
-    connection: _DealerConnection, monitor: "zmq.Socket[bytes]", stopping: threading.Event
-) -> None:
-    while not stopping.is_set() and not connection.is_cut:
-        _await_event(monitor, limits.TICK_S)
-        if connection.tcp.is_overfull():
-            raise _EndedError(Reason.OVERSIZED)

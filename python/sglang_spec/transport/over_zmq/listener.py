@@ -1,35 +1,14 @@
 """The drafter's end."""
 
-import contextlib
-
 import zmq
 
 from sglang_spec.config.address import Address
-from sglang_spec.transport import codec
-from sglang_spec.transport.base import Peer
 from sglang_spec.transport.connection import Connection, Source
 from sglang_spec.transport.keyring import Keyring
 from sglang_spec.transport.over_zmq import curve, sockets
 from sglang_spec.transport.over_zmq.authenticator import ZapAuthenticator
-from sglang_spec.transport.over_zmq.tcp import Tcp
 from sglang_spec.transport.state import ConnectionState
 from sglang_spec.transport.worker import Worker
-
-
-class _RouterConnection(Connection):
-    def __init__(self, peer: Peer, router: "zmq.Socket[bytes]", route: bytes, tcp: Tcp) -> None:
-        super().__init__(peer, codec.DRAFTER)
-        self._router = router
-        self._route = route
-        self._tcp = tcp
-
-    def send(self, data: bytes) -> None:
-        # A ROUTER drops what it cannot deliver, and never blocks.
-        self._router.send(self._route, zmq.SNDMORE)
-        self._router.send(data)
-
-    def cut(self) -> None:
-        self._tcp.cut()
 
 
 class ZmqListener(Source):
@@ -65,28 +44,7 @@ class ZmqListener(Source):
         self._route = route if frame.more else None
         # A message is one frame. The empty bytes of a longer one get its sender cut off.
         data = b"" if frame.more else frame.bytes
-        return (self._connection_of(frame, route, data) if whole else None), data
-
-    def _connection_of(self, frame: zmq.Frame, route: bytes, data: bytes) -> Connection | None:
-        found = None
-        with contextlib.suppress(zmq.ZMQError):  # a frame that libzmq made itself has no User-Id
-            found = self._authenticator.identify(
-                int(frame.get(zmq.SRCFD)), str(frame.get("User-Id"))
-            )
-        if found is None:
-            return None
-        accepted, token = found
-        accepted.tcp.count(data)
-        if accepted.connection is not None:
-            return accepted.connection
-        peer = Peer(accepted.address, token.name if token else "")
-        connection = _RouterConnection(peer, self.socket, route, accepted.tcp)
-        if not self._authenticator.admit(accepted, connection, token):
-            return None
-        if token is None or len(data) != curve.CHALLENGE_BYTES:
-            return connection
-        connection.send(curve.proof(token, data))
-        return None
+        return (self._authenticator.sender_of(frame, route, data) if whole else None), data
 
     def close(self) -> None:
         self._worker.close()

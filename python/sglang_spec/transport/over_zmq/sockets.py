@@ -49,3 +49,9 @@ def next_event(monitor: "zmq.Socket[bytes]") -> tuple[int, int] | None:
     except zmq.Again:
         return None
     return int(event["event"]), int(event["value"])
+
+
+def handshake_fault(error: int) -> limits.Reason:
+    """The mechanisms differ if only one side has a token."""
+    mismatch = error == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+    return limits.Reason.TOKEN if mismatch else limits.Reason.PROTOCOL
