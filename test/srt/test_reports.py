@@ -5,6 +5,7 @@ import types
 import numpy as np
 import pytest
 from policy.simulated import KNEE, profile
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from sglang_spec.config import limits
 from sglang_spec.config.metrics import FALLBACKS, MAX_PEER_LABELS
@@ -136,6 +137,27 @@ def test_drafters_that_have_gone_leave_their_labels_to_new_ones(target):
         target.hears(Gone(Peer(f"pod-{number}")))
     target.meets("latest", room=8)
     assert {key[1] for key in target.stats.gauges if key[0] == "drafter_up"} == {"latest"}
+
+
+def test_a_scrape_misses_no_series_when_another_drafter_goes(monkeypatch, tmp_path):
+    def scraped(name):
+        families = MultiProcessCollector(None, tmp_path).collect()
+        samples = [s for family in families for s in family.samples if s.name == name]
+        return {tuple(sample.labels.values()): sample.value for sample in samples}
+
+    enabled, stats = types.SimpleNamespace(enable_metrics=True), Stats()
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    monkeypatch.setattr(telemetry, "get_observability", lambda: enabled)
+    reporter = telemetry.Telemetry(stats, OPTIONS, leader=True)
+    stats.gauges |= {("drafter_up", "stays"): 1, ("drafter_up", "goes"): 1}
+    stats.count("errors")
+    reporter.export(0.0, OPTIONS, "")
+    reporter.forget_peer("goes")
+    assert scraped("sglang_spec_drafter_up")["stays",] == 1
+    stats.count("errors")
+    reporter.export(1.0, OPTIONS, "")
+    assert scraped("sglang_spec_drafter_up") == {("stays",): 1}
+    assert scraped("sglang_spec_errors_total") == {(): 2}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from sglang.srt.runtime_context import get_observability
 
 from sglang_spec import __version__
 from sglang_spec.config.live import settings_of
-from sglang_spec.config.metrics import MAX_PEER_LABELS, METRICS, Metric
+from sglang_spec.config.metrics import MAX_PEER_LABELS, METRICS
 from sglang_spec.config.options import Options
 from sglang_spec.policy.stats import Key, Stats
 from sglang_spec.srt.cpu import platform
@@ -19,28 +20,24 @@ from sglang_spec.srt.cpu import platform
 logger = logging.getLogger(__name__)
 EXPORT_PERIOD_S = 0.25
 LOG_PERIOD_S = 30.0
+_BY_NAME = {metric.name: metric for metric in METRICS}
 
 
 class Telemetry:
     def __init__(self, stats: Stats, options: Options, *, leader: bool) -> None:
         self.stats = stats
-        self._metrics = {m.name: m for m in METRICS if m.role in (None, options.role)}
-        self._exported: dict[Key, float] = {}
         self._export_at = self._log_at = 0.0
         self._peers: set[str] = set()
         self._complaints: dict[str, str] = {}
         self._line = ""
-        self._series: dict[str, Any] = {}
-        for metric in self._metrics.values():
+        for metric in METRICS:
             # A series that starts at 0 shows its first increase.
-            if metric.kind == "counter" and None not in metric.labels.values():
+            is_own = metric.role in (None, options.role)
+            if is_own and metric.kind == "counter" and None not in metric.labels.values():
                 for values in itertools.product(*(v or () for v in metric.labels.values())):
                     stats.count(metric.name, *values, by=0)
-            if leader and get_observability().enable_metrics:
-                by_peer = metric.kind == "gauge" and None in metric.labels.values()
-                self._series[metric.name] = None if by_peer else _create(metric)
-        self._peer_gauges = _PeerGauges()
-        self._versions: set[Key] = set()
+        self._publishes = leader and get_observability().enable_metrics
+        self._counters, self._gauges = _MetricsFile("counter"), _MetricsFile("gauge_mostrecent")
 
     def peer_label(self, name: str) -> str:
         if len(self._peers) < MAX_PEER_LABELS:
@@ -50,23 +47,17 @@ class Telemetry:
     def forget_peer(self, name: str) -> None:
         """Drops a drafter's series, so that the next one can have its place."""
         self._peers.discard(name)
-        self._drop({key for key in self.stats.gauges if key[1:] in ((name,), ("other",))})
+        for key in [key for key in self.stats.gauges if key[1:] in ((name,), ("other",))]:
+            del self.stats.gauges[key]
 
     def note_versions(self, peers: dict[str, str]) -> None:
         """Of all that are connected. An early release, or another program, tells none."""
-        versions: set[Key] = {("build_info", "", __version__)}
+        gauges = self.stats.gauges
+        for key in [key for key in gauges if key[0] == "build_info"]:
+            del gauges[key]
+        gauges["build_info", "", __version__] = 1
         for peer, version in itertools.islice(peers.items(), MAX_PEER_LABELS):
-            versions.add(("build_info", peer or "unnamed", version or "unknown"))
-        if gone := self._versions - versions:
-            self._drop(gone)
-        self._versions = versions
-        self.stats.gauges |= dict.fromkeys(versions, 1)
-
-    def _drop(self, keys: set[Key]) -> None:
-        for key in keys:
-            self.stats.gauges.pop(key, None)
-        self._exported = {k: v for k, v in self._exported.items() if self._series[k[0]]}
-        self._peer_gauges.clear()
+            gauges["build_info", peer or "unnamed", version or "unknown"] = 1
 
     def is_due(self, now: float) -> bool:
         return now >= self._export_at
@@ -79,19 +70,9 @@ class Telemetry:
         if now >= self._log_at and line != self._line:
             self._log_at, self._line = now + LOG_PERIOD_S, line
             logger.info("sglang-spec: %s", line)
-        if not self._series:
-            return
-        for key, value in (*self.stats.counters.items(), *self.stats.gauges.items()):
-            if value != self._exported.get(key):
-                metric, series = self._metrics[key[0]], self._series[key[0]]
-                series = series.labels(*key[1:]) if series and key[1:] else series
-                if series is None:
-                    self._peer_gauges.set(metric, key[1:], value)
-                elif metric.kind == "counter":
-                    series.inc(value - self._exported.get(key, 0))
-                else:
-                    series.set(value)
-                self._exported[key] = value
+        if self._publishes:
+            self._counters.write(self.stats.counters)
+            self._gauges.write(self.stats.gauges)
 
     def mention(self, subject: str, news: str, level: int = logging.WARNING) -> None:
         """Logs a peer's trouble once, not each time that it recurs. Its words stay on one line."""
@@ -112,35 +93,34 @@ class Telemetry:
         }
 
 
-class _PeerGauges:
-    """SGLang's processes share metrics through files, from which no series can be removed. So
-    those of peers, who come and go, have a file of their own that can be begun again."""
+class _MetricsFile:
+    """One of the files through which SGLang's processes share metrics.
 
-    def __init__(self) -> None:
+    The library's own classes cannot take a series out of theirs, and peers come and go.
+    """
+
+    def __init__(self, kind: str) -> None:
         folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", "")
-        self._path = Path(folder, f"gauge_livemostrecent_peers{os.getpid()}.db")
+        self._path = Path(folder, f"{kind}_spectre{os.getpid()}.db")
         self._file: Any = None
+        self._written: dict[Key, float] = {}
 
-    def set(self, metric: Metric, labels: Key, value: float) -> None:
+    def write(self, values: Mapping[Key, float]) -> None:
+        # The library picks its mode on import, which must follow SGLang's multiprocess set-up.
         from prometheus_client.mmap_dict import MmapedDict, mmap_key
 
-        self._file = self._file or MmapedDict(str(self._path))  # type: ignore[no-untyped-call]
-        name = metric.exposed_name
-        key = mmap_key(name, name, list(metric.labels), list(labels), metric.help)
-        self._file.write_value(key, value, time.time())
-
-    def clear(self) -> None:
-        if self._file:
-            self._file.close()
-            self._path.unlink()
-            self._file = None
-
-
-def _create(metric: Metric) -> Any:
-    # The library picks its mode on import, which must follow SGLang's multiprocess set-up.
-    import prometheus_client
-
-    declaration = (metric.exposed_name, metric.help, list(metric.labels))
-    if metric.kind == "counter":
-        return prometheus_client.Counter(*declaration)
-    return prometheus_client.Gauge(*declaration, multiprocess_mode="mostrecent")
+        # A new file takes the old one's place once it is whole, so that no scrape misses a series.
+        draft = self._path.with_suffix(".new")
+        if begins_again := self._file is None or not self._written.keys() <= values.keys():
+            if self._file:
+                self._file.close()
+            self._file, self._written = MmapedDict(str(draft)), {}  # type: ignore[no-untyped-call]
+        for key, value in values.items():
+            if value != self._written.get(key):
+                metric = _BY_NAME[key[0]]
+                names = f"sglang_spec_{metric.name}", metric.exposed_name
+                series = mmap_key(*names, list(metric.labels), list(key[1:]), metric.help)
+                self._file.write_value(series, value, time.time())
+                self._written[key] = value
+        if begins_again:
+            draft.replace(self._path)
