@@ -79,7 +79,6 @@ _IMAGES = f"{_OPTIONS}ImagesAndIntervals::test_"
 _SURFACE = "random_requests_get_the_plain_answers"
 _TWO_NODES = f"{_LARGE}a_drafter_with_its_experts_on_two_nodes"
 _BYPASSES = "refused: it bypasses our checks of requests"
-_NO_PLUGINS = "refused: Ray's actors load no plugins"
 
 
 def _both(test):
@@ -166,7 +165,7 @@ FEATURES = [
     ("gRPC beside HTTP", "grpc_port", "launch/test_grpc.py::test_a_prediction_is_read",
      "launch/test_grpc.py::test_a_drafters_own_users_get_what_they_get_over_http"),
     ("The Rust front end", None, _BYPASSES, _BYPASSES),
-    ("Ray", None, _NO_PLUGINS, _NO_PLUGINS),
+    ("Ray", "use_ray", None, None),
     ("Only on a GPU: quantized weights and KV", None, None, None),
     ("Only on a GPU: all-to-all MoE backends, returned routed experts", None, None, None),
     ("Only on a GPU: `--enable-memory-saver`, offloaded weights, HiCache's storage backends",

@@ -15,7 +15,7 @@ from sglang_spec.srt.target import backends as target_backends
 UNSET = ("speculative_num_steps", "speculative_num_draft_tokens", "attention_backend")
 UNSET += ("chunked_prefill_size", "max_running_requests", "moe_dense_tp_size")
 DEFAULTS = {"dp_size": 1, "attn_dp_size": 1, "dwdp_size": 1, "disaggregation_mode": "null"}
-DEFAULTS |= {"moe_a2a_backend": "none"}
+DEFAULTS |= {"moe_a2a_backend": "none", "tokenizer_worker_num": 1}
 RESIZES = "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"
 
 
@@ -56,6 +56,12 @@ def test_some_layouts_are_for_targets_only(name, value):
     assert getattr(adapted("target", **{name: value}), name) == value
     with pytest.raises(ConfigError, match=f"remove --{name.replace('_', '-')}"):
         adapted("draft", **{name: value})
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_a_zero_is_not_taken_for_an_option_that_was_left_out(threshold):
+    with pytest.raises(ConfigError, match="remove --speculative-accept-threshold-acc"):
+        adapted("target", speculative_accept_threshold_acc=threshold)
 
 
 def test_a_prefill_server_is_told_where_the_flags_belong():

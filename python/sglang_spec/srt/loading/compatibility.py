@@ -30,6 +30,7 @@ _NO_STEP_ALONE = "its groups step together, so none can take a draft step alone"
 _NO_RING = "steps with and without drafts take turns, and would keep recurrent state differently"
 _NO_RELAXING = "a draft token counts only if it is the target's own token"
 _OTHER_CACHE = "another cache would manage the KV that drafts borrow and move"
+_BYPASSES = "that front end bypasses the process in which we check requests and serve /spectre"
 _UNTRIED = "it needs a GPU, and no test has shown that answers stay the same with drafts"
 
 # SGLang's option: (the values that are fine, the role it is refused for or None for both, why).
@@ -73,6 +74,9 @@ _CONFLICTS: dict[str, tuple[tuple[object, ...], str | None, str]] = {
     "enable_mis": ((), None, "it is for scoring, which has no tokens to draft"),
     "encoder_only": ((), None, "an encoder generates no tokens"),
     "decoupled_spec_role": (("null",), None, "it is another way to pair servers"),
+    "grpc_mode": ((), None, _BYPASSES),
+    "smg_grpc_mode": ((), None, _BYPASSES),
+    "use_ray": ((), None, "Ray's actors load no plugins; use --nnodes to span machines"),
     "attn_cp_size": ((1,), None, _UNTRIED),
     "disaggregation_decode_enable_offload_kvcache": ((), None, _UNTRIED),
     "enable_amd_monokernel": ((), None, _UNTRIED),
@@ -126,10 +130,15 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     if options.role is None:
         return options
     for name, (fine, role, why) in conflicts().items():
-        if role in (None, options.role) and getattr(args, name, None) not in (None, False, *fine):
+        is_fine = getattr(args, name, None) in (None, *(fine or (False,)))
+        if role in (None, options.role) and not is_fine:
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"remove {flag}, which cannot go with this --spectre-role: {why}.")
-    _keep_kv_size()
+    _check_environment()
+    if args.tokenizer_worker_num > 1 and args.api_key and not release_of().workers_check_keys:
+        raise ConfigError(
+            "SGLang's tokenizer workers take no --api-key: remove it or --tokenizer-worker-num."
+        )
     groups = args.dp_size if getattr(args, "enable_dp_attention", False) else 1
     groups = max(groups, args.attn_dp_size, args.dwdp_size)
     # With DP attention, a group that slept would hold up one that has work.
@@ -164,9 +173,11 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
     return options
 
 
-def _keep_kv_size() -> None:
+def _check_environment() -> None:
     from sglang.srt.environ import envs
 
+    if envs.SGLANG_RUST_SERVER.get():
+        raise ConfigError(f"remove SGLANG_RUST_SERVER: {_BYPASSES}.")
     if (resizes := envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING).get():
         raise ConfigError(
             f"unset {resizes.name}: the KV pool would take the room of our graphs and buffers."

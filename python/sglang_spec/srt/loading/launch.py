@@ -11,12 +11,11 @@ from sglang_spec.config.values import take_flags
 from sglang_spec.dspark import config as head
 from sglang_spec.srt import register
 from sglang_spec.srt.cpu import footprint, platform
-from sglang_spec.srt.http import keys
+from sglang_spec.srt.http import redaction
 from sglang_spec.srt.loading.compatibility import adapt_server_args, check_backends
 from sglang_spec.srt.options import attach, options_of
 from sglang_spec.srt.patches.patch import Scope
 from sglang_spec.srt.releases import version
-from sglang_spec.srt.releases.targets import release_of
 
 Original = Callable[..., Any]
 
@@ -47,8 +46,6 @@ def from_cli_args(original: Original, cls: type, args: argparse.Namespace) -> An
         return original(cls, args)
     if not version.is_supported():
         raise ConfigError(f"this release needs {version.requirement()}, not {version.installed()}.")
-    if options.role is not None:
-        _check_front_end(args)
     options = adapt_server_args(args, options, on_cpu=platform.is_active())
     _register_algorithm(options)
     server_args = original(cls, args)
@@ -60,52 +57,27 @@ def publish(original: Original, server_args: Any, **kwargs: Any) -> Any:
     options = options_of(server_args)
     _register_algorithm(options)
     context = original(server_args, **kwargs)
-    if kwargs.get("role") in ("scheduler", "tokenizer", "detokenizer"):
-        register.require(scopes := _scopes(options, server_args), kwargs["role"])
-        if "sampling" in scopes and kwargs["role"] == "scheduler":
+    if (process := kwargs.get("role")) in ("scheduler", "tokenizer", "detokenizer"):
+        register.require(scopes := _scopes(options, server_args), process)
+        if process == "scheduler" and "sampling" in scopes:
             from sglang_spec.srt.sampling import sampler
 
             sampler.install()
-        if options.role is not None and kwargs["role"] == "tokenizer":
+        if process == "tokenizer" and options.role is not None:
             from sglang_spec.srt.http import routes
 
             _check_model(server_args, options)
-            keys.remember(server_args)
+            redaction.remember_keys(server_args)
             routes.install()
-        has_workers = kwargs["role"] == "tokenizer" and server_args.tokenizer_worker_num > 1
-        if has_workers and scopes:
+        if process == "tokenizer" and scopes and server_args.tokenizer_worker_num > 1:
             from sglang_spec.srt.http import workers
 
             workers.equip(server_args)
     if platform.is_active():
         footprint.shrink()
-        if kwargs.get("role") == "tokenizer" and server_args.numa_node is None:
+        if process == "tokenizer" and server_args.numa_node is None:
             footprint.share_imports()
     return context
-
-
-def _check_front_end(args: argparse.Namespace) -> None:
-    from sglang.srt.environ import envs
-
-    given = {
-        "--smg-grpc-mode": getattr(args, "smg_grpc_mode", False),
-        "--grpc-mode": args.grpc_mode,
-        "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
-    }
-    if name := next(filter(given.get, given), None):
-        grpc = "" if "grpc_port" in release_of().refused else ", and add --grpc-port for gRPC"
-        raise ConfigError(
-            f"remove {name}: that front end bypasses SGLang's tokenizer process, in which we check "
-            f"requests and serve /spectre. Serve HTTP{grpc}."
-        )
-    if args.use_ray:
-        raise ConfigError(
-            "remove --use-ray: Ray's actors load no plugins. Use --nnodes to span machines."
-        )
-    if args.tokenizer_worker_num > 1 and args.api_key and not release_of().workers_check_keys:
-        raise ConfigError(
-            "SGLang's tokenizer workers take no --api-key: remove it or --tokenizer-worker-num."
-        )
 
 
 @_stopping_in_one_line()
