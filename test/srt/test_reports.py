@@ -158,6 +158,7 @@ def test_a_scrape_misses_no_series_when_another_drafter_goes(monkeypatch, tmp_pa
     reporter.export(1.0, OPTIONS, "")
     assert scraped("sglang_spec_drafter_up") == {("stays",): 1}
     assert scraped("sglang_spec_errors_total") == {(): 2}
+    assert scraped("sglang_spec_interference") == {(): 0}  # though nothing has set it
 
 
 @pytest.mark.parametrize(

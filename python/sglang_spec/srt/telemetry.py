@@ -30,10 +30,13 @@ class Telemetry:
         self._peers: set[str] = set()
         self._complaints: dict[str, str] = {}
         self._line = ""
-        for metric in METRICS:
+        own = [metric for metric in METRICS if metric.role in (None, options.role)]
+        self._unset: dict[Key, float] = {
+            (metric.name,): 0 for metric in own if metric.kind == "gauge" and not metric.labels
+        }
+        for metric in own:
             # A series that starts at 0 shows its first increase.
-            is_own = metric.role in (None, options.role)
-            if is_own and metric.kind == "counter" and None not in metric.labels.values():
+            if metric.kind == "counter" and None not in metric.labels.values():
                 for values in itertools.product(*(v or () for v in metric.labels.values())):
                     stats.count(metric.name, *values, by=0)
         self._publishes = leader and get_observability().enable_metrics
@@ -72,7 +75,7 @@ class Telemetry:
             logger.info("sglang-spec: %s", line)
         if self._publishes:
             self._counters.write(self.stats.counters)
-            self._gauges.write(self.stats.gauges)
+            self._gauges.write(self._unset | self.stats.gauges)
 
     def mention(self, subject: str, news: str, level: int = logging.WARNING) -> None:
         """Logs a peer's trouble once, not each time that it recurs. Its words stay on one line."""
