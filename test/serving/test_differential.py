@@ -88,6 +88,18 @@ def test_with_a_drafter_that_lies(compare, target, drafter, links):
     target.assert_nothing_leaked()
 
 
+@pytest.mark.parametrize("name", ["target", "tight_target"])
+def test_with_and_without_overlap_a_target_learns_how_often_its_drafter_is_right(request, name):
+    server = request.getfixturevalue(name)
+
+    def has_learnt():
+        server.generate("Tell me about the sea.", 24, ignore_eos=True)
+        estimates = server.status()["estimates"]
+        return any(0.2 < rate < 1 for key, rate in estimates.items() if "hit_rate" in key)
+
+    eventually(has_learnt)
+
+
 def test_with_pages_short_chunks_and_little_kv(compare, tight_target, tight_drafter):
     assert compare(tight_target, 0.5)["source_tokens.remote.accepted"] > 0
     tight_target.assert_nothing_leaked()

@@ -265,11 +265,15 @@ class TargetService:
             self._parse.queue.drop(req)
 
     def _catch_up(self, reqs: list[Any], lengths: Array) -> Array:
-        """Adds the tokens that SGLang has taken without a round having read them first."""
-        entries, table = self._admit(reqs), self._planner.requests
-        missing = lengths - table["length"][entries]
+        """Commits the tokens that SGLang has taken without a round having read them first.
+
+        Without the overlap scheduler those are all, so they too must tell how good the drafts were.
+        """
+        entries = self._admit(reqs)
+        missing = lengths - self._planner.requests["length"][entries]
         for place in (missing > 0).nonzero()[0]:
-            table.append(entries[place], reqs[place].output_ids[-missing[place] :])
+            tokens = np.array([reqs[place].output_ids[-missing[place] :]], np.int64)
+            self._planner.commit(entries[[place]], Block(tokens, missing[[place]]))
         return entries
 
     def _forget(self) -> None:
