@@ -16,7 +16,8 @@ from support.served import ADMIN_KEY, TIMEOUT_S, Served, eventually, role
 
 OFF = {"custom_params": {"spectre": False}}
 PARSE = {"spectre_parse": True, "spectre_parse_threshold": 0}
-SALT, PREDICTION = "a-salt-that-no-file-may-show", " the private cat" * 9
+SECRET = "xq7zv"  # no word, so that the tiny model's random answers cannot hold it
+SALT, PREDICTION = "a-salt-that-no-file-may-show", f" the {SECRET} cat" * 9
 NO_END = {"ignore_eos": True}
 
 
@@ -192,7 +193,7 @@ def test_no_log_shows_a_salt_or_a_prediction_beside_a_hidden_prompt(
     logged = server.log.read_text()[start:]
     assert "<redacted>" in logged
     assert SALT not in logged
-    assert level > 1 or not any(sign in logged for sign in ("private", "prediction_ids"))
+    assert level > 1 or not any(sign in logged for sign in (SECRET, "prediction_ids"))
 
     def dumped():
         with contextlib.suppress(EOFError, pickle.UnpicklingError):  # it is still being written
@@ -204,4 +205,4 @@ def test_no_log_shows_a_salt_or_a_prediction_beside_a_hidden_prompt(
     if name == "target":
         exported = lambda: "".join(f.read_text() for f in (folder / "exports").iterdir())  # noqa: E731
         eventually(lambda: "<redacted>" in exported())
-        assert not any(sign in exported() for sign in (SALT, "private", "prediction_ids"))
+        assert not any(sign in exported() for sign in (SALT, SECRET, "prediction_ids"))
