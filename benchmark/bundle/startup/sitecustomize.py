@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 
 _ABSENT = {"sgl_kernel", "torchvision", "IPython", "anthropic", "openai_harmony"}
-_ABSENT |= {"flash_mla", "sentencepiece", "soundfile"}
+_ABSENT |= {"flash_mla", "llguidance", "sentencepiece", "soundfile"}
 # The operators of `sgl_kernel` that a dense Qwen3 calls. It passes the norms to FlashInfer too.
 _OPERATORS = {
     "sgl_kernel.rmsnorm": "flashinfer.norm:rmsnorm",
