@@ -111,6 +111,7 @@ def command_of(stage: str, folder: Path, more: list[str]) -> list[str]:
         return ["-m", "benchmark.bundle.toolkit"]
     if stage in TESTS:
         reports = [f"--junitxml={folder}/junit.xml", "-o", "junit_family=xunit1", "--tb=short"]
+        reports.append("--maxfail=3")  # the stages that measure speed are waiting
         return ["-m", "pytest", *TESTS[stage], *reports, f"--basetemp={folder}/files"]
     real, cases = SPEEDS[stage]
     sizes = ["--gpu", real, "--users", "4", "--repeats", "1", "--settle", "0"]

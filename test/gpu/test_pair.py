@@ -51,8 +51,8 @@ def servers(request, tmp_path_factory):
         pytest.skip("a rehearsal, for a machine with no GPU and SGLANG_SPEC_CPU_AS_GPU=1")
     model, draft_model = random_pair.models(folder)
     ours = ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
-    ours += ["--spectre-parse", "off" if backend == "triton" else "request"]
-    ours += ["--spectre-parse-gap", "8"]
+    if backend != "triton":
+        ours += ["--spectre-parse", "request", "--spectre-parse-gap", "8"]
     drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags)
     ours += [*target_flags(drafter, folder), *flags]
     target = Served(
@@ -91,7 +91,7 @@ def logprobs_of(answer):
 @pytest.fixture
 def compare(servers, record_property):
     """Asks both servers, until the target's counters satisfy `exercised`."""
-    target, _, plain, backend = servers
+    target, drafter, plain, backend = servers
 
     def replays():
         return target.metric("sglang:cuda_graph_passes_total", mode="decode_cuda_graph")
@@ -119,6 +119,7 @@ def compare(servers, record_property):
         # A short answer can end before a drafter has compiled its kernels, or earned any trust.
         for attempt in range(30):
             counters, lengths, differences = once(prompts_for(count, attempt), params)
+            assert target.drafters_up() or drafter.status()["settings"]["state"] == "paused"
             same, errors = same + lengths, [*errors, differences]
             if (telling := telling + count * bool(exercised(counters))) >= BATCH:
                 break

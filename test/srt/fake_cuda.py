@@ -102,7 +102,7 @@ def _traffic(func, args, kwargs, result):
     return others + _bytes(result) + (0 if kind in _WRITE_ONLY else _bytes(args[:1]))
 
 
-def _is_pinned(tensor):
+def is_pinned(tensor):
     return getattr(tensor.untyped_storage(), "is_fake_pinned", False)
 
 
@@ -268,10 +268,10 @@ class Device(TorchDispatchMode):
             self.counts.sent_bytes += _bytes(source)
             if not non_blocking:
                 self.wait("a blocking copy to the device")
-            elif not _is_pinned(source) and _bytes(source) > PAGEABLE_BYTES:
+            elif not is_pinned(source) and _bytes(source) > PAGEABLE_BYTES:
                 self.wait("a large copy of unpinned memory")
             to.values.copy_(values)
-        elif non_blocking and _is_pinned(to):
+        elif non_blocking and is_pinned(to):
             self._arriving.append((to.fill_(_UNARRIVED), values.clone()))
         else:
             self.wait("a read")

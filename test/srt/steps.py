@@ -9,9 +9,10 @@ from unittest import mock
 import flashinfer
 import numpy as np
 import torch
-from srt import drafts, on_cuda, rig
+from srt import drafts, fake_cuda, on_cuda, rig
 
 from sglang_spec.protocol.messages import MAX_PATH, Sampling
+from sglang_spec.srt.step import plans
 
 STEPS, WIDTH = 4, 4
 
@@ -45,6 +46,7 @@ def _plan_with_flashinfer(device, patch):
         return model(batch)
 
     patch(rig.runner, "forward", forward)
+    patch(rig.runner, "attn_backend", backend)
 
 
 @contextlib.contextmanager
@@ -97,3 +99,18 @@ def beside_users(backend):
         before = service.forward(batch, lambda _batch: list(device.counts.syncs))
         own.runner.read()
         return before, device.counts.syncs, fence
+
+
+def pinned_plans():
+    """Of two graphs: as SGLang has captured them, and after our patch."""
+    with _drafting(1, 10):
+        for size in (1, 2):
+            rig.runner.forward(_users_step(size))
+        wrappers = rig.runner.attn_backend.decode_cuda_graph_metadata.values()
+
+        def pinned():
+            return [fake_cuda.is_pinned(w._pin_memory_int_workspace_buffer) for (w,) in wrappers]
+
+        before = pinned()
+        plans.after_capture(lambda _graphs: None, rig.runner)
+        return before, pinned()

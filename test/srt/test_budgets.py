@@ -94,9 +94,13 @@ def test_a_draft_step_does_not_send_the_slots_of_texts_that_it_has_read(rig):
     assert short.sent_bytes == long.sent_bytes > 0
 
 
-@pytest.mark.parametrize(("backend", "waits"), [("flashinfer", ["an event"]), ("fa3", [])])
-def test_a_step_of_our_own_leaves_the_users_their_plan_and_their_fence(rig, backend, waits):
-    assert rig("steps:beside_users", backend) == (waits, ["an event"], None)
+@pytest.mark.parametrize("backend", ["flashinfer", "fa3"])
+def test_a_step_of_our_own_costs_the_users_no_wait_and_leaves_them_their_fence(rig, backend):
+    assert rig("steps:beside_users", backend) == ([], ["an event"], None)
+
+
+def test_no_graph_plans_in_memory_that_the_device_reads_later(rig):
+    assert rig("steps:pinned_plans") == ([True, True], [False, False])
 
 
 @pytest.mark.parametrize(("requests", "most_bytes"), [(1, 2.8e9), (64, 14.5e9)])

@@ -61,8 +61,6 @@ class DraftRunner:
         if coarse and platform.is_active():
             keep_coarse_copies(runner.model)
             self._precision = library().coarse
-        self._has_one_plan = runner.decode_attention_backend_str == "flashinfer"
-        self._lone_step: Any = None  # the event at its end
         self.launch_s = 0.0  # of the last joined step: the time that SGLang itself took
         self._steps: list[Step] = []  # of the latest pass
         self._uploaded: list[Tensor] = []  # for those of its steps that have yet to run
@@ -88,18 +86,6 @@ class DraftRunner:
             adapters = self.adapters.ids_of(step.entries)
             batch = self._decode(step.lengths, *self._inputs(step), adapters=adapters)
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
-            if self._has_one_plan:
-                self._lone_step = self._mark()
-
-    def make_way(self) -> None:
-        """Call before each step of the users'.
-
-        FlashInfer has one plan for each graph, which the device fetches only as it begins a step.
-        Queued behind ours, theirs could find the plan of a later one.
-        """
-        if self._lone_step:
-            self._lone_step.synchronize()
-            self._lone_step = None
 
     def join(self, step: Step, users: Any, forward: Forward) -> Any:
         """Launches the `users`' forward batch with these rows after theirs. Returns their part."""
@@ -183,11 +169,6 @@ class DraftRunner:
         inputs = rows, step.lengths, step.tokens, step.slots
         return *inputs, unknown, step.sources[unknown], *step.cells
 
-    def _mark(self) -> Any:
-        event = self._scheduler.device_module.Event()
-        event.record()
-        return event
-
     def _decode(
         self, lengths: Array, rows: Tensor, *inputs: Tensor, adapters: Sequence[str | None] = ()
     ) -> Any:
@@ -213,4 +194,6 @@ class DraftRunner:
         if step is self._steps[-1]:
             ranked, self._ranked = self._ranked, []
             scores, tokens = map(torch.cat, zip(*ranked, strict=True)) if ranked[1:] else ranked[0]
-            self._unread.append((async_d2h(scores), async_d2h(tokens), self._mark()))
+            copied = self._scheduler.device_module.Event()
+            self._unread.append((async_d2h(scores), async_d2h(tokens), copied))
+            copied.record()

@@ -152,7 +152,6 @@ class DraftService:
         """A step of the server's own users, which the chosen rows ride."""
         self._decoded = users = batch.batch_size if batch.forward_mode.is_decode() else 0
         self._drafts.note_users_step()
-        self._runner.make_way()
         started_at = time.monotonic()
         # Since the rows were chosen, the batch may have gained a request that bars them.
         if (
