@@ -158,6 +158,7 @@ def main() -> int:
     logs = Path(tempfile.mkdtemp(prefix="logs-", dir=ROOT))
     os.environ |= toolkit.environment(logs) | {
         "HF_HUB_OFFLINE": "1",
+        "NUMBA_CACHE_DIR": str(ROOT / "compiled"),  # so that all servers share our loops
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONUNBUFFERED": "1",
         "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",

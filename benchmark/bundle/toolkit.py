@@ -1,12 +1,13 @@
 """Lets FlashInfer compile with nvcc alone, by adding what PyTorch's wheels and the driver bring.
 
-Run as a program, it compiles FlashInfer's kernels all at once. Servers would take them in turn.
+Run as a program, it compiles those kernels and our loops all at once. Servers would take turns.
 """
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -57,5 +58,11 @@ def compile_kernels() -> None:
         list(pool.map(lambda call: call(), calls))
 
 
+def compile_loops(module: str) -> subprocess.Popen:
+    code = f"import sglang_spec.{module}, sglang_spec.protocol.compiled as c; c.compile_all()"
+    return subprocess.Popen([sys.executable, "-c", code])
+
+
 if __name__ == "__main__":
-    compile_kernels()
+    with compile_loops("policy.target.planner"), compile_loops("policy.drafter.scheduler"):
+        compile_kernels()
