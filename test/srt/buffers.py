@@ -117,7 +117,7 @@ def _step(verify, layout, seed):
     rig.replays.clear()
     loaded = verify.load(batch, layout, layout.contexts + layout.counts)
     recurrent.track(batch)
-    with verify.graphs(loaded):
+    with verify.graphs(loaded.width):
         logits = runner.forward(to_forward(batch, runner)).logits_output.next_token_logits
         assert pool.mamba_pool.mamba_cache.intermediate_ssm.shape[2] == loaded.width
     counts, own = torch.from_numpy((layout.counts + 1) // 2), torch.from_numpy(loaded.rows)

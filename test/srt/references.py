@@ -9,6 +9,7 @@ import math
 import types
 
 import flashinfer
+import numpy as np
 import torch
 
 
@@ -85,12 +86,37 @@ class PagedPrefill(_Wrapper):
         assert len(plan.paged_kv_indices) <= len(self.made.paged_kv_indices_buf)
         assert (plan.custom_mask is None) == (self._custom_mask_buf is None)
 
+    @property
+    def _mask_indptr_buf(self):
+        return self.made.mask_indptr_buf
+
     def forward(self, *args, **kwargs):
         call, plan = bind(self.real.forward, self, *args, **kwargs), self.plan
         assert call.causal
         paging = plan.paged_kv_indptr, plan.paged_kv_indices, plan.paged_kv_last_page_len
         cache = call.paged_kv_cache
         return self._run(call.q, cache, plan.qo_indptr, *paging, plan.custom_mask, call.sm_scale)
+
+
+def fast_prefill_plan(real):
+    """`real` is SGLang's. It trusts the host's lengths, and leaves the mask that it finds."""
+
+    def plan(wrapper, *args, **kwargs):
+        call = bind(real, wrapper, *args, **kwargs)
+        assert call.custom_mask is None
+        assert torch.equal(call.qo_indptr_host, call.qo_indptr)
+        assert torch.equal(call.kv_indptr_host, call.paged_kv_indptr)
+        assert torch.equal(call.kv_lens_host, call.paged_kv_indptr.diff())
+        assert {call.qo_indptr_host.dtype, call.kv_lens_host.dtype} == {torch.int32}
+        sizes, packed = call.qo_indptr.diff() * call.kv_lens_host, wrapper._custom_mask_buf.numpy()
+        parts = [
+            np.unpackbits(packed[start:], count=size, bitorder="little")
+            for start, size in zip(wrapper._mask_indptr_buf.tolist(), sizes.tolist(), strict=False)
+        ]
+        mask = torch.from_numpy(np.concatenate(parts)).bool()
+        _Wrapper.begin_forward(wrapper, *args, custom_mask=mask)
+
+    return plan
 
 
 class Decode(_Wrapper):

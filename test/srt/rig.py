@@ -96,15 +96,18 @@ class _Graphs:
 
 def _install_backends(patch):
     from sglang.kernels.ops.attention.flash_attention import flash_attn_with_kvcache
-    from sglang.srt.layers.attention import flashattention_backend, flashinfer_backend
+    from sglang.srt.layers.attention import flashattention_backend, flashinfer_backend, verify_mask
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
+    patch(verify_mask, "default_tree_mask_mode", lambda: verify_mask.TreeMaskMode.FULL_MASK)
     kernel = references.flash_attention(flash_attn_with_kvcache)
     patch(flashattention_backend, "flash_attn_with_kvcache", kernel)
     patch(flashinfer_backend, "BatchPrefillWithPagedKVCacheWrapper", references.PagedPrefill)
     patch(flashinfer_backend, "BatchPrefillWithRaggedKVCacheWrapper", references.RaggedPrefill)
     patch(flashinfer_backend, "BatchDecodeWithPagedKVCacheWrapper", references.Decode)
     patch(flashinfer_backend, "fast_decode_plan", references.Decode.begin_forward)
+    plan = references.fast_prefill_plan(flashinfer_backend.fast_prefill_plan)
+    patch(flashinfer_backend, "fast_prefill_plan", plan)
 
     def flashinfer(runner):
         backend = flashinfer_backend.FlashInferAttnBackend(runner)
@@ -145,6 +148,10 @@ def _capture(patch, sizes):
     patch(runner, "decode_cuda_graph_runner", GraphRunner(runner))
 
 
+def patcher(stack):
+    return functools.partial(_patch, stack)
+
+
 def _patch(stack, owner, attribute, value):
     stack.enter_context(mock.patch.object(owner, attribute, value, create=True))
 
@@ -154,7 +161,7 @@ def _on_gpu(name, graphs):
     from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 
     with contextlib.ExitStack() as stack:
-        patch = functools.partial(_patch, stack)
+        patch = patcher(stack)
         stack.enter_context(_CudaIsCpu())
         stack.enter_context(_install_backends(patch))
         patch(runner, "prefill_attention_backend_str", name)

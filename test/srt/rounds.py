@@ -14,7 +14,7 @@ from srt.shapes import WIDTH, random_layout
 from sglang_spec.policy.target.trees import DRAFT
 from sglang_spec.verify.accept import accept
 
-CONTEXT, _MOST_TURNS = 100, 20
+CONTEXT = 100
 
 
 def submit(prompt, tokens, **params):
@@ -32,7 +32,7 @@ def submit(prompt, tokens, **params):
     return req
 
 
-def serve(reqs, each_turn=lambda: None):
+def serve(reqs, each_turn=lambda: None, most_turns=20):
     """SGLang's own overlap loop, until these requests have ended."""
     from sglang_spec.srt.releases.current import last_result
 
@@ -41,7 +41,7 @@ def serve(reqs, each_turn=lambda: None):
     def ingest():
         each_turn()
         is_over = all(req.finished() for req in reqs) and not last_result(scheduler)
-        assert is_over or next(turn) < _MOST_TURNS, [req.output_ids for req in reqs]
+        assert is_over or next(turn) < most_turns, [req.output_ids for req in reqs]
         scheduler.gracefully_exit = is_over
 
     with (
@@ -87,19 +87,16 @@ def steady_round(device, patch, requests, params):
 class _Drafts:
     """Takes the place of the drafters and of the budget."""
 
-    def __init__(self, device, patch, verify, *, speculates):
-        self.moves, self.right_moves, self._speculates = [], [], speculates
+    def __init__(self, device, patch, verify, *, speculates, staged=0):
+        self.moves, self.right_moves = [], []
         worker, service = rig.scheduler.draft_worker, rig.scheduler.spectre
         patch(worker, "runner", verify)
         patch(worker, "head", None)
         patch(worker.hidden_states, "sinks", [])
-        patch(service, "begin", functools.partial(self._begin, service.begin))
+        patch(service, "begin", lambda progress, begin=service.begin: begin(progress) or staged)
+        patch(service, "listen", lambda _last: speculates)
         patch(service, "choose", functools.partial(self._choose, service.choose))
         patch(rig.runner.token_to_kv_pool, "move_kv_cache", device.kernel(self._move))
-
-    def _begin(self, original, progress):
-        original(progress)
-        return self._speculates
 
     def _choose(self, original, progress, *, has_gap):
         """Trees of the full width, whose second branch is right for two tokens."""
@@ -123,13 +120,13 @@ class _Drafts:
         self.right_moves.append([(row[a], row[b]) for row in new for a, b in ((2, 1), (4, 2))])
 
 
-def watch(name, params, *, speculates=True, **options):
+def watch(name, params, *, speculates=True, staged=0, **options):
     """Three requests, with real logits."""
     with (
         rig.target(name, **options) as verify,
         on_cuda.scheduler(real_size=False) as (device, patch),
     ):
-        drafts = _Drafts(device, patch, verify, speculates=speculates)
+        drafts = _Drafts(device, patch, verify, speculates=speculates, staged=staged)
         reqs, found = turns(device, patch, [range(1000, 1005 + n) for n in range(3)], 10, params)
     return {
         "tokens": [[token - req.origin_input_ids[-1] for token in req.output_ids] for req in reqs],

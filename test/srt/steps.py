@@ -112,5 +112,5 @@ def pinned_plans():
             return [fake_cuda.is_pinned(w._pin_memory_int_workspace_buffer) for (w,) in wrappers]
 
         before = pinned()
-        plans.after_capture(lambda _graphs: None, rig.runner)
+        plans.capture(lambda *_: None, rig.runner, rig.runner)
         return before, pinned()

@@ -26,8 +26,9 @@ GREEDY = PARAMS["greedy"]
         ("flashinfer", PARAMS["penalised"] | PARAMS["biased"], {}),
         ("flashinfer", GREEDY | {"regex": "[^#]*"}, {}),
         ("fa3", GREEDY, {"ragged": True, "graphs": True}),
+        ("flashinfer", GREEDY, {"staged": WIDTH}),
     ],
-    ids=["greedy", "sampled", "penalised-and-biased", "grammar", "ragged"],
+    ids=["greedy", "sampled", "penalised-and-biased", "grammar", "ragged", "staged"],
 )
 def test_a_round_reads_the_device_once_and_moves_the_accepted_kv(rig, backend, params, options):
     report = rig("rounds:watch", backend, params, **options)

@@ -26,6 +26,18 @@ def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, g
     assert [step["mode"] for step in steps] == ["DECODE", *["TARGET_VERIFY"] * 4]
 
 
+@pytest.mark.parametrize(
+    ("backend", "is_loaded_ahead"), [("flashinfer", True), ("fa3", True), ("triton", False)]
+)
+def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(
+    rig, backend, is_loaded_ahead
+):
+    is_same, loaded = rig("staging:compare", backend)
+    assert is_same
+    assert set(loaded) == {is_loaded_ahead}
+    assert 5 <= len(loaded) <= 12  # of 21 tokens, so drafts were accepted
+
+
 def test_the_comparison_notices_a_tree_whose_mask_is_ignored(rig):
     (step,) = rig("verifies:compare", "fa3", "trees", [[8, 7]])
     assert step["error"] > 50 * TOLERANCE

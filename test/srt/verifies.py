@@ -22,7 +22,7 @@ def _verify(verify, layout, seed):
     slots, keys = table[rows].long(), rig.runner.token_to_kv_pool.k_buffer[0]
     before = keys.clone()
     loaded = verify.load(batch, layout, layout.contexts + layout.counts)
-    with verify.graphs(loaded):
+    with verify.graphs(loaded.width):
         output = rig.runner.forward(to_forward(batch, rig.runner)).logits_output
     owners, own = layout.real.nonzero()
     written = set((keys != before).flatten(1).any(1).nonzero()[:, 0].tolist())

@@ -46,12 +46,19 @@ class Stopwatch:
         return float(self._start.elapsed_time(self._end)) / 1000
 
 
+def _on_host(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
+    host = torch.from_numpy(array)
+    is_large = array.nbytes > _PAGEABLE_BYTES and torch.device(device).type == "cuda"
+    return host.pin_memory() if is_large else host
+
+
 def send(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
     """A copy that waits for nothing."""
-    host = torch.from_numpy(array)
-    if array.nbytes > _PAGEABLE_BYTES and torch.device(device).type == "cuda":
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+    return _on_host(array, device).to(device, non_blocking=True)
+
+
+def send_into(array: NDArray[Any], tensor: torch.Tensor) -> None:
+    tensor.copy_(_on_host(array, tensor.device), non_blocking=True)
 
 
 def upload(

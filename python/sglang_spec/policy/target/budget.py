@@ -47,6 +47,15 @@ class Budget:
         """
         return Choice(*_cut(np.ascontiguousarray(survivals), *self._terms, share or 0.0))
 
+    def choose_at(self, survivals: Array, size: int) -> Choice:
+        """For a step that pads each request to that many drafts."""
+        terms = np.array([size]), self._costs, self._pair_costs
+        return Choice(*_cut(np.ascontiguousarray(survivals), *terms, 0.0))
+
+    def padded(self, counts: Array) -> int:
+        """The drafts that a step with those pads each request to."""
+        return int(self._sizes[self._sizes.searchsorted(counts.max())])
+
     def forecast(self, drafts: Array, awaited: Array, hit_rate: float, steps: int) -> Array:
         """The profits after 0 to `steps` more steps of the drafters of the `awaited` places."""
         return _forecast(drafts, awaited, hit_rate, steps, *self._terms)

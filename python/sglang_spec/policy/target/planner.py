@@ -3,6 +3,7 @@
 A round is `begin`, `choose`, `announce` and `account`. Only `choose` keeps the device waiting.
 """
 
+import collections
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
@@ -30,6 +31,7 @@ READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 MIN_HIT_RATE = 0.1
 _BENEFIT_WEIGHT = 0.2
+_RECENT_ROUNDS = 5
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
 
 
@@ -68,6 +70,7 @@ class Planner:
         self.is_paced = False  # its drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
+        self._chosen_sizes = collections.deque[int](maxlen=_RECENT_ROUNDS)
 
     def prepare(self, entries: Array, company: Array, prefill_s: float, queued: int = 0) -> None:
         """Lets drafters read new prompts during the prefill.
@@ -87,6 +90,26 @@ class Planner:
         if round_.wants_drafts:
             self.known.take_in(entries, round_.options)
         return round_
+
+    def stage(self, round_: Round) -> Round:
+        """At the wider of the widths that recent rounds chose, since spare rows cost less than
+        drafts that are cut."""
+        size = min(sorted(self._chosen_sizes)[-2:], default=0)
+        may_draft = round_.wants_drafts and round_.options.state == "on"
+        return round_._replace(staged=size * (may_draft and size <= round_.budget.size))
+
+    def _use_staged(self, plan: Plan) -> Plan:
+        """Unless another width brings more than setting the step up again costs: another gap."""
+        round_, choice = plan.round, plan.choice
+        self._chosen_sizes.append(size := round_.budget.padded(choice.counts))
+        if not 0 < round_.staged < plan.drafts.shape[1]:
+            return plan
+        if size != round_.staged:
+            choice = round_.budget.choose_at(plan.drafts["survival"][:, 1:], round_.staged)
+            is_close = choice.profit + self._gap_cost(round_) >= plan.choice.profit
+            if not (is_close and choice.counts.any() and round_.share is None):
+                return plan
+        return plan._replace(choice=choice, verified=choice.counts, is_staged=True)
 
     def is_worth_a_gap(self, round_: Round) -> bool:
         """Drafts need the last step's tokens. A plain step can be launched before they exist."""
@@ -142,6 +165,8 @@ class Planner:
             plan = self._wait(self._plan(round_, grammars), grammars, may_wait=verifies)
             verified = plan.choice.counts if verifies else none
             plan = plan._replace(verified=verified, ahead=ahead)
+            if self.cost.widths and verified.any():
+                plan = self._use_staged(plan)
         else:
             drafts = np.zeros((len(entries), 1), trees.DRAFT)
             plan = Plan(round_, drafts, Choice(none, 0.0), none, requests["length"][entries])
@@ -165,7 +190,7 @@ class Planner:
         self._ask(round_, entries[wanted], ahead=overlaps)
         if overlaps:
             requests.note_pending(entries, plan.drafts, plan.verified)
-        step_s = self.cost.time(round_.contexts, plan.verified)
+        step_s = self.cost.time(round_.contexts, plan.rows)
         self._network.send(step_s, DUE_SHARE * step_s)
         shows = bool(wanted.any() or not overlaps) and bool(
             self._wanted.any() and is_ready[self._wanted].all()
@@ -188,7 +213,7 @@ class Planner:
         if not block.counts.any():
             return
         self.round_stats.note(plan, block, times)
-        self.cost.observe(self.cost.rows(plan.verified), plan.step_s, times.step_s)
+        self.cost.observe(self.cost.rows(plan.rows), plan.step_s, times.step_s)
         if (plan.round.options.mode, plan.round.options.state) == ("auto", "on"):
             overlapped = plan.round.overlaps if plan.shows_interference else None
             self._interference.note_step(overlapped, times.step_s, plan.step_s)

@@ -136,7 +136,8 @@ PATCHES = (
     ),
     *group("roles", "scheduler", "step.plans",
         ("model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.__init__",
-         "after_capture", "A step that is queued on FlashInfer could get the next one's plan."),
+         "capture", "On FlashInfer, a queued step could get the next one's plan, and a verify's "
+         "plan waits for the device."),
     ),
     *group("roles", "scheduler", "memory",
         ("distributed.bootstrap.measure_pre_model_load_memory", "require_room",

@@ -33,6 +33,16 @@ SUMS_FREQUENCY_PENALTY = False  # once for each occurrence, which rounds unlike 
 GRAMMAR_GOES_FIRST = True  # it takes a token before the stops do, so its end counts at once
 
 
+# FlashInfer
+
+
+def with_fitted_tiles(kernel: Any) -> Any:
+    """A verify graph's kernel. Its tiles are sized as if one request could have all the rows,
+    unless it is told that each has the same number. This release's FlashInfer has not run on a GPU
+    with that hint, and so goes without."""
+    return kernel
+
+
 # The scheduler
 
 

@@ -83,5 +83,10 @@ def part_of(batch: ScheduleBatch, places: list[int]) -> ScheduleBatch:
     return part
 
 
+def set_lengths(batch: Any, host: Array, device: torch.Tensor) -> None:
+    batch.seq_lens = batch.orig_seq_lens = device
+    batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(host), int(host.sum())
+
+
 def to_forward(batch: ScheduleBatch, runner: Any) -> ForwardBatch:
     return ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)

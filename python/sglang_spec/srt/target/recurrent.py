@@ -39,7 +39,7 @@ class RecurrentState:
 
     def commit(self, batch: Any, loaded: Loaded, accepted: Accepted) -> None:
         if batch.forward_mode.is_target_verify():
-            with self._runner.graphs(loaded):
+            with self._runner.graphs(loaded.width):
                 commit_mamba_states_after_verify(
                     self._worker, batch, accepted.counts, accepted.rows, loaded.width
                 )

@@ -18,7 +18,7 @@ from sglang_spec.policy.target.round import Block, Plan
 from sglang_spec.protocol.arrays import Array, look_up
 from sglang_spec.srt.releases.current import hand_over
 from sglang_spec.srt.target.stops import until_stop
-from sglang_spec.verify.device import Stopwatch, upload
+from sglang_spec.verify.device import Stopwatch, send, upload
 
 
 class _NoState(SpecInput):
@@ -46,6 +46,7 @@ class StepInFlight:
         # Each request gets exactly one token, so the next step can be made without reading it.
         self.is_plain = len(result.next_token_ids) == len(reqs) and not judged
         self.device_tokens: torch.Tensor = result.next_token_ids
+        self.device_counts: torch.Tensor | None = result.accept_lens
         self.plan: Plan | None = None
         self.started_at = self.ends_at = time.monotonic()  # the end is a guess until it is read
         self.gap_s = 0.0
@@ -161,6 +162,17 @@ class Progress:
     def is_over(self) -> bool:
         """Every request is known to have reached its length."""
         return self._block is not None and bool((self._block.counts >= self._left).all())
+
+    def contexts_ahead(self, device: str) -> tuple[torch.Tensor, Array]:
+        """Each request's context, on the device and with no read, and the longest it could be."""
+        step, flying = self.in_flight, self._places >= 0
+        assert step
+        most = len(step.device_tokens) // len(step.reqs)
+        longest = self.lengths + flying * most - 1
+        if step.device_counts is None:
+            return send(self.lengths + flying - 1, device), longest
+        places, known = upload((self._places, self.lengths - 1), device)
+        return known + step.device_counts[places] * (places >= 0), longest
 
     def ends(self, device: str) -> tuple[Array, Array | torch.Tensor]:
         """Each request's context, and its last token. That is on the device until it is read."""

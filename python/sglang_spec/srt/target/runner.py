@@ -12,8 +12,9 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_gr
 from sglang_spec.config.options import ALGORITHM
 from sglang_spec.policy.cost import padded_widths
 from sglang_spec.protocol.arrays import Array
+from sglang_spec.srt.models import is_recurrent
 from sglang_spec.srt.releases.current import require_mlp_sync
-from sglang_spec.srt.step.batches import bare_batch, to_forward
+from sglang_spec.srt.step.batches import bare_batch, set_lengths, to_forward
 from sglang_spec.srt.step.buffers import step_graphs
 from sglang_spec.srt.step.graphs import most_verify_rows
 from sglang_spec.srt.step.inputs import VerifyInput, no_rows
@@ -42,13 +43,17 @@ class VerifyRunner:
         self.model_runner, self._abilities = runner, abilities_of(runner)
         self._graphs = step_graphs(runner)
         self.width: int = get_spec().speculative_num_draft_tokens
-        self.takes_trees = self._abilities.trees
+        self.takes_trees, self.needs_mask = self._abilities.trees, self._abilities.needs_mask
         # Ranks that exchange tokens in each layer must all take the same kind of step.
         self.may_differ = not require_mlp_sync()
         narrower = padded_widths(self.width)[:-1] if self.may_differ else ()
         # That requests are padded to. There are none if each may have any number of rows.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
         self.most_rows = most_verify_rows(runner)  # of a step that has drafts
+        # These make more of a step's inputs from its tokens or its lengths. See `staging.py`.
+        config = runner.model_config
+        has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
+        self.can_stage = len(self.widths) > 1 and not (has_extras or is_recurrent(config))
 
     def capture(self) -> None:
         """Call once SGLang has its own graphs, which are for the full width."""
@@ -68,8 +73,8 @@ class VerifyRunner:
             for count in (2**power - 1, 2**power):
                 self.model_runner.token_to_kv_pool.move_kv_cache(spare[:count], spare[:count])
 
-    def graphs(self, loaded: Loaded) -> contextlib.AbstractContextManager[None]:
-        return self._graphs.use(loaded.width)
+    def graphs(self, width: int) -> contextlib.AbstractContextManager[None]:
+        return self._graphs.use(width)
 
     def load(
         self,
@@ -108,14 +113,12 @@ class VerifyRunner:
             tokens[::width] = roots
         slots = table[table_rows, places].long()
         seen = send(shaped.seen, batch.device)
-        info = VerifyInput(
-            tokens, positions, contexts, counts, seen, masked=self._abilities.needs_mask
-        )
+        info = VerifyInput(tokens, positions, contexts, counts, seen, masked=self.needs_mask)
         if total:
             slots = self._as_ragged(info, slots, total)
         batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
         batch.input_ids, batch.out_cache_loc = info.draft_token, slots
-        _set_lengths(batch, contexts, lengths)
+        set_lengths(batch, contexts, lengths)
         rows = (counts.cumsum() - counts)[:, None] + np.arange(layout.width)
         return Loaded(layout, rows, whose, positions, width)
 
@@ -128,7 +131,7 @@ class VerifyRunner:
         batch.input_ids = tokens if roots is None else roots
         table = batch.req_to_token_pool.req_to_token
         batch.out_cache_loc = table[batch.req_pool_indices, positions].long()
-        _set_lengths(batch, contexts + 1, lengths)
+        set_lengths(batch, contexts + 1, lengths)
         return Loaded(layout, rows[:, None], owners, positions, 1)
 
     def _fit_ragged_graph(self, counts: Array) -> tuple[Array, int]:
@@ -177,7 +180,7 @@ class VerifyRunner:
         """The logits of a step on these rows of the request table, for the cost profile."""
         runner = self.model_runner
         batch = bare_batch(runner, ForwardMode.DECODE, rows, layout.contexts)
-        with self.graphs(self.load(batch, layout, layout.contexts + self.width)):
+        with self.graphs(self.load(batch, layout, layout.contexts + self.width).width):
             output = runner.forward(to_forward(batch, runner)).logits_output
         logits: torch.Tensor = output.next_token_logits
         return logits
@@ -192,8 +195,3 @@ class VerifyRunner:
             to, source = to[to != source], source[to != source]
         if len(to):
             self.model_runner.token_to_kv_pool.move_kv_cache(to, source)
-
-
-def _set_lengths(batch: Any, host: Array, device: torch.Tensor) -> None:
-    batch.seq_lens = batch.orig_seq_lens = device
-    batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(host), int(host.sum())

@@ -160,21 +160,36 @@ class TargetService:
                 self._admit(batch.reqs)  # a decode server has seen no prefill
         return self._parse.run(batch, self.in_flight(), self.options)
 
-    def begin(self, progress: Progress) -> bool:
-        """Returns whether the round is to have a gap, in which it chooses drafts."""
-        planner, last, has_gap = self._planner, progress.in_flight, False
+    def begin(self, progress: Progress) -> int:
+        """Returns the width at which to stage the step, or 0."""
+        planner, last, width = self._planner, progress.in_flight, 0
         self._round = self._plan = self._gap_began_at = None
+        can_stage = self._is_asynchronous and self._worker.runner.can_stage
         with self._guard():
             if self._ranks.is_leader:
                 entries = self._catch_up(progress.reqs, progress.lengths)
                 round_ = self._round = planner.begin(entries, progress.allocated - kv.lag())
-                # A step with drafts must be read in any case.
-                has_gap = not self._is_asynchronous or bool(last and not last.is_plain)
-                may_gain = has_gap or planner.is_paced or planner.is_worth_a_gap(round_)
-                if may_gain and last and not self._launch_blocks:
+                if can_stage and last and not last.judged and self._may_have_gap(round_, last):
+                    self._round = planner.stage(round_)
+                    width = self._round.staged and 1 + self._round.staged
+        return self._ranks.share(width) if can_stage else 0
+
+    def _must_read(self, last: StepInFlight | None) -> bool:
+        return not self._is_asynchronous or bool(last and not last.is_plain)
+
+    def _may_have_gap(self, round_: Round, last: StepInFlight) -> bool:
+        planner = self._planner
+        return self._must_read(last) or planner.is_paced or planner.is_worth_a_gap(round_)
+
+    def listen(self, last: StepInFlight | None) -> bool:
+        """Returns whether the round is to have a gap, in which it chooses drafts."""
+        has_gap = False
+        with self._guard():
+            if round_ := self._round:
+                if last and not self._launch_blocks and self._may_have_gap(round_, last):
                     early_s = EARLY_SHARE * (last.ends_at - last.started_at) + EARLY_S
-                    planner.listen(round_, last.ends_at - early_s)
-                has_gap = has_gap or planner.is_worth_a_gap(round_)
+                    self._planner.listen(round_, last.ends_at - early_s)
+                has_gap = self._must_read(last) or self._planner.is_worth_a_gap(round_)
         return self._ranks.share(has_gap)
 
     def choose(self, progress: Progress, *, has_gap: bool) -> tuple[Array, Array] | None:
@@ -193,7 +208,7 @@ class TargetService:
                 )
                 if self._launch_blocks or not has_gap:
                     self._plan = self._planner.announce(plan)
-                if size := plan.verified.max():
+                if size := plan.rows.max():
                     drafts = plan.drafts[:, : 1 + size], plan.verified
         return self._ranks.share(drafts) if has_gap else None
 

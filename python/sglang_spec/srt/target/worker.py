@@ -24,6 +24,7 @@ from sglang_spec.srt.target.results import NO_STATE, Progress, StepInFlight
 from sglang_spec.srt.target.runner import VerifyRunner
 from sglang_spec.srt.target.sampler import VerifySampler
 from sglang_spec.srt.target.service import TargetService
+from sglang_spec.srt.target.staging import StagedStep
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import upload
 from sglang_spec.verify.layout import Layout
@@ -102,9 +103,12 @@ class SpectreWorker(BaseSpecWorker):
             return StepInFlight.without_rows(whole.reqs, judged)
         batch = part_of(whole, active) if judged else whole
 
-        # While the device works on the last step: price this one, and take in the drafters' trees.
+        # While the device works on the last step: price this one, set it up at its likely width,
+        # and take in the drafters' trees.
         progress = Progress(batch, last, grammar_barrier)
-        has_gap = service.begin(progress)
+        width = service.begin(progress)
+        staged = StagedStep(self.runner, batch, progress, width) if width else None
+        has_gap = service.listen(last)
 
         # The gap: read the last step's tokens, choose the drafts that follow them, and launch.
         # A round that expects no drafts has no gap, for it can launch without those tokens.
@@ -113,11 +117,16 @@ class SpectreWorker(BaseSpecWorker):
         if progress.is_over and self.runner.may_differ:
             return StepInFlight.without_rows(whole.reqs, judged)
         layout, on_device = _layout(contexts, roots, drafts)
-        loaded = self.runner.load(batch, layout, progress.allocated, roots=on_device)
+        if staged and staged.width == layout.width:
+            loaded, inputs = staged.fill(layout), (None, staged.forward)
+            self.target_worker.set_hicache_consumer(batch.hicache_consumer_index)
+        else:
+            loaded = self.runner.load(batch, layout, progress.allocated, roots=on_device)
+            inputs = batch, None
         if self._recurrent:
             self._recurrent.track(batch)
-        with service.launching(), self.runner.graphs(loaded):
-            result = self.target_worker.forward_batch_generation(batch, is_verify=True)
+        with service.launching(), self.runner.graphs(loaded.width):
+            result = self.target_worker.forward_batch_generation(*inputs, is_verify=True)
 
         # While the device works on this step: settle the last one, and queue this one's accepting.
         if not has_gap:  # the drafters work on, and show when a gap would pay again
