@@ -16,6 +16,7 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     key_s: float  # a sequence's keys are read once, however many rows it has
     launch_s: float  # the host's, to fill a graph's buffers, plan its attention and replay it
     mask_s: float  # what FlashInfer's plan for a mask adds to that, once the device has stopped
+    prefill_s: float = 0.0  # the host's for a prefill, which it launches layer by layer
     scale: float = 1.0  # of the device's times
     backend: str = "flashinfer"  # one of `BACKENDS`
 
@@ -55,6 +56,9 @@ def best_beside_users(
     return max(map(speedup, range(1, _LONGEST_CHAIN + 1)))
 
 
-# Qwen3-32B and Qwen3-0.6B on an H200, from the public specifications of all three.
+# Qwen3-32B and Qwen3-0.6B on an H200, from the public specifications of all three. The
+# prefill's launch is as measured beside an H100.
 TARGET = Device(2.56e-3, read_s=16.7e-3, row_s=108e-6, key_s=68e-9, launch_s=3e-4, mask_s=4e-4)
-DRAFTER = Device(1.12e-3, read_s=0.31e-3, row_s=2e-6, key_s=30e-9, launch_s=3e-4, mask_s=4e-4)
+DRAFTER = Device(
+    1.12e-3, read_s=0.31e-3, row_s=2e-6, key_s=30e-9, launch_s=3e-4, mask_s=4e-4, prefill_s=6e-3
+)

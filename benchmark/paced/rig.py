@@ -101,7 +101,7 @@ class Rig:
             str(self.folder / spoken.shape),
             ["--load-format", "dummy", "--chunked-prefill-size", "8192", *sizes.split(), *flags],
             # A core each, so that figures from machines of different sizes can be compared.
-            cores=None if args.gpu else own.drafter[-1:] if is_small else own.target[:1],
+            cores=None if is_real else own.drafter[-1:] if is_small else own.target[:1],
             log=self.folder / f"{name}.log",
             env=model.environment(self.folder, spoken, checkout),
         )

@@ -37,21 +37,26 @@ class ScriptedForward:
         if mode.is_target_verify() and self.backend.trees:
             wait_until(Pending.queue_ends_at)  # FlashInfer's plan for a mask reads the device
             launch_s += device.mask_s
+        is_prefill = mode.is_extend() and not mode.is_target_verify()
+        # The device works on a prefill's first layers while the host launches the others.
         launched_at = time.perf_counter() + launch_s
+        returns_at = launched_at + is_prefill * device.prefill_s
         # A device reads its own results without the host's waiting for them.
         with torch._C.DisableTorchFunctionSubclass():
             tokens, places, lengths = input_ids.numpy(), positions.numpy(), batch.seq_lens.numpy()
             rows = len(tokens)
-            if mode.is_extend() and not mode.is_target_verify():
+            if is_prefill:
                 ends = batch.extend_seq_lens.numpy().cumsum()
                 tokens, places = tokens[ends - 1], places[ends - 1]
             else:
                 rows = self.backend.rows(rows, len(lengths), self._width(batch))
         logits = torch.from_numpy(self._logits(tokens, places))
         step_s = device.step_s(rows, int(lengths.sum()))
-        while time.perf_counter() < launched_at:  # so the script's own time is part of the launch
+        Pending.queue_ends_at = (
+            max(time.perf_counter(), launched_at, Pending.queue_ends_at) + step_s
+        )
+        while time.perf_counter() < returns_at:  # so the script's own time is part of the launch
             pass
-        Pending.queue_ends_at = max(time.perf_counter(), Pending.queue_ends_at) + step_s
         queue(logits)
         return LogitsProcessorOutput(next_token_logits=logits)
 

@@ -25,6 +25,13 @@ def test_a_gpu_ranks_candidates_as_a_cpu_does(device, size):
     torch.testing.assert_close(on("cpu", there), candidates.rerank(*case), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("count", [16, 64])
+def test_a_gpu_finds_the_likeliest_tokens(device, count, dtype):
+    logits = sampling_cases.tops(151_936).to(dtype)
+    sampling_cases.assert_top(logits, *on("cpu", candidates.top(logits.to(device), count)))
+
+
 def test_a_draw_does_not_depend_on_the_rest_of_the_batch(device):
     case = on(device, sampling_cases.draws(100, 5000))
     alone = [sampling.draw(*(t[row : row + 1] for t in case)).item() for row in range(100)]

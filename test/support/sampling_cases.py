@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from sglang_spec.verify import candidates
+
 
 def draws(rows, size):
     """Probabilities are multiples of 2**-20, so many are equal and sums are exact in any order."""
@@ -31,4 +33,22 @@ def reranks(rows, size):
         torch.tensor(np.column_stack([rng.choice(c, rows) for c in choices]), dtype=torch.float32),
         16,
         2.0,
+    )
+
+
+def tops(size):
+    """Logits that all differ, that tie often, that all tie, that peak in one of the kernel's
+    columns, that are mostly masked, and that are NaN."""
+    logits = torch.randn(6, size, generator=torch.Generator().manual_seed(size))
+    logits[1], logits[2], logits[4, 3:], logits[5] = logits[1].round(), 1, -torch.inf, torch.nan
+    logits[3, 5::1024] = (10 + logits[3, 5::1024]).round()
+    return logits
+
+
+def assert_top(logits, scores, tokens):
+    assert torch.equal(scores, candidates.top(logits, scores.shape[1])[0])
+    assert not tokens[~(is_real := scores > -torch.inf)].any()
+    assert torch.equal(logits.float().gather(1, tokens)[is_real], scores[is_real])
+    assert all(
+        len(own[real].unique()) == real.sum() for own, real in zip(tokens, is_real, strict=True)
     )

@@ -34,6 +34,12 @@ def test_candidates_are_ranked_alike_on_either_device(interpreted, size):
     torch.testing.assert_close(interpreted(kernels.rerank, *case), candidates.rerank(*case))
 
 
+@pytest.mark.parametrize("size", [16, 1500, 40_000])
+def test_the_likeliest_tokens_are_found_alike_on_either_device(interpreted, size):
+    logits = sampling_cases.tops(size)
+    sampling_cases.assert_top(logits, *interpreted(kernels.top, logits, 16))
+
+
 def test_a_model_that_yields_nan_still_gives_tokens_of_its_vocabulary(interpreted):
     draw, rerank = sampling_cases.draws(3, 50), sampling_cases.reranks(3, 16)
     draw[0].fill_(torch.nan)
@@ -49,6 +55,7 @@ def test_a_model_that_yields_nan_still_gives_tokens_of_its_vocabulary(interprete
     [
         ("draw", "*fp32 *i64 *i64 *i32 *fp32 *fp32 *i64 i32", "DRAW_BLOCK", kernels.DRAW_WARPS),
         ("rerank", "*fp32 *i64 *i64 *fp32 *fp32 *i64 i32 i32 fp32", "MOST_CANDIDATES", 4),
+        ("top", "*fp32 *fp32 *i64 i32 i32", "TOP_COLUMNS", kernels.TOP_WARPS),
     ],
 )
 def test_the_kernels_compile_for_an_h100_and_a_b200(capability, kernel, types, block, warps):

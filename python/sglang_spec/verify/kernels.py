@@ -13,7 +13,8 @@ from sglang_spec.verify import noise
 _GAMMA, _FIRST, _SECOND = map(tl.constexpr, (noise.GAMMA, noise.FIRST, noise.SECOND))
 DRAW_BLOCK, DRAW_WARPS = 4096, 16
 MOST_CANDIDATES = 64
-_TOP_BLOCK = 64
+TOP_COLUMNS, TOP_WARPS = 1024, 8
+_TOP_LINES, _TOP_TILE = tl.constexpr(512), tl.constexpr(16)
 
 
 @triton.jit
@@ -136,14 +137,54 @@ def rerank(
     return outputs
 
 
+@triton.jit
+def _logits_at(logits: tl.tensor, tokens: tl.tensor, size: tl.tensor) -> tl.tensor:
+    own = tl.load(logits + tokens, tokens < size, float("-inf")).to(tl.float32)
+    return tl.where(own == own, own, float("-inf"))
+
+
+@triton.jit(do_not_specialize=range(5))
+def top_kernel(
+    logits: tl.tensor,
+    scores: tl.tensor,
+    tokens: tl.tensor,
+    size: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """It reads the row once, as lines of BLOCK columns, and keeps each column's best. Each pick
+    then reads only its own column again. Equal logits go by column, and then by line."""
+    row, columns, lines = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, BLOCK),
+        tl.arange(0, _TOP_LINES),
+    )
+    logits, tile = logits + row * size, tl.arange(0, _TOP_TILE)[:, None] * BLOCK + columns
+    best = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for start in range(0, size, _TOP_TILE * BLOCK):
+        best = tl.maximum(best, tl.max(_logits_at(logits, start + tile, size), 0))
+    last_score, last_token = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.int32)
+    for rank in range(count):
+        score, column = tl.max(best, 0, return_indices=True)
+        own = lines * BLOCK + column
+        values = _logits_at(logits, own, size)
+        is_tie = (score == last_score) & (column == last_token % BLOCK)
+        is_left = (values == score) & (own > tl.where(is_tie, last_token, -1))
+        last_score, last_token = score, tl.min(tl.where(is_left, own, size))
+        is_left = (values < score) | (is_left & (own > last_token))
+        best = tl.where(columns == column, tl.max(tl.where(is_left, values, float("-inf"))), best)
+        tl.store(scores + row * count + rank, score)
+        tl.store(tokens + row * count + rank, tl.where(score > float("-inf"), last_token, 0))
+
+
 def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` over only the blocks that can hold the answer, which reads the logits once."""
+    """As `topk`, in one launch."""
     rows, size = logits.shape
-    if size % _TOP_BLOCK or size < 4 * count * _TOP_BLOCK:
+    if size > _TOP_LINES.value * TOP_COLUMNS:
         scores, tokens = logits.topk(count)
         return scores.float(), tokens
-    blocks = logits.view(rows, -1, _TOP_BLOCK).amax(2).topk(count, sorted=False).indices
-    within = torch.arange(_TOP_BLOCK, device=logits.device)
-    tokens = (blocks[:, :, None] * _TOP_BLOCK + within).flatten(1)
-    scores, places = logits.gather(1, tokens).topk(count)
-    return scores.float(), tokens.gather(1, places)
+    scores = logits.new_empty(rows, count, dtype=torch.float32)
+    tokens = logits.new_empty(rows, count, dtype=torch.int64)
+    inputs = logits.contiguous(), scores, tokens, size, count, TOP_COLUMNS
+    top_kernel[rows,](*inputs, num_warps=TOP_WARPS)
+    return scores, tokens

@@ -123,6 +123,11 @@ class Allowance:
         """For work before a prefill of the users, whose first token gets no use of saved credit."""
         return self.share * self._last_prefill_s
 
+    @property
+    def owes_first_token(self) -> bool:
+        """The overlap scheduler sends a prefill's token only once it has launched the next step."""
+        return self._lag > 0 and self._last_prefill_s > 0 and self.has_users
+
     def note_worth(self, tokens: float) -> None:
         """Of the rows of a step, or of a prefill."""
         self._worth += tokens * self.has_users

@@ -1,5 +1,6 @@
 """What rows cost the drafter: in a step of their own, in its users' step, or in a prefill."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from sglang_spec.protocol.draft_reqs import MOST_LANES
 
 MIN_CHUNK, MAX_CHUNK = 16, 2048
 CHUNK_STEPS = 4  # a prefill chunk takes as long as so many draft steps
+_LEAST_CHUNK = 1.3  # of the smallest prefill's time. Below that, little of the time is for tokens.
 _USUAL_ROWS, _USUAL_CONTEXT = 32, 512
 _HOST_S = 1e-3  # about what any number of rows in a step of the users takes the host
 
@@ -20,19 +22,24 @@ class RowBudget(NamedTuple):
 
 
 class RowCosts:
-    def __init__(self, cost: CostModel, most_rows: int) -> None:
+    def __init__(self, cost: CostModel, most_rows: int, prefills: dict[int, float]) -> None:
+        """`prefills` are times by tokens, where a prefill is unlike a step of so many rows."""
         self._cost, self._most_rows = cost, most_rows
-        self._chunk_times = cost.times([0], MAX_CHUNK - 1)
-        step_s, some = float(self._chunk_times[0]), min(_USUAL_ROWS, most_rows)
+        step_s, some = cost.time([0], [0]), min(_USUAL_ROWS, most_rows)
+        self._step_s, self._chunk_times = step_s, cost.times([0], MAX_CHUNK - 1)
+        if prefills:
+            seconds = np.maximum.accumulate(list(prefills.values()))
+            self._chunk_times = np.interp(np.arange(max(prefills)) + 1, list(prefills), seconds)
         self._least_row_s = step_s / 1000
         row_s = (cost.time([0] * some, [0] * some) - step_s) / max(1, some - 1)
         self.alone = RowBudget(most_rows, max(row_s, self._least_row_s))
-        chunk = self.chunk(CHUNK_STEPS * step_s)
+        chunk = self.chunk(math.inf)
         self.token_s = self.prefill_s(chunk) / chunk
         self._beside = {0: self.alone}  # by the users' rows
 
     def chunk(self, seconds: float) -> int:
-        """The most tokens of prefill that fit in that time."""
+        """The tokens of a prefill that should take no longer, if it can."""
+        seconds = max(min(seconds, CHUNK_STEPS * self._step_s), _LEAST_CHUNK * self.prefill_s(1))
         return max(MIN_CHUNK, int(self._chunk_times.searchsorted(seconds)))
 
     def prefill_s(self, tokens: int) -> float:

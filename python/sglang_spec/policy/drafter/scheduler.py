@@ -13,7 +13,7 @@ import numpy as np
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter import choice
 from sglang_spec.policy.drafter.allowance import QUICK_S, Allowance
-from sglang_spec.policy.drafter.rows import CHUNK_STEPS, RowCosts
+from sglang_spec.policy.drafter.rows import RowCosts
 from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step, Steps
 from sglang_spec.policy.stats import Stats, blend
 from sglang_spec.protocol.arrays import Array
@@ -23,7 +23,7 @@ from sglang_spec.protocol.messages import MAX_COUNT
 from sglang_spec.protocol.sessions import DraftSessions
 
 MOST_PASS_STEPS = 10
-CATCH_UP_STEPS = 1.5  # a small prefill takes as long as so many draft steps
+CATCH_UP = 1.5  # a prefill that catches up with a text takes as long as so many of one token
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
 BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
@@ -79,6 +79,7 @@ class DraftScheduler:
         allowance: Allowance,
         device: Device,
         stats: Stats,
+        prefills: dict[int, float] | None = None,
     ) -> None:
         self._sessions, self._reqs, self._cost = sessions, sessions.reqs, cost
         self.allowance, self._device, self._stats = allowance, device, stats
@@ -87,7 +88,7 @@ class DraftScheduler:
         self._bare_s = self._step_s  # of that, what its rows do not account for
         self._terms = np.zeros(1, choice.TERMS)
         self._terms[0]["key_s"] = cost.key_s
-        self._rows = RowCosts(cost, device.most_rows)
+        self._rows = RowCosts(cost, device.most_rows, prefills or {})
         self._weights = np.ones(len(sessions.served))
         self._picks = self._none = np.zeros(0, choice.PICK)
         self._prefill: tuple[Array, Array] | None = None
@@ -170,6 +171,8 @@ class DraftScheduler:
             if allowance.has_users and allowance.credit_s <= 0 and self.is_asked:
                 self.note_limit("users", now)
             return
+        if users != 0 and allowance.owes_first_token:
+            return
         free, has_users = self._device.free_slots(), allowance.has_users
         if not free:
             return self.note_limit("kv", now)
@@ -218,15 +221,14 @@ class DraftScheduler:
         """Each text's last token is left for a draft step, which finds what follows it."""
         reqs, allowance = self._reqs, self.allowance
         more_s = max(0.0, self._rows.alone.row_s - self._rows.token_s)
-        entries = _far_behind(reqs.facts, more_s, self._cost.key_s, self._least_step_s)
+        entries = _far_behind(reqs.facts, more_s, self._cost.key_s, self._rows.prefill_s(1))
         if not len(entries):
             return False
         unread = reqs["length"] - reqs["cached"]
         # The account that has had least goes first, with the prompt that is nearest its end.
         entries = entries[np.lexsort((unread[entries], -self._weights[reqs["account"][entries]]))]
-        step_s = self._least_step_s
-        longest_s = min(CHUNK_STEPS * step_s, max(allowance.longest_s, 1.3 * step_s))
-        ends = np.minimum((unread[entries] - 1).cumsum(), min(free, self._rows.chunk(longest_s)))
+        most = min(free, self._rows.chunk(allowance.longest_s))
+        ends = np.minimum((unread[entries] - 1).cumsum(), most)
         counts = np.diff(ends, prepend=0)[: self._device.most_rows]
         entries, counts = entries[: len(counts)][counts > 0], counts[counts > 0]
         worth = PROMPT_WORTH * (counts / (unread[entries] - 1)).sum()
@@ -360,7 +362,7 @@ class DraftScheduler:
 
 
 @compiled
-def _far_behind(facts: Facts, more_s: float, key_s: float, step_s: float) -> Array:
+def _far_behind(facts: Facts, more_s: float, key_s: float, prefill_s: float) -> Array:
     """The asked entries whose texts need a prefill, since draft rows would take too long.
 
     Each such row takes `more_s`, and reads all its text's KV, which a prefill reads only once.
@@ -368,7 +370,7 @@ def _far_behind(facts: Facts, more_s: float, key_s: float, step_s: float) -> Arr
     unread, rows_s = (facts["length"] - facts["cached"]) * facts["is_asked"], 0.0
     for req, count in zip(facts, unread):  # noqa: B905
         rows_s += max(0, count - 2) * (more_s + req.length * key_s) * (count <= MOST_UNREAD)
-    return np.flatnonzero(unread > (1 if rows_s > CATCH_UP_STEPS * step_s else MOST_UNREAD))
+    return np.flatnonzero(unread > (1 if rows_s > CATCH_UP * prefill_s else MOST_UNREAD))
 
 
 @compiled

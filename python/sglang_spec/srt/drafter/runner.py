@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from sglang.srt.runtime_context import get_schedule
 from torch import Tensor
 
 from sglang_spec.cpu.native import library
+from sglang_spec.policy.drafter.rows import MAX_CHUNK, MIN_CHUNK
 from sglang_spec.policy.drafter.steps import Prefill, Step
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.sessions import DraftSessions
@@ -30,6 +32,7 @@ from sglang_spec.verify.layout import Layout
 
 Forward = Callable[[Any], Any]
 _PARTS = 9  # that are uploaded for a step
+_TIMED_CHUNKS, _REPEATS = (MIN_CHUNK, 128, 256, 512, 1024, MAX_CHUNK), 4
 
 
 class DraftRunner:
@@ -136,6 +139,24 @@ class DraftRunner:
             batch = self._decode(parts[0], rows, lengths, tokens, slots)
             logits: Tensor = self.model_runner.forward(batch).logits_output.next_token_logits
         return logits
+
+    def time_prefills(self) -> dict[int, float]:
+        """By their tokens. On a GPU even the smallest takes the host as long as several steps.
+
+        Call before any request, for it writes to slots that it has not borrowed.
+        """
+        times: dict[int, float] = {}
+        most = min(self._scheduler.max_total_num_tokens, self._scheduler.model_config.context_len)
+        for size in (size for size in _TIMED_CHUNKS if size <= most):
+            zero, places = np.zeros(1, np.int64), np.arange(size)
+            slots = places + self._scheduler.page_size
+            cells = np.array([places * 0, places, slots])
+            task = Prefill(zero, zero, zero, zero + size, places % self.vocab_size, slots, cells)
+            for _ in range(_REPEATS):
+                started_at = self.now()
+                self.prefill(task)
+                times[size] = min(self.now() - started_at, times.get(size, math.inf))
+        return times
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

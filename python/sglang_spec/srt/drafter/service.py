@@ -52,10 +52,13 @@ class DraftService:
         with torch.no_grad():
             coarse = options.draft_weights == "int8"
             runner = self._runner = DraftRunner(scheduler, sessions, self._slots, coarse=coarse)
+            prefills = runner.time_prefills() if runner.lag else None
         cost = CostModel(load_or_measure(runner, self._ranks, None, runner.most_rows))
         overlaps = not get_schedule().disable_overlap_schedule
         self._allowance = Allowance(options, 2 * overlaps, cost.time([0], [0]))
-        self._drafts = DraftScheduler(sessions, cost, self._allowance, runner, self._stats)
+        self._drafts = DraftScheduler(
+            sessions, cost, self._allowance, runner, self._stats, prefills
+        )
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = TargetNetwork(options, sessions, self._ranks, self._telemetry)
         self._decoded: int | None = None  # the size of the users' last step
