@@ -119,6 +119,14 @@ router:
     repository: lightseekorg/smg
     tag: 1.13.0
     pullPolicy: IfNotPresent
+  # An nginx before the router, which would otherwise drop X-Spectre and X-Spectre-Salt.
+  headers:
+    image:
+      repository: nginx
+      tag: 1.31.1-alpine
+      pullPolicy: IfNotPresent
+    resources:
+      requests: {cpu: 100m, memory: 64Mi}
   replicas: 1
   # More flags for the router, a word each.
   args: []

@@ -123,10 +123,10 @@ def options_of(argv):
     return read_options(args)
 
 
-def prepare(manifests, name, root, **injected):
+def prepare(manifests, name, root, place=0, **injected):
     """Mounts the pod's volumes under `root`, and gives its command and variables to match."""
     spec = manifests.pod(name)["spec"]
-    (container,) = spec["containers"]
+    container = spec["containers"][place]
     volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
     mounts = {m["mountPath"]: volumes[m["name"]] for m in container.get("volumeMounts", [])}
     for path, volume in mounts.items():

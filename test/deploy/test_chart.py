@@ -176,7 +176,7 @@ def test_the_schema_refuses_a_bad_value_and_says_where(values, place):
         (SPANNING | {"drafters": [DRAFTER | {"name": "chat-nodes"}]}, 'Rename "chat-nodes"'),
         (SPANNING | {"ports": {"http": 20000}}, "meet on 20000"),
         (with_target(name="router") | ROUTER, 'Rename "router"'),
-        (PAIR | ROUTER | {"ports": {"http": 29000}}, "metrics on 29000"),
+        (PAIR | ROUTER | {"ports": {"http": 29000}}, "uses 29000 and 29001"),
         (PAIR | {"router": {"enabled": True, "image": None}}, "--reset-then-reuse-values"),
         (PAIR | {"router": {"enabled": True, "args": ["--api-key=k"]}}, "Remove --api-key from"),
         ({"drafters": [DRAFTER], **ROUTER}, "The router needs `targets`"),

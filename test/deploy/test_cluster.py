@@ -122,7 +122,8 @@ def echo_server(model, address):
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.do_GET(host=address[0], body=body, headers=list(map(str.lower, self.headers)))
+            ours = {n.lower(): v for n, v in self.headers.items() if "spectre" in n.lower()}
+            self.do_GET(host=address[0], body=body, headers=ours)
 
     with http.server.ThreadingHTTPServer(address, Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -163,7 +164,8 @@ def test_the_router_finds_each_targets_first_node_and_passes_our_fields_on(clust
         eventually(lambda: len(workers()) >= 2)
         ours = {"custom_params": {"spectre": False}, "cache_salt": "salt"}
         ours["prediction"] = {"type": "content", "content": "text"}
-        proxys = {"x-request-id-spectre": "false", "x-request-id-spectre-salt": "tenant"}
+        proxys = {"X-Spectre": "false", "X-Spectre-Salt": "tenant"}
+        word, salt = "x-request-id-spectre", "x-request-id-spectre-salt"
         routes = {
             "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
             "/v1/completions": {"prompt": "Hello"},
@@ -172,8 +174,16 @@ def test_the_router_finds_each_targets_first_node_and_passes_our_fields_on(clust
         for (route, body), name in itertools.product(routes.items(), ("r-chat", "r-code")):
             sent = body | ours | {"model": models[name]}
             echo = json.loads(call(url + route, sent, keys["api-key"], proxys)[1])
-            assert proxys.keys() <= set(echo["headers"])
+            assert echo["headers"] == {word: "false", salt: "tenant"}
             assert (echo["host"], ours.items() <= echo["body"].items()) == (hosts[name], True)
+        for headers, expected in (
+            ({}, {}),
+            ({word: "local", salt: "a"}, {word: "local", salt: "a"}),
+            (proxys | {word: "true", salt: "a"}, {word: "false, true", salt: "tenant, a"}),
+        ):
+            long = sent | {"text": "Hello" * 10**6}
+            echo = json.loads(call(url + route, long, keys["api-key"], headers)[1])
+            assert echo["headers"] == expected
         assert workers() == {f"http://{hosts[name]}:{port}" for name in ("r-chat", "r-code")}
         drafters = {"url": f"http://{hosts['r-small']}:{port}"}
         assert call(f"{url}/workers", drafters, keys["api-key"])[0] == 401

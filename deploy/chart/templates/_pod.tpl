@@ -48,6 +48,7 @@ spec:
       resources: {{ toJson $workload.resources }}
       securityContext: {{ toJson $workload.securityContext }}
   {{- if $isRouter }}
+    - {{ include "sglang-spec.headersContainer" . | indent 6 | trim }}
   volumes: [{name: tmp, emptyDir: {}}]
   {{- else }}
   volumes: {{- include "sglang-spec.volumes" . | trim | nindent 4 }}

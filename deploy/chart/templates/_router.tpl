@@ -5,8 +5,8 @@ name: router
 {{ include "sglang-spec.image" . }}
 command: [python3, -m, smg.launch_router]
 args:
-  - --host=0.0.0.0
-  - --port={{ int $values.ports.http }}
+  - --host=127.0.0.1
+  - --port={{ int $router.localPort }}
   - --prometheus-host=0.0.0.0
   - --prometheus-port={{ int $router.metricsPort }}
   - --service-discovery
@@ -35,17 +35,38 @@ env:
   {{- end }}
   {{- include "sglang-spec.variables" (list (dict "HOME" "/tmp") $router) | trim | nindent 2 }}
 ports:
-  - {name: http, containerPort: {{ int $values.ports.http }}}
   - {name: metrics, containerPort: {{ int $router.metricsPort }}}
 readinessProbe:
-  httpGet: {path: /readiness, port: http}
+  httpGet: {path: /readiness, port: {{ int $values.ports.http }}}
   periodSeconds: 5
   timeoutSeconds: 5
 livenessProbe:
-  httpGet: {path: /liveness, port: http}
+  httpGet: {path: /liveness, port: {{ int $values.ports.http }}}
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 6
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{/* Clients reach the router only through this one. Takes (list $ router). */}}
+{{- define "sglang-spec.headersContainer" -}}
+{{- $root := first . }}{{ $router := last . }}{{ $port := int $root.Values.ports.http -}}
+name: headers
+{{ include "sglang-spec.image" (list $root $router.headers) }}
+command: [sh, -c, 'cd && printf %s "$CONFIG" >nginx.conf && exec nginx -e stderr -p . -c nginx.conf']
+env:
+  - {name: HOME, value: /tmp}
+  - name: CONFIG
+    value: {{ tpl ($root.Files.Get "files/headers.conf") (dict "port" $port "localPort" $router.localPort "Template" $root.Template) | quote }}
+ports:
+  - {name: http, containerPort: {{ $port }}}
+lifecycle:
+  preStop:
+    exec:
+      command: [sleep, "{{ int $router.drain.delaySeconds }}"]
+resources: {{ toJson $router.headers.resources }}
+securityContext: {{ toJson $router.securityContext }}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
 {{- end }}

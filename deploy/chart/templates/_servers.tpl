@@ -62,7 +62,7 @@ A drafter also gets its `targets`, its `transport`, and the `host` that they fin
 {{- $all := include "sglang-spec.servers" . | fromJsonArray }}
 {{- if (.Values.router).enabled }}
   {{- $name := printf "%s-router" .Release.Name }}
-  {{- $fixed := dict "name" "router" "role" "router" "fullname" $name "metricsPort" 29000 "startupSeconds" .Values.defaults.startupSeconds }}
+  {{- $fixed := dict "name" "router" "role" "router" "fullname" $name "metricsPort" 29000 "localPort" 29001 "startupSeconds" .Values.defaults.startupSeconds }}
   {{- $account := dict "serviceAccountName" $name "automountServiceAccountToken" true }}
   {{- $shared := pick .Values.defaults "imagePullSecrets" "podSecurityContext" "securityContext" "drain" "disruptionBudget" "podLabels" }}
   {{- $all = append $all (merge $fixed $account $shared .Values.router) }}

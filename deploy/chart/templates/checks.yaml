@@ -22,14 +22,14 @@
 {{- end }}
 
 {{- if (.Values.router).enabled }}
-  {{- if not (.Values.router.image).repository }}
+  {{- if not (and (.Values.router.image).repository ((.Values.router.headers).image).repository) }}
     {{- fail "The router has no image. If this is `helm upgrade --reuse-values`, use --reset-then-reuse-values instead." }}
   {{- else if not .Values.targets }}
     {{- fail "The router needs `targets` to send requests to." }}
   {{- else if has "router" $seen }}
     {{- fail "Rename \"router\": with `router.enabled`, that is the router's name." }}
-  {{- else if eq (int .Values.ports.http) 29000 }}
-    {{- fail "Choose another `ports.http`: the router has its metrics on 29000." }}
+  {{- else if has (int .Values.ports.http) (list 29000 29001) }}
+    {{- fail "Choose another `ports.http`: the router uses 29000 and 29001." }}
   {{- end }}
 {{- end }}
 
