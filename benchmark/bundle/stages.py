@@ -147,7 +147,8 @@ def _save(results: dict, stages: dict[str, Stage], logs: Path, output: Path) -> 
 def main() -> int:
     everything = [COMPILE, *TESTS, *SPEEDS]
     parser = argparse.ArgumentParser("run", description=__doc__)
-    parser.add_argument("--stages", nargs="+", choices=everything, default=everything)
+    usual = [COMPILE, *TESTS, "speed-target"]  # with the others, they would not fit 80 GB
+    parser.add_argument("--stages", nargs="+", choices=everything, default=usual)
     parser.add_argument("--seconds", type=float, default=540, help="For all (default %(default)s).")
     parser.add_argument("--output", type=Path, required=True, help="The results' folder.")
     parser.add_argument("--commit", help=argparse.SUPPRESS)

@@ -130,7 +130,8 @@ def measure(rig: Rig, args: argparse.Namespace) -> list[Row]:
             trials = [_Trial(rig, case, batch, pair.target, pair) for pair in rig.pairs]
             if case in stock:
                 trials = [_Trial(rig, case, batch, stock[case][batch], None)]
-            for repeat in range(-args.settle, args.repeats):
+            is_steady = "target" in args.gpu and case in ("stock", "paused")
+            for repeat in range(-args.settle, 1 if is_steady else args.repeats):
                 for trial in trials:
                     trial.repeat(args.tokens, counts=repeat >= 0)
             for trial in trials:

@@ -58,9 +58,9 @@ def test_a_target_that_was_idle_does_not_shut_the_others_out():
     assert rows.min() > 0.7 * rows.max()
 
 
-def chunks(profile, busy=False, length=3000):
+def chunks(profile, busy=False, length=3000, prefills=None):
     """The sizes of the prefill steps for one prompt, but for the last."""
-    drafter = ToyDrafter(profile)
+    drafter = ToyDrafter(profile, prefills=prefills)
     [target], drafter.users = connected(drafter, [1], length), int(busy)
     target.ask(floor=0.0)
     sizes = chunks_of(drafter.run_all())
@@ -78,6 +78,25 @@ def test_a_prefill_chunk_is_smaller_where_rows_are_dear_and_where_users_wait():
     dear, cheap = (flat_until(2, 0.004, row_s) for row_s in (1e-4, 1e-5))
     assert 16 < max(chunks(dear)) < min(chunks(cheap)) / 5
     assert max(chunks(cheap, busy=True)) < min(chunks(cheap))
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "with users"])
+def test_where_any_prefill_takes_several_steps_a_chunk_has_the_tokens_that_add_little(busy):
+    profile, prefills = flat_until(2, 0.0016, 2e-5), {16: 0.007, 1024: 0.007, 2048: 0.014}
+    assert max(chunks(profile, busy)) < 300
+    assert 1024 < min(chunks(profile, busy, prefills=prefills)) < 1500
+
+
+@pytest.mark.parametrize(("lag", "is_held_back"), [(1, True), (0, False)])
+def test_nothing_comes_between_a_users_prefill_and_the_sending_of_its_token(lag, is_held_back):
+    drafter = ToyDrafter(lag=lag)
+    [target], drafter.users = connected(drafter, [1], 100), 1
+    for _ in range(200):
+        drafter.turn()
+    target.ask(floor=0.0)
+    drafter.decoded = 0
+    assert (drafter.turn() == []) == is_held_back
+    assert drafter.turn()
 
 
 def test_a_long_prompt_does_not_keep_the_other_requests_from_their_drafts():

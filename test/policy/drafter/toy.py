@@ -176,17 +176,18 @@ class ToyDrafter:
         most_rows=256,
         slots=4000,
         requests=16,
+        prefills=None,
         **options,
     ):
         capacity, cost = Capacity(requests, MAX_CONTEXT, 0, 0, slots + 1), CostModel(profile)
         self.sessions = DraftSessions("toy", FINGERPRINT, capacity)
         self.reqs, self.targets, self.stats = self.sessions.reqs, {}, Stats()
         self.device = ToyDevice(self.reqs, self._text_of, cost, lag, most_rows)
-        self.allowance = Allowance(Options(**options), 0, cost.time([0], [0]))
+        self.allowance = Allowance(Options(**options), 2 * lag, cost.time([0], [0]))
         self.scheduler = DraftScheduler(
-            self.sessions, cost, self.allowance, self.device, self.stats
+            self.sessions, cost, self.allowance, self.device, self.stats, prefills
         )
-        self.users, self.users_join, self._decoded = 0, True, None
+        self.users, self.users_join, self.decoded = 0, True, None
         self.inbox = collections.deque()
 
     def _text_of(self, entry):
@@ -197,7 +198,7 @@ class ToyDrafter:
         device, drafts, done = self.device, self.scheduler, len(self.device.work)
         device.clock += 1e-6
         now, users = device.clock, self.users
-        self.allowance.note_turn(now, users > 0, self._decoded, is_asked=drafts.is_asked)
+        self.allowance.note_turn(now, users > 0, self.decoded, is_asked=drafts.is_asked)
         if not (drafts.is_unfinished and users and self.users_join):
             drafts.finish_pass()
             drafts.collect()
@@ -206,7 +207,7 @@ class ToyDrafter:
             self.answer()
             if drafts.run():
                 self.allowance.note_work(device.clock - now)
-        self._decoded = users or None
+        self.decoded = users or None
         if users:
             drafts.note_users_step()
             step, seconds = drafts.ride(users) or (None, 0.0)

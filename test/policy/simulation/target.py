@@ -102,6 +102,8 @@ class Target(PlainTarget):
     def decode(self) -> None:
         planner, network, entries = self.planner, self.network, self._entries_of(self.running)
         round_ = planner.begin(entries, np.full(len(entries), MAX_COUNT))
+        if self.scenario.is_asynchronous and self.true_cost.widths:
+            round_ = planner.stage(round_)
         planner.listen(round_, self.ends_at)
         has_gap = not self.scenario.is_asynchronous or planner.is_worth_a_gap(round_)
         network.sleep_until(self.ends_at)
@@ -109,7 +111,7 @@ class Target(PlainTarget):
         gap_s = has_gap * (TICK_S + self.scenario.host_s * len(entries))
         network.sleep_until(network.now() + gap_s)
         plan = planner.announce(plan)
-        step_s = self.true_cost.time(self.contexts, plan.verified)
+        step_s = self.true_cost.time(self.contexts, plan.rows)
         self.ends_at = network.now() + step_s
         self._account()
         drafts = plan.drafts[:, 1:][["parent", "token"]].tolist()

@@ -22,7 +22,7 @@ from policy.simulation.language import Language
 from policy.simulation.target import Target
 
 from sglang_spec.policy.target.interference import Interference
-from sglang_spec.policy.target.planner import PROBE_PERIOD
+from sglang_spec.policy.target.planner import PROBE_PERIOD, Planner
 
 
 @pytest.mark.parametrize(
@@ -210,3 +210,18 @@ def test_drafts_stay_within_the_kv_that_is_spare(spare):
         target.turn()
         assert target.stats.gauges.get(("verify_budget_tokens",), 0) <= 2 * spare
     assert bool(target.totals.drafted_rounds) == bool(spare)
+
+
+@pytest.mark.parametrize("users", [1, 16])
+def test_most_steps_run_as_they_were_staged_and_lose_nothing_by_it(users):
+    case = gpu_scenario(users, tokens=1500, backend="padded")
+    with mock.patch.object(Planner, "stage", lambda _planner, round_: round_):
+        unstaged = speedup(Target(case))
+    target = Target(case)
+    with mock.patch.object(
+        target.planner.round_stats, "note", wraps=target.planner.round_stats.note
+    ) as note:
+        assert speedup(target) >= 0.98 * unstaged
+    plans = [call.args[0] for call in note.call_args_list if call.args[0].verified.any()]
+    assert np.mean([plan.is_staged for plan in plans]) > 0.8
+    assert all((plan.rows >= plan.verified).all() for plan in plans)
