@@ -127,7 +127,7 @@ def main() -> None:
             _check_for_errors(rig)
             _save(name, results, rig, args)
             if name == "throughput" and args.plot:
-                throughput.draw(results, args.plot)
+                throughput.draw(results, args.plot, is_real="target" in args.gpu)
             if name == "tenants" and args.plot:
                 tenants.draw(results, rig, args.sweep_batch, args.plot)
 

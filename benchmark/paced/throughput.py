@@ -34,10 +34,11 @@ _SAMPLING = {
 }
 _USERS = {"tenants": users.Users(4), "visitors": users.Users(4, busy_share=0.3)}
 _DRAWN = {
-    "on": "Greedy",
-    "sampled": "Sampled",
-    "tenants": "Greedy, while the drafter has four steady users",
-    "stock": "Stock SGLang",
+    "on": ("Greedy", "o-"),
+    "sampled": ("Sampled", "o-"),
+    "tenants": ("Greedy, while the drafter has four steady users", "o-"),
+    "standalone": ("The small model on the target's GPU, greedy (stock STANDALONE)", "ko--"),
+    "stock": ("Stock SGLang", "o-"),
 }
 
 
@@ -130,6 +131,7 @@ def measure(rig: Rig, args: argparse.Namespace) -> list[Row]:
             trials = [_Trial(rig, case, batch, pair.target, pair) for pair in rig.pairs]
             if case in stock:
                 trials = [_Trial(rig, case, batch, stock[case][batch], None)]
+            # A real GPU's plain step does not drift, and its time is dear.
             is_steady = "target" in args.gpu and case in ("stock", "paused")
             for repeat in range(-args.settle, 1 if is_steady else args.repeats):
                 for trial in trials:
@@ -169,16 +171,22 @@ def show(rows: list[Row]) -> None:
     show_table("Decoding, over the simulated device", header, lines)
 
 
-def draw(rows: list[Row], path: Path) -> None:
+def draw(rows: list[Row], path: Path, *, is_real: bool) -> None:
+    """A real GPU's figures stand over stock SGLang's on it."""
+    own = [row for row in rows if not row.checkout]
+    plain = {row.batch: row.speedup for row in own if is_real and row.case == "stock"}
     with plots.figure_at(path) as figure:
-        axes, own = figure.subplots(), [row for row in rows if not row.checkout]
-        for case, label in _DRAWN.items():
-            if places := [(row.batch, row.speedup) for row in own if row.case == case]:
-                axes.plot(*zip(*places, strict=True), "o-", label=label)
-        rivals = sorted({row.batch: row.rival for row in own}.items())
-        label = "The small model on the target's GPU (computed)"
-        axes.plot(*zip(*rivals, strict=True), "k--", label=label)
-        axes.set(title="Real servers on a simulated GPU", xlabel="Requests at once")
+        axes = figure.subplots()
+        for case, (label, style) in _DRAWN.items():
+            places = [(r.batch, r.speedup / plain.get(r.batch, 1)) for r in own if r.case == case]
+            if places:
+                axes.plot(*zip(*places, strict=True), style, label=label)
+        if not is_real:
+            rivals = sorted({row.batch: row.rival for row in own}.items())
+            label = "The small model on the target's GPU (computed)"
+            axes.plot(*zip(*rivals, strict=True), "k--", label=label)
+        title = "A real GPU, with scripted text" if is_real else "Real servers on a simulated GPU"
+        axes.set(title=title, xlabel="Requests at once")
         axes.set(ylabel="Decoding speed over plain decoding's", ylim=(0, None))
         axes.grid(alpha=0.3)
         axes.legend()

@@ -23,10 +23,11 @@ def usual_calls(target, drafter, batch):
         return target.generate([504 + number, 3575], TOKENS, **NO_END)
 
     with target.probing("calls") as ours, drafter.probing("calls") as theirs:
-        target.repeat_until(
-            lambda risen: risen["source_tokens.remote.accepted"] >= batch,
-            lambda: at_once(ask, range(batch + 1)),
-        )
+        for _ in range(3):  # so that some turn has no message to read
+            target.repeat_until(
+                lambda risen: risen["source_tokens.remote.accepted"] >= batch,
+                lambda: at_once(ask, range(batch + 1)),
+            )
 
     def busy(notes, part):
         counts = [calls for name, calls in notes if name == part]

@@ -67,7 +67,6 @@ class Planner:
         self._interference, self.head = Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._rounds = 0
-        self.is_paced = False  # its drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
         self._chosen_sizes = collections.deque[int](maxlen=_RECENT_ROUNDS)
@@ -116,9 +115,7 @@ class Planner:
         if round_.options.state != "on" or not round_.wants_drafts:
             return False
         insists = round_.share is not None or round_.options.mode == "ordinary"
-        if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
-            return True
-        return self.is_paced and self._count_trees(round_) > self._gap_cost(round_)
+        return insists or self._benefit is None or self._benefit > self._gap_cost(round_)
 
     def _count_trees(self, round_: Round) -> int:
         """The requests whose remote trees go beyond their texts."""
@@ -184,8 +181,6 @@ class Planner:
             wanted = (
                 wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
             )
-        if self.is_paced:  # its time brings most where no outcome but the next token is in doubt
-            wanted = wanted & (plan.verified == 0)
         requests.ask(entries[~wanted], 0)
         self._ask(round_, entries[wanted], ahead=overlaps)
         if overlaps:
@@ -263,11 +258,9 @@ class Planner:
 
     def _heed_rests(self, round_: Round) -> None:
         """A fixed share of drafts is asked for in any case."""
-        now, self.is_paced = self._network.now(), False
-        links = [drafter.link for drafter in self.drafters if drafter.link.entries]
-        if round_.share is None and any(link.rest_s for link in links):
-            self.is_paced = all(link.rest_s > round_.plain_s for link in links)
-            resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
+        now = self._network.now()
+        resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
+        if resting and round_.share is None:
             self._wanted &= ~self.drafters.held_by(resting, round_.entries)
 
     def _shortcoming(self, drafter: Drafter, round_: Round) -> str:
@@ -307,7 +300,6 @@ class Planner:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
         round_, network, requests = plan.round, self._network, self.requests
         may_look = round_.options.mode != "parallel" and bool(self._wanted.any())
-        may_look = may_look and not (self.is_paced and round_.options.mode == "auto")
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
             self.round_stats.note_outlook(round_, seen)
@@ -315,8 +307,7 @@ class Planner:
             seen = None
         if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
-            is_paced = self.is_paced and self._count_trees(round_) > 0
-            self._note_benefit(0.0 if is_paced else plan.choice.profit + forgone)
+            self._note_benefit(plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()
         latest, in_time = started_at + wait.MAX_WAIT_STEPS * round_.plain_s, set(seen.drafters)
