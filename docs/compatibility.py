@@ -35,7 +35,7 @@ differently, which can change such a request's logprobs in the last digit, and r
 - **not run**: the launch allows it, but no test has passed there. Compare answers yourself.
 - **refused**: the launch stops with the reason.
 
-[Nothing has run on a GPU](gpu.md). Our tests run {newest} from its own wheel, but with the versions
+[Little has run on a GPU](gpu.md). Our tests run {newest} from its own wheel, but with the versions
 of torch, FlashInfer and xgrammar that {oldest} installs. The serving tests have also passed with
 its own, but for the packages that only a GPU uses, and with FlashInfer 0.7.2.
 

@@ -13,6 +13,9 @@ import msgspec
 import pytest
 
 from sglang_spec.cli.plan.report import PlanFile
+from sglang_spec.config.address import parse_addresses
+from sglang_spec.config.live import settings_of
+from sglang_spec.config.options import Options
 
 DATA = Path(__file__).with_name("data")
 PROFILE = ("--profile", "cpu-target.json")
@@ -78,10 +81,10 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.33, 2.14, 1.50]),
-        (("--variant", "fa3:tree=off"), [2.67, 2.06, 1.49]),
-        (("--variant", "ahead:mode=parallel"), [2.82, 2.18, 1.49]),
-        (("--draft-users", 4), [1.73, 1.13, 1.00]),
+        ((), [3.29, 2.09, 1.46]),
+        (("--variant", "fa3:tree=off"), [2.72, 2.09, 1.52]),
+        (("--variant", "ahead:mode=parallel"), [2.91, 2.14, 1.49]),
+        (("--draft-users", 4), [2.00, 1.31, 0.99]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
@@ -89,6 +92,13 @@ def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
     assert [case.predicted.speedup for case in found.cases] == pytest.approx(recorded, rel=0.15)
     rivals = [case.predicted.standalone_speedup for case in found.cases]
     assert rivals == pytest.approx([2.33, 2.17, 1.56], rel=0.02)
+
+
+def test_from_names_it_comes_near_an_h100(plan):
+    """The measured models left more room for KV, so 64 requests cannot be compared."""
+    found, _ = plan(*RIG, "--gpu", "H100", "--concurrency", "1,16")
+    assert found.assumptions.plain_step_s == pytest.approx(0.0249, rel=0.1)
+    assert [case.predicted.speedup for case in found.cases] == pytest.approx([3.04, 1.96], rel=0.16)
 
 
 def test_from_a_real_run_it_comes_near_each_load_and_shows_what_was_measured(plan):
@@ -99,6 +109,16 @@ def test_from_a_real_run_it_comes_near_each_load_and_shows_what_was_measured(pla
     for case in found.cases:
         assert case.predicted.speedup == pytest.approx(case.measured.speedup, rel=0.15)
     assert "9.9 (1.00x) ~21.6 (2.19x) 26.1 (2.65x) 13.0 (1.32x)" in row_of(out, "default *")
+
+
+def test_it_takes_all_the_settings_that_a_target_of_this_release_reports(plan):
+    document = json.loads(Path("cpu-results.json").read_text())
+    settings = settings_of(Options(role="target", drafters=parse_addresses("zmq://127.0.0.1:9")))
+    for target in filter(None, (run.get("target") for run in document["runs"])):
+        target["settings"] = settings | target["settings"]
+    before = plan(*RECORDED)[0].cases
+    Path("cpu-results.json").write_text(json.dumps(document))
+    assert [case.predicted for case in plan(*RECORDED)[0].cases] == [c.predicted for c in before]
 
 
 def test_a_measured_standalone_takes_the_place_of_its_estimate(plan):

@@ -15,6 +15,7 @@ from sglang_spec.policy.estimate.profiles import fitted
 from sglang_spec.policy.estimate.rounds import Lengths
 
 MAX_USERS, MAX_LENGTH, MAX_ROUND_TRIP_S = 1024, 2**18, 1.0
+_OF_A_ROUND = {*LIVE["target"]} - {"drafters", "remote"}  # those two say where prompts may go
 
 
 class Measurement(NamedTuple):
@@ -89,7 +90,7 @@ def _measurement(row: Row, rivals: list[Row]) -> Measurement:
         users=users,
         plain_batch=plain_batch([t.output_tokens for t in row.runs[0].requests], users),
         lengths=Lengths(*map(statistics.fmean, zip(*lengths, strict=True))),
-        settings={k: v for k, v in targets[0].settings.items() if k in LIVE["target"]},
+        settings={k: v for k, v in targets[0].settings.items() if k in _OF_A_ROUND},
         drafters=min(max(1, targets[0].drafters_up), users),
         round_trip_s=min(round_trip_s or 0.0, MAX_ROUND_TRIP_S),
         interference=_median(target.estimates.get("interference") for target in targets) or 0.0,

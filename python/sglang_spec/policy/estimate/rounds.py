@@ -22,7 +22,7 @@ from sglang_spec.policy.target.wait import START_STEPS
 HIT_RATE = 0.74  # SmolLM2-135M's for SmolLM2-1.7B
 FORGETTING = 0.37  # right guesses that are lost, over the square of a text's share that is unseen
 GAP_S = 0.0017  # for which the target's device stands still, in a round with drafts
-HOST_S = 0.001  # of the drafter's host: for a message with its answer, or for a step
+HOST_S = 0.0007  # of the drafter's host: for a message with its answer, or for a step
 
 # Our CPU backend verifies any trees. A GPU pads requests to a width, or takes ragged chains.
 Backend = Literal["cpu", "padded", "ragged"]
