@@ -208,6 +208,7 @@ def drafter(name, *, graphs=False, lanes=48, context=128):
         mock.patch.object(scheduler, "schedule_stream", torch.cpu.Stream(), create=True),
         mock.patch.object(runner.req_to_token_pool, "size", REQUESTS),
         mock.patch.object(steps, "LANES", lanes),
+        mock.patch.object(service.DraftRunner, "time_prefills", return_value={}),
         mock.patch.multiple(
             service, TargetNetwork=mock.DEFAULT, sessions_for=sessions_for, **parts
         ),

@@ -31,6 +31,7 @@ def test_a_wheel_in_which_names_have_changed_fails(tmp_path, capsys):
             "class Base:\n    def _sample_from_probs(self, logits): ...\nclass Sampler(Base): ..."
         ),
         "sglang/srt/utils/common.py": "def get_free_cpu_memory(node): ...",
+        "sglang/srt/utils/device.py": "def get_free_cpu_memory(node): ...",  # where 1.0.1 has it
     }
     with zipfile.ZipFile(wheel := tmp_path / "sglang-9.whl", "w") as archive:
         for name, text in files.items():

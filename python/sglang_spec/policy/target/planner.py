@@ -91,8 +91,7 @@ class Planner:
         return round_
 
     def stage(self, round_: Round) -> Round:
-        """At the wider of the widths that recent rounds chose, since spare rows cost less than
-        drafts that are cut."""
+        """At the second widest that recent rounds chose: spare rows cost less than cut drafts."""
         size = min(sorted(self._chosen_sizes)[-2:], default=0)
         may_draft = round_.wants_drafts and round_.options.state == "on"
         return round_._replace(staged=size * (may_draft and size <= round_.budget.size))

@@ -37,10 +37,10 @@ class StagedStep:
             # Spare rows write their KV to slot 0, which no request has.
             table[cells] = slots = slots * (cells[1] < allocated)
         batch.forward_mode, batch.out_cache_loc = ForwardMode.TARGET_VERIFY, slots.flatten().long()
-        batch.input_ids = unknown = torch.zeros_like(self._owners)
-        batch.spec_info = VerifyInput(
-            unknown, unknown, longest, self._counts, unknown, masked=False
-        )
+        # The positions are right for chains, and a backend that takes trees plans without them.
+        batch.input_ids, positions = torch.zeros_like(self._owners), cells[1].flatten()
+        inputs = batch.input_ids, positions, longest, self._counts
+        batch.spec_info = VerifyInput(*inputs, seen=positions[:0], masked=False)
         set_lengths(batch, longest, contexts)
         self._unfinished: list[plans.Finish] = []
         with verify.graphs(width):
