@@ -2,7 +2,8 @@
 
 `target` and `drafter` are launched as the README has it. `tight_target` and `tight_drafter` have
 pages, short prefill chunks and little KV, and talk gRPC with a token. They also take a GPU's
-choices, such as the overlap scheduler. Set SGLANG_SPEC_CPU_AS_GPU=1 to have the first two do so.
+choices, such as the overlap scheduler and padded steps.
+Set SGLANG_SPEC_CPU_AS_GPU=1 to have the first two do so.
 """
 
 import contextlib

@@ -101,6 +101,8 @@ def test_with_and_without_overlap_a_target_learns_how_often_its_drafter_is_right
 
 
 def test_with_pages_short_chunks_and_little_kv(compare, tight_target, tight_drafter):
-    assert compare(tight_target, 0.5)["source_tokens.remote.accepted"] > 0
+    with tight_target.probing("calls") as calls:
+        assert compare(tight_target, 0.5)["source_tokens.remote.accepted"] > 0
+    assert "fill" in dict(calls)  # so some steps were staged
     tight_target.assert_nothing_leaked()
     tight_drafter.assert_nothing_leaked()

@@ -4,6 +4,7 @@ A test turns a probe on by a file, with `Served.probing`.
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
@@ -54,6 +55,17 @@ def _counted(part, original, *args, **kwargs):
         notes.close()
 
 
+def _counted_fill(step, original, layout):
+    return _counted("fill", original, step, layout)
+
+
+def _padded(original, runner):
+    """Where a target takes a GPU's other choices, it pads its steps too, and so stages them."""
+    abilities = original(runner)
+    ragged = abilities.ragged and get_schedule().disable_overlap_schedule
+    return dataclasses.replace(abilities, ragged=ragged)
+
+
 def _run(original, scheduler):
     if service := getattr(scheduler, "spectre", None):
         parts = [(service, "turn"), (service, "forward")]
@@ -64,7 +76,10 @@ def _run(original, scheduler):
 
             allowance.QUICK_S = math.inf
         if service.options.role == "target":  # what runs while its device waits
+            from sglang_spec.srt.target.staging import StagedStep
+
             parts = [(service, "choose"), (scheduler.draft_worker.runner, "load")]
+            StagedStep.fill = functools.partialmethod(_counted_fill, StagedStep.fill)
             if service._parse:
                 judge = service._parse._judge
                 judge.run = functools.partial(_judge, judge.run)
@@ -76,3 +91,4 @@ def _run(original, scheduler):
 def load():
     path = "sglang.srt.managers.scheduler.Scheduler.run_event_loop"
     HookRegistry.register(path, _run, HookType.AROUND)
+    HookRegistry.register("sglang_spec.srt.target.runner.abilities_of", _padded, HookType.AROUND)
