@@ -43,7 +43,7 @@ class Link:
         self._session = next(self._sessions)
         self._opens: list[m.Open] = []
         self._closes: list[int] = []
-        self.rests_until = 0.0
+        self.rest_s = self.rests_until = 0.0
         self._speak_at = self._opened_at = self._sent_at = 0.0
         self._unanswered_since: float | None = None
         self._lease_s = math.inf  # the shortest that a request may be on
@@ -130,7 +130,8 @@ class Link:
             self._unanswered_since = None
             self._note_load(message, now if promptly else None)
             self._note_trees(message)
-            self.rests_until = now + min(message.rest_s, MAX_REST_S)
+            self.rest_s = min(message.rest_s, MAX_REST_S)
+            self.rests_until = now + self.rest_s
 
     def _welcome(self, welcome: m.Welcome, now: float) -> None:
         if welcome.version not in self._hello.versions:

@@ -120,7 +120,7 @@ def test_steady_users_neither_lose_too_much_nor_stop_the_drafting(make, users, t
     assert counters["draft_tokens", "accepted"] - accepted > 15
 
 
-def test_a_drafter_that_is_far_too_short_of_time_has_its_target_rest_and_costs_it_nothing():
+def test_a_drafter_that_is_short_of_time_has_its_target_rest_and_not_wait():
     options = {"tenant_slowdown": 0.05, "lookup": "off"}
     target = Target(gpu_scenario(16, tenants=4, options=options, host_s=0.003 / 16))
     [drafter], counters = target.drafters.values(), target.stats.counters
@@ -131,7 +131,7 @@ def test_a_drafter_that_is_far_too_short_of_time_has_its_target_rest_and_costs_i
     assert 10 < sum(asks) < 100
     assert waits < 0.05
     assert counters["round_seconds", "gap"] - before["round_seconds", "gap"] < 0.6 * 200 * 0.003
-    assert speed > 16 / GPU_PLAIN_S
+    assert speed > 1.03 * 16 / GPU_PLAIN_S
     assert drafter.device.busy_s <= 0.05 * drafter.users_s
 
 

@@ -30,6 +30,7 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 MIN_HIT_RATE = 0.1
+PACED_STEPS = 3  # a drafter that rests for longer than so many plain steps is not waited for
 _BENEFIT_WEIGHT = 0.2
 _RECENT_ROUNDS = 5
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
@@ -67,6 +68,7 @@ class Planner:
         self._interference, self.head = Interference(), HeadPolicy()
         self.latest: Round | None = None
         self._rounds = 0
+        self.is_paced = False  # its drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
         self._chosen_sizes = collections.deque[int](maxlen=_RECENT_ROUNDS)
@@ -114,7 +116,9 @@ class Planner:
         if round_.options.state != "on" or not round_.wants_drafts:
             return False
         insists = round_.share is not None or round_.options.mode == "ordinary"
-        return insists or self._benefit is None or self._benefit > self._gap_cost(round_)
+        if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
+            return True
+        return self.is_paced and self._count_trees(round_) > self._gap_cost(round_)
 
     def _count_trees(self, round_: Round) -> int:
         """The requests whose remote trees go beyond their texts."""
@@ -180,6 +184,8 @@ class Planner:
             wanted = (
                 wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
             )
+        if self.is_paced:  # its time brings most where no outcome but the next token is in doubt
+            wanted = wanted & (plan.verified == 0)
         requests.ask(entries[~wanted], 0)
         self._ask(round_, entries[wanted], ahead=overlaps)
         if overlaps:
@@ -257,9 +263,11 @@ class Planner:
 
     def _heed_rests(self, round_: Round) -> None:
         """A fixed share of drafts is asked for in any case."""
-        now = self._network.now()
-        resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
-        if resting and round_.share is None:
+        now, self.is_paced = self._network.now(), False
+        links = [drafter.link for drafter in self.drafters if drafter.link.entries]
+        if round_.share is None and any(link.rest_s for link in links):
+            self.is_paced = all(link.rest_s > PACED_STEPS * round_.plain_s for link in links)
+            resting = [drafter for drafter in self.drafters if drafter.link.rests_until > now]
             self._wanted &= ~self.drafters.held_by(resting, round_.entries)
 
     def _shortcoming(self, drafter: Drafter, round_: Round) -> str:
@@ -299,6 +307,7 @@ class Planner:
         """For the drafts that are worth it. Also notes what the round's drafts are worth."""
         round_, network, requests = plan.round, self._network, self.requests
         may_look = round_.options.mode != "parallel" and bool(self._wanted.any())
+        may_look = may_look and not (self.is_paced and round_.options.mode == "auto")
         seen = wait.outlook(plan, self._wanted, self.drafters, None) if may_look else None
         if seen:
             self.round_stats.note_outlook(round_, seen)
@@ -306,7 +315,8 @@ class Planner:
             seen = None
         if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
-            self._note_benefit(plan.choice.profit + forgone)
+            is_paced = self.is_paced and self._count_trees(round_) > 0
+            self._note_benefit(0.0 if is_paced else plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()
         latest, in_time = started_at + wait.MAX_WAIT_STEPS * round_.plain_s, set(seen.drafters)

@@ -178,7 +178,8 @@ class TargetService:
         return not self._is_asynchronous or bool(last and not last.is_plain)
 
     def _may_have_gap(self, round_: Round, last: StepInFlight) -> bool:
-        return self._must_read(last) or self._planner.is_worth_a_gap(round_)
+        planner = self._planner
+        return self._must_read(last) or planner.is_paced or planner.is_worth_a_gap(round_)
 
     def listen(self, last: StepInFlight | None) -> bool:
         """Returns whether the round is to have a gap, in which it chooses drafts."""
