@@ -6,22 +6,32 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-RAGGED_WIDTH = 16  # a ragged backend's default of --speculative-num-draft-tokens
+import numpy as np
+
+GROUP = 8  # of the large model's heads, that share a key
 
 
 class Backend(NamedTuple):
     trees: bool  # it takes a mask
-    ragged: bool
+    packs: bool
 
     def restrict(self, original: Any, runner: Any) -> Any:
         """The CPU's own backend can do everything, so it can stand in for one that does less."""
-        return dataclasses.replace(original(runner), trees=self.trees, ragged=self.ragged)
+        own, wanted = original(runner), self._asdict() | {"ragged": False}
+        return dataclasses.replace(own, **{k: v for k, v in wanted.items() if hasattr(own, k)})
 
-    def rows(self, rows: int, requests: int, width: int) -> int:
-        """That the smallest graph computes which holds such a decode or verify step."""
-        if self.ragged and rows > requests:
-            return _captured(math.ceil(rows / RAGGED_WIDTH)) * RAGGED_WIDTH
-        return _padded()(requests, width) * width
+
+def graph_rows(requests: int, width: int) -> int:
+    """That the smallest graph computes which holds such a decode or verify step."""
+    return _padded()(requests, width) * width
+
+
+def readings(counts: np.ndarray) -> np.ndarray:
+    """Of each request's keys. A packed step has the tiles of its mean request, so a request with
+    more rows may need several, and each of those reads the keys."""
+    width = counts.sum() // len(counts)
+    tile = next((size for size in (16, 64) if width * GROUP <= size), 128) // GROUP
+    return np.ceil(counts / max(tile, width))
 
 
 @functools.cache
@@ -40,7 +50,7 @@ def _captured(requests: int) -> int:
 
 
 BACKENDS = {
-    "flashinfer": Backend(trees=True, ragged=False),
-    "fa3": Backend(trees=False, ragged=False),
-    "fa3-ragged": Backend(trees=False, ragged=True),
+    "flashinfer": Backend(trees=True, packs=True),
+    "fa3": Backend(trees=False, packs=True),
+    "triton": Backend(trees=True, packs=False),
 }

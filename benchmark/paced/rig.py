@@ -19,7 +19,6 @@ from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.servers import HOST, Server, free_port
 
 from . import model
-from .backends import RAGGED_WIDTH
 from .device import DRAFTER, local_rival
 from .language import FIRST_WORD, VOCABULARY, Language
 
@@ -59,8 +58,7 @@ class Rig:
     def _pair(self, checkout: Path | None) -> Pair:
         name, link = checkout.name if checkout else "", f"zmq://{HOST}:{free_port()}"
         args, role = self._args, ["--speculative-algorithm", "SPECTRE", "--spectre-role"]
-        ragged = [f"--speculative-num-draft-tokens={RAGGED_WIDTH}"] * (args.backend == "fa3-ragged")
-        flags = [*role, "target", "--spectre-drafters", link, *ragged, *args.target_flags]
+        flags = [*role, "target", "--spectre-drafters", link, *args.target_flags]
         target = self._server(f"{name}target", flags, is_small=False, checkout=checkout)
         flags = [*role, "draft", "--spectre-listen", link, *args.drafter_flags]
         drafter = self._server(f"{name}drafter", flags, is_small=True, checkout=checkout)

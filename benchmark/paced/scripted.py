@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from .backends import BACKENDS
+from .backends import BACKENDS, graph_rows, readings
 from .language import Language
 from .model import Model
 from .pending import Pending, queue, wait_until
@@ -44,14 +44,16 @@ class ScriptedForward:
         # A device reads its own results without the host's waiting for them.
         with torch._C.DisableTorchFunctionSubclass():
             tokens, places, lengths = input_ids.numpy(), positions.numpy(), batch.seq_lens.numpy()
-            rows = len(tokens)
+            rows, keys = len(tokens), lengths
             if is_prefill:
                 ends = batch.extend_seq_lens.numpy().cumsum()
                 tokens, places = tokens[ends - 1], places[ends - 1]
             else:
-                rows = self.backend.rows(rows, len(lengths), self._width(batch))
+                rows = graph_rows(len(lengths), self._width(batch))
+            if mode.is_target_verify() and not self._is_small:
+                keys = lengths * readings(batch.spec_info.counts)
         logits = torch.from_numpy(self._logits(tokens, places))
-        step_s = device.step_s(rows, int(lengths.sum()))
+        step_s = device.step_s(rows, int(keys.sum()))
         Pending.queue_ends_at = (
             max(time.perf_counter(), launched_at, Pending.queue_ends_at) + step_s
         )
@@ -62,8 +64,11 @@ class ScriptedForward:
 
     def _width(self, batch: Any) -> int:
         """A target pads its own steps. A drafter on a CPU does not, but its graphs would."""
-        width = batch.spec_info.draft_token_num if batch.forward_mode.is_target_verify() else 1
-        return 2 ** (width - 1).bit_length() if self._is_small else width
+        if not batch.forward_mode.is_target_verify():
+            return 1
+        if self._is_small:
+            return 2 ** (batch.spec_info.draft_token_num - 1).bit_length()
+        return len(batch.input_ids) // batch.batch_size
 
     def _logits(self, tokens: np.ndarray, places: np.ndarray) -> np.ndarray:
         if self._is_small:

@@ -12,11 +12,10 @@ import torch
 ROUNDING = 0.15  # of a logprob in fp16; the wrong keys move it by several times as much
 POOL = ["--dtype", "float16", "--mem-fraction-static", "0.3"]
 SETUPS = {
-    "flashinfer": ("--attention-backend flashinfer", "static"),
-    "flashinfer-eager": ("--attention-backend flashinfer --disable-cuda-graph", "static"),
-    "flashinfer-tp2": ("--attention-backend flashinfer --tp-size 2", "static"),
-    "fa3": ("--attention-backend fa3", "static"),
-    "fa3-ragged": ("--attention-backend fa3", "compact"),
+    "flashinfer": "--attention-backend flashinfer",
+    "flashinfer-eager": "--attention-backend flashinfer --disable-cuda-graph",
+    "flashinfer-tp2": "--attention-backend flashinfer --tp-size 2",
+    "fa3": "--attention-backend fa3",
 }
 
 
@@ -48,18 +47,17 @@ def assert_agrees_with_prefill(server, case):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_drafts_are_accepted_and_the_answers_are_the_models(drafter, setup, tmp_path, monkeypatch):
+def test_drafts_are_accepted_and_the_answers_are_the_models(drafter, setup, tmp_path):
     from families.answers import CHAINS, TREES
     from families.servers import target_of
     from support import tiny_models
     from support.served import at_once
 
-    flags, mode = SETUPS[setup]
+    flags = SETUPS[setup]
     if "fa3" in flags and torch.cuda.get_device_capability()[0] not in (8, 9):
         pytest.skip("FlashAttention 3 needs an Ampere, Ada or Hopper GPU")
     if "--tp-size" in flags and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", mode)
     model = tiny_models.qwen3_moe(tmp_path)
     with target_of(model, drafter, tmp_path, *POOL, *flags.split()) as target:
         for settings in (CHAINS, TREES):

@@ -16,7 +16,7 @@ from srt.shapes import random_layout
 from sglang_spec.config.options import MAX_DRAFT_TOKENS
 from sglang_spec.policy.cost import padded_widths
 from sglang_spec.srt import memory
-from sglang_spec.srt.step import graphs
+from sglang_spec.srt.step import graphs, plans
 
 MIB = 2**20
 # Heads, KV heads, context, vocabulary, and the MiB of SGLang's workspace. A head has 128 values.
@@ -181,3 +181,13 @@ def after_an_update(name):
         ran = [verifies._verify(verify, layout, 0)[1]["graph"] for layout in layouts]
         weight.data = _before
     return ran, sum(len(runner.backend._captured) for runner in old)
+
+
+def told_of(requests, width, heads):
+    """What FlashInfer's planner is given for such a graph, with 8 KV heads and 10 keys each."""
+    starts = torch.arange(requests + 1, dtype=torch.int32)
+    lists = starts * width, starts * 10, torch.full((requests,), 10, dtype=torch.int32)
+    kernel = plans._with_fitted_tiles(types.SimpleNamespace(plan=lambda *args: args))
+    told = kernel.plan(*"abc", *lists, requests * width, requests, heads, 8, "rest")
+    assert {own.dtype for own in told[3:6]} == {torch.int32}
+    return [*told[:3], *(own.tolist() for own in told[3:6]), *told[6:]]

@@ -36,7 +36,10 @@ def bind(function, *args, **kwargs):
 
 def workspace(requests, rows, heads, kv_heads, size):
     """The bytes that a graph's plan asks for: see `PrefillPlan` in FlashInfer's `scheduler.cuh`."""
+    from sglang_spec.srt.step.plans import planned_requests
+
     group = heads // kv_heads
+    requests = planned_requests(requests, rows, group)
     longest = (rows - requests + 1) * group
     tile = 128 if longest > 64 and size < 256 else 64 if longest > 16 else 16
     tiles = math.ceil(rows * group / tile) + requests - 1

@@ -174,12 +174,11 @@ def _on_gpu(name, graphs):
 
 
 @contextlib.contextmanager
-def target(name, *, graphs=False, ragged=False):
+def target(name, *, graphs=False):
     """Yields the `VerifyRunner` of a target with that backend. `graphs` may list their sizes."""
     from sglang_spec.srt.target.runner import VerifyRunner
 
-    mode = {"SGLANG_RAGGED_VERIFY_MODE": "compact" if ragged else "static"}
-    with mock.patch.dict(os.environ, mode), _on_gpu(name, graphs):
+    with _on_gpu(name, graphs):
         verify = VerifyRunner(runner)
         verify.capture()
         yield verify

@@ -12,6 +12,7 @@ from srt import fake_cuda, on_cuda, rig
 from srt.shapes import WIDTH, random_layout
 
 from sglang_spec.policy.target.trees import DRAFT
+from sglang_spec.srt.target.service import Drafts
 from sglang_spec.verify.accept import accept
 
 CONTEXT = 100
@@ -88,7 +89,7 @@ class _Drafts:
     """Takes the place of the drafters and of the budget."""
 
     def __init__(self, device, patch, verify, *, speculates, staged=0):
-        self.moves, self.right_moves = [], []
+        self.moves, self.right_moves, self._width = [], [], staged or WIDTH
         worker, service = rig.scheduler.draft_worker, rig.scheduler.spectre
         patch(worker, "runner", verify)
         patch(worker, "head", None)
@@ -108,8 +109,9 @@ class _Drafts:
         drafts = np.zeros((len(reqs), WIDTH), DRAFT)
         drafts["token"], drafts["parent"][:, 3:5] = np.arange(WIDTH), 2
         drafts["token"][:, [2, 4]] = roots[:, None] + [1, 2]
-        counts = np.minimum(WIDTH - 1, progress.allocated - contexts - 2)
-        return drafts[:, : 1 + counts.max()], counts
+        most = np.where(np.arange(len(reqs)) * (self._width < WIDTH), 4, WIDTH - 1)
+        counts = np.minimum(most, progress.allocated - contexts - 2)
+        return Drafts(drafts[:, : 1 + counts.max()], counts, self._width)
 
     def _move(self, to, source):
         assert all(slots.is_contiguous() for slots in (to, source))
@@ -120,12 +122,14 @@ class _Drafts:
         self.right_moves.append([(row[a], row[b]) for row in new for a, b in ((2, 1), (4, 2))])
 
 
-def watch(name, params, *, speculates=True, staged=0, **options):
+def watch(name, params, *, speculates=True, staged=0, packs=False):
     """Three requests, with real logits."""
     with (
-        rig.target(name, **options) as verify,
+        rig.target(name) as verify,
         on_cuda.scheduler(real_size=False) as (device, patch),
     ):
+        if packs:  # the graphs' own buffers cannot be put on the fake device
+            verify.takes_any_rows, verify.reaches = True, {staged: WIDTH}
         drafts = _Drafts(device, patch, verify, speculates=speculates, staged=staged)
         reqs, found = turns(device, patch, [range(1000, 1005 + n) for n in range(3)], 10, params)
     return {

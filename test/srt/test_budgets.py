@@ -25,10 +25,10 @@ GREEDY = PARAMS["greedy"]
         ("flashinfer", PARAMS["sampled"], {}),
         ("flashinfer", PARAMS["penalised"] | PARAMS["biased"], {}),
         ("flashinfer", GREEDY | {"regex": "[^#]*"}, {}),
-        ("fa3", GREEDY, {"ragged": True, "graphs": True}),
+        ("fa3", GREEDY, {"staged": 6, "packs": True}),
         ("flashinfer", GREEDY, {"staged": WIDTH}),
     ],
-    ids=["greedy", "sampled", "penalised-and-biased", "grammar", "ragged", "staged"],
+    ids=["greedy", "sampled", "penalised-and-biased", "grammar", "packed", "staged"],
 )
 def test_a_round_reads_the_device_once_and_moves_the_accepted_kv(rig, backend, params, options):
     report = rig("rounds:watch", backend, params, **options)

@@ -26,30 +26,31 @@ def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, g
     assert [step["mode"] for step in steps] == ["DECODE", *["TARGET_VERIFY"] * 4]
 
 
-@pytest.mark.parametrize(
-    ("backend", "is_loaded_ahead"), [("flashinfer", True), ("fa3", True), ("triton", False)]
-)
-def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(
-    rig, backend, is_loaded_ahead
-):
-    is_same, loaded = rig("staging:compare", backend)
+@pytest.mark.parametrize(("backend", "packs"), [("flashinfer", 1), ("fa3", 1), ("triton", 0)])
+def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(rig, backend, packs):
+    is_same, steps = rig("staging:compare", backend)
+    loaded_ahead, packed = zip(*steps, strict=True)
     assert is_same
-    assert set(loaded) == {is_loaded_ahead}
-    assert 5 <= len(loaded) <= 12  # of 21 tokens, so drafts were accepted
+    assert set(loaded_ahead) == {packs}
+    assert sum(packed) >= 3 if packs else not any(packed)
+    assert 5 <= len(steps) <= 16  # of 21 tokens, so drafts were accepted
+
+
+@pytest.mark.parametrize("backend", ["flashinfer", "fa3"])
+@pytest.mark.parametrize("obstacle", [{"graphs": False}, {"context_len": 12}], ids=str)
+def test_a_step_that_cannot_be_packed_is_padded(rig, backend, obstacle):
+    is_same, steps = rig("staging:compare", backend, **obstacle)
+    assert is_same
+    assert {packed for _, packed in steps} == {False}
+
+
+def test_sglangs_own_switch_for_ragged_steps_changes_nothing(rig):
+    assert rig("staging:with_ragged_mode", "fa3") == rig("staging:compare", "fa3")
 
 
 def test_the_comparison_notices_a_tree_whose_mask_is_ignored(rig):
     (step,) = rig("verifies:compare", "fa3", "trees", [[8, 7]])
     assert step["error"] > 50 * TOLERANCE
-
-
-def test_ragged_chains_take_the_smallest_graph_that_holds_them(rig):
-    # In the last two, SGLang would give more rows than a width to a real and to a spare request.
-    batches = [*BATCHES, [8, 2, 3, 4], [8, 8, 1]]
-    steps = rig("verifies:compare", "fa3", "chains", batches, graphs=True, ragged=True)
-    rows, in_graphs = checked(steps)
-    assert rows == [3, 8, 8, 16, 13, 32, 32]
-    assert in_graphs == [4, 8, 8, 16, None, 32, 32]
 
 
 def test_a_large_batch_gets_narrower_drafts_that_still_have_graphs(rig):
@@ -85,7 +86,6 @@ def test_no_user_gets_a_row_of_the_table_that_is_the_drafts(rig):
     ("backend", "options", "advice"),
     [
         ("flashinfer", {"window": 64}, "use --attention-backend fa3 or triton"),
-        ("flashinfer", {"ragged": True}, "Unset SGLANG_RAGGED_VERIFY_MODE"),
     ],
 )
 def test_a_backend_that_cannot_express_a_step_names_one_that_can(rig, backend, options, advice):

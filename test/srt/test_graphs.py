@@ -17,7 +17,7 @@ def table(rig):
 
 def test_every_graph_fits_flashinfers_workspace(table):
     assert all(needed < given for needed, given in (plan["workspace"] for plan in table.values()))
-    assert table["Llama-2-7B", "H100"]["workspace"][0] > 512  # the most that SGLang gives it
+    assert table["Llama-2-7B", "H100"]["workspace"][0] > 384  # which SGLang gives it
     assert table["Llama-3.1-8B", "B200"]["workspace"][1] == 384
 
 
@@ -96,9 +96,15 @@ def test_a_released_profile_is_taken_only_if_calm_and_for_steps_that_are_padded_
     calm = noisy | {"seconds": sorted(noisy["seconds"])}
     assert rig("profiles:is_taken", calm, tmp_path)
     assert not rig("profiles:is_taken", noisy, tmp_path)
-    for ragged in (False, True):
-        assert not rig("profiles:is_taken", calm, tmp_path, "fa3", ragged=ragged)
+    assert not rig("profiles:is_taken", calm, tmp_path, "fa3")
 
 
 def test_the_profiles_steps_leave_no_fence_for_the_first_request(rig):
     assert rig("profiles:fence_after_a_trial") is None
+
+
+def test_flashinfer_is_told_of_requests_with_no_rows_where_that_makes_its_tiles_smaller(rig):
+    padded = [0, 3, 6, 6, 6], [0, 10, 20, 20, 20], [10, 10, 0, 0], 6, 4
+    assert rig("graphs:told_of", 2, 3, 64) == [*"abc", *padded, 64, 8, "rest"]
+    as_they_are = [0, 16, 32], [0, 10, 20], [10, 10], 32, 2
+    assert rig("graphs:told_of", 2, 16, 64) == [*"abc", *as_they_are, 64, 8, "rest"]

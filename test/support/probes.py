@@ -60,10 +60,10 @@ def _counted_fill(step, original, layout):
 
 
 def _padded(original, runner):
-    """Where a target takes a GPU's other choices, it pads its steps too, and so stages them."""
+    """Where a target takes a GPU's other choices, its steps have widths too, and are packed."""
     abilities = original(runner)
     ragged = abilities.ragged and get_schedule().disable_overlap_schedule
-    return dataclasses.replace(abilities, ragged=ragged)
+    return dataclasses.replace(abilities, ragged=ragged, packs=abilities.ragged)
 
 
 def _run(original, scheduler):

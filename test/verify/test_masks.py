@@ -5,7 +5,7 @@ import torch
 from verify.layouts import path_to, random_layout, real_rows
 
 from sglang_spec.verify.layout import Layout
-from sglang_spec.verify.masks import flat_mask, packed_mask
+from sglang_spec.verify.masks import bit_mask, flat_mask
 
 
 def by_request(contexts, seen):
@@ -46,11 +46,14 @@ def test_a_window_may_hide_cached_keys_and_may_be_longer_than_a_request():
             assert np.array_equal(mask, np.hstack((before, own))[:, -(context + rows) :])
 
 
-def test_the_packed_mask_is_the_flat_one_in_bits_with_each_request_from_a_new_byte():
+def test_the_bit_mask_is_the_flat_one_with_each_request_from_a_new_byte():
     for seed in range(50):
         layout = random_layout(random.Random(seed))
-        flat = [*by_request(layout.contexts.tolist(), layout.seen), np.ones((layout.width, 40))]
-        mask, starts = packed_mask(np.array([own.shape[1] for own in flat]), layout.seen)
+        whole = by_request(layout.contexts.tolist(), layout.seen)
+        flat = [own[:count] for own, count in zip(whole, layout.counts, strict=True)]
+        flat.append(np.ones((layout.width, 40)))
+        counts, lengths = np.array([own.shape for own in flat]).T.copy()
+        mask, starts = bit_mask(lengths, counts, layout.seen)
         for own, packed in zip(flat, np.split(mask, starts[0, 1:-1]), strict=True):
             assert len(packed) == -(own.size // -8)
             assert (np.unpackbits(packed, count=own.size, bitorder="little") == own.ravel()).all()

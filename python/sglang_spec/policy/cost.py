@@ -62,6 +62,11 @@ def padded_widths(most: int) -> tuple[int, ...]:
     return (*(width for width in (1, 2, 3, 4, 6, 8, 16, 32) if width < most), most)
 
 
+def reach_of(width: int, most: int, *, trees: bool) -> int:
+    """The most rows of one request in a *packed* step, where `width` is only their mean."""
+    return min(most, max(8, width * (1 + trees))) if width > 1 else 1
+
+
 class CostModel:
     """A profile, corrected from live steps."""
 
@@ -70,10 +75,18 @@ class CostModel:
     _MAX_ERROR = 0.25  # so that one stall does not count for much
 
     def __init__(
-        self, profile: Profile, widths: Sequence[int] = (), most_rows: int = MAX_ROWS
+        self,
+        profile: Profile,
+        widths: Sequence[int] = (),
+        most_rows: int = MAX_ROWS,
+        reaches: Sequence[int] = (),
     ) -> None:
-        """With `widths`, a step pads every request to the least of them that holds its rows."""
+        """With `widths`, a step has one of those numbers of rows for each request.
+
+        With `reaches`, the requests share those rows out. See `reach_of`.
+        """
         self.profile, self.widths, self._most_rows = profile, tuple(widths), most_rows
+        self.reaches = tuple(reaches or widths)
         self._rows = np.array(profile.rows, np.float64)
         self._seconds = np.array(profile.seconds)
         self._scale = 1.0
@@ -111,7 +124,7 @@ class CostModel:
         return np.asarray(self._scale * (curve + fixed + leap))
 
     def most_drafts(self, requests: int) -> int:
-        """That each of so many requests has room for in one step."""
+        """That the mean one of so many requests has room for in one step."""
         rows = max(1, self._most_rows // requests)
         return max((width for width in self.widths if width <= rows), default=rows) - 1
 

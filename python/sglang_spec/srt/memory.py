@@ -19,6 +19,7 @@ from sglang_spec.config.declare import ConfigError
 from sglang_spec.policy.cost import padded_widths
 from sglang_spec.srt.releases.current import require_mlp_sync
 from sglang_spec.srt.step.graphs import graph_sizes
+from sglang_spec.srt.step.plans import planned_requests
 
 _MIB, _GIB = 2**20, 2**30
 GRAPH_BYTES = 8 * _MIB  # what SGLang allows for one. A plan of FlashInfer's takes as much again.
@@ -61,10 +62,13 @@ def _widen_workspace(runner: Any, widths: tuple[int, ...]) -> None:
     """In a graph, FlashInfer keeps partial results for a whole tile of rows of every request."""
     config, ranks = runner.model_config, context.get_parallel().attn_tp_size
     heads, kv_heads = config.get_num_attention_heads(ranks), config.get_num_kv_heads(ranks)
-    tile, needed = 128 if config.head_dim < 256 else 64, 0
+    group, needed = heads // kv_heads, 0
     for width in (width for width in widths if width > 1):
-        requests = graph_sizes(runner, width)[-1]
-        tiles = requests + requests * width * heads // kv_heads // tile + 1
+        rows = width * (requests := graph_sizes(runner, width)[-1])
+        told = planned_requests(requests, rows, group)
+        longest = (rows - told + 1) * group
+        tile = 16 if longest <= 16 else 64 if longest <= 64 or config.head_dim >= 256 else 128
+        tiles = told + rows * group // tile + 1
         needed = max(needed, tiles * tile * kv_heads * (config.head_dim + 1) * 4)
     is_roomy = context.get_exec().deterministic.enable_deterministic_inference  # it has 2 GiB
     if needed > envs.SGLANG_FLASHINFER_WORKSPACE_SIZE.get() and not is_roomy:

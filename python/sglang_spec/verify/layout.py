@@ -56,6 +56,13 @@ class Layout:
         tokens[:, : self.width], parents[:, : self.width] = self.tokens * self.real, self.parents
         return Layout(tokens, parents, self.counts, self.contexts)
 
+    def filled(self, width: int) -> Array:
+        """The counts with spare rows, so that their mean is `width`. None gets more than that."""
+        spare = width * len(self.counts) - self.counts.sum()
+        room = np.maximum(0, width - self.counts)
+        counts: Array = self.counts + np.clip(spare - room.cumsum() + room, 0, room)
+        return counts
+
 
 @compiled
 def _ancestry(parents: IntTable, counts: Ints) -> tuple[Array, Array]:

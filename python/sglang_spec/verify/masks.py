@@ -29,20 +29,22 @@ def flat_mask(contexts: Array, seen: Tensor) -> Tensor:
 
 
 @compiled
-def packed_mask(
-    lengths: Ints, seen: Annotated[Array, array_of(np.bool_, 3)]
+def bit_mask(
+    lengths: Ints, counts: Ints, seen: Annotated[Array, array_of(np.bool_, 3)]
 ) -> tuple[Array, Array]:
     """The same as FlashInfer's kernel reads it: in bits, and each request from a new byte.
 
-    `lengths` count the rows too. Requests beyond those of `seen` pad a graph, and see everything.
-    Also returns where each request begins: in those bytes, in the rows, and in the keys.
+    `lengths` are of the keys, with a whole window, and `counts` of the rows. Requests beyond those
+    of `seen` pad a graph, and see everything. Also returns where each request begins: in those
+    bytes, in the rows, and in the keys.
     """
-    width, starts = seen.shape[1], np.zeros((3, len(lengths) + 1), np.int32)
-    starts[0, 1:] = ((lengths * width + 7) // 8).cumsum()
-    starts[1], starts[2, 1:] = np.arange(len(lengths) + 1) * width, lengths.cumsum()
+    window, starts = seen.shape[2], np.zeros((3, len(lengths) + 1), np.int32)
+    starts[0, 1:] = ((lengths * counts + 7) // 8).cumsum()
+    starts[1, 1:], starts[2, 1:] = counts.cumsum(), lengths.cumsum()
     mask = np.full(starts[0, -1], 255, np.uint8)
-    for request, row, key in np.ndindex(seen.shape):
-        if not seen[request, row, key]:
-            bit = (row + 1) * lengths[request] - width + key
-            mask[starts[0, request] + bit // 8] &= 255 - (1 << bit % 8)
+    for request in range(len(seen)):
+        for row, key in np.ndindex(counts[request], window):
+            if not seen[request, row, key]:
+                bit = (row + 1) * lengths[request] - window + key
+                mask[starts[0, request] + bit // 8] &= 255 - (1 << bit % 8)
     return mask, starts

@@ -24,9 +24,9 @@ class Ideal(PlainTarget):
         plain = len(contexts) / cost.time(contexts, 0 * contexts)
         rate = totals.tokens_per_s if totals.tokens else plain
         budget = Budget(cost, contexts, rate, survivals.shape[1])
-        counts = budget.choose(survivals[:, : budget.size]).counts
-        self.ends_at += cost.time(contexts, counts)
-        for script, tree, count in zip(self.running, trees, counts, strict=True):
+        choice = budget.choose(survivals[:, : budget.size])
+        self.ends_at += cost.time(contexts, choice.rows)
+        for script, tree, count in zip(self.running, trees, choice.counts, strict=True):
             self.verify(script, tree[:count])
 
     def _likeliest(self, script: Script, survivals: Array) -> list[tuple[int, int]]:

@@ -6,10 +6,10 @@ from typing import Literal
 from policy.simulation.language import Language
 
 from sglang_spec.config.options import Options
-from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile, padded_widths
+from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile, padded_widths, reach_of
 
-# Our CPU backend verifies any trees. A GPU pads requests to a width, or takes ragged chains.
-Backend = Literal["cpu", "padded", "ragged"]
+# Our CPU backend verifies any trees. A GPU pads requests to a width, or packs trees or chains.
+Backend = Literal["cpu", "padded", "packed", "ragged"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +45,10 @@ class Scenario:
         return self.options.tree == "on" and self.backend != "ragged"
 
     def verify_cost(self) -> CostModel:
-        widths = padded_widths(self.options.num_draft_tokens)
-        return CostModel(self.target, widths if self.backend == "padded" else ())
+        most, packs = self.options.num_draft_tokens, self.backend != "padded"
+        widths = padded_widths(most) if self.is_asynchronous else ()
+        reaches = [reach_of(width, most, trees=self.takes_trees) for width in widths if packs]
+        return CostModel(self.target, widths, reaches=reaches)
 
 
 def linear_profile(step_s: float, row_s: float) -> Profile:

@@ -41,6 +41,20 @@ def test_the_choice_is_the_best_of_all_that_are_possible(widths):
         assert choice.profit == pytest.approx(max(profit(*batch, c) for c in every), abs=1e-9)
 
 
+def test_a_packed_step_takes_the_best_drafts_that_its_rows_and_reach_hold():
+    for seed in range(150):
+        survivals, cost, contexts, rate = random_batch(seed, (1, 2, 4))
+        packing = CostModel(cost.profile, cost.widths, reaches=(1, 3, 4))
+        best, plain_s = 0.0, cost.time(contexts, 0 * contexts)
+        for counts in itertools.product(*(range(np.count_nonzero(own) + 1) for own in survivals)):
+            size = 1 if sum(counts) <= len(counts) and max(counts) <= 2 else 3
+            tokens = sum(own[:count].sum() for own, count in zip(survivals, counts, strict=True))
+            best = max(best, tokens - rate * (cost.time(contexts, 0 * contexts + size) - plain_s))
+        choice = Budget(packing, contexts, rate, SIZE).choose(survivals)
+        assert choice.profit == pytest.approx(best, abs=1e-9)
+        assert choice.counts.sum() <= choice.rows.sum()
+
+
 @every_backend
 def test_no_batch_of_tokens_below_the_price_pays(widths):
     for seed in range(100):
@@ -82,3 +96,11 @@ def test_a_large_batch_takes_no_more_of_long_drafts_than_a_step_has_room_for(wid
     cost = CostModel(profile([1, 2048], [0.02, 0.021]), widths, most_rows=1024)
     budget = Budget(cost, np.full(256, 100), rate=1.0, size=7)
     assert set(budget.choose(np.full((256, budget.size), 0.9), share).counts) == {3}
+
+
+@pytest.mark.parametrize("share", [None, 1.0])
+def test_nor_does_a_packed_one_though_some_of_its_requests_have_more(share):
+    cost = CostModel(profile([1, 2048], [0.02, 0.021]), (1, 2, 4, 8), 1024, (1, 8, 8, 8))
+    survivals = np.tile([[0.9], [0.2]], (128, 7))
+    choice = Budget(cost, np.full(256, 100), rate=1.0, size=7).choose(survivals, share)
+    assert (choice.counts.sum(), choice.counts.max(), choice.size) == (768, 7, 3)

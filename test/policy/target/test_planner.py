@@ -223,5 +223,5 @@ def test_most_steps_run_as_they_were_staged_and_lose_nothing_by_it(users):
     ) as note:
         assert speedup(target) >= 0.98 * unstaged
     plans = [call.args[0] for call in note.call_args_list if call.args[0].verified.any()]
-    assert np.mean([plan.is_staged for plan in plans]) > 0.8
+    assert np.mean([plan.choice.size == plan.round.staged for plan in plans]) > 0.8
     assert all((plan.rows >= plan.verified).all() for plan in plans)

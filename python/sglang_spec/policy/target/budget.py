@@ -12,12 +12,18 @@ import numpy as np
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.target.trees import Drafts
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.compiled import Floats, FloatTable, Ints, compiled
+from sglang_spec.protocol.compiled import Floats, FloatTable, Ints, IntTable, compiled, inner
 
 
 class Choice(NamedTuple):
     counts: Array  # for each request, how many of its drafts to verify
     profit: float  # expected accepted tokens, less the worth of the time that they add
+    size: int = 0  # of a step of one of the cost model's widths: its drafts for the mean request
+
+    @property
+    def rows(self) -> Array:
+        """For drafts, that the step costs as if each request had."""
+        return np.full_like(self.counts, self.size) if self.size else self.counts
 
 
 class Budget:
@@ -25,20 +31,24 @@ class Budget:
 
     def __init__(self, cost: CostModel, contexts: Array, rate: float, size: int) -> None:
         """`size` is the most draft tokens of a request, where the batch leaves room for them."""
-        self.size = size = min(size, cost.most_drafts(len(contexts)))
-        times = cost.times(contexts, size * len(contexts))
+        mean = min(size, cost.most_drafts(len(contexts)))
+        pairs = zip(cost.widths, cost.reaches, strict=True)
+        shapes = [(w - 1, min(size, reach - 1)) for w, reach in pairs if w <= mean + 1]
+        # For each width: the drafts of the mean request, and the most of any.
+        self._shapes = np.array(shapes, np.int64).reshape(-1, 2)
+        self.sizes, self.size = self._shapes[:, 0], shapes[-1][1] if shapes else mean
+        times = cost.times(contexts, mean * len(contexts))
         self._costs = rate * (times - times[0])  # by the number of draft tokens
         self._pair_costs = rate * cost.pair_s * contexts  # for each token of each request
-        self._sizes = np.array([w - 1 for w in cost.widths if w <= size + 1], np.int64)  # padded
-        drafts = self._sizes * len(contexts) if cost.widths else np.arange(len(times))
+        drafts = self.sizes * len(contexts) if cost.widths else np.arange(len(times))
         if cost.widths:  # the narrowest step is paid for in any case, and it may have drafts
-            self._costs -= self._costs[drafts[0]] + self._sizes[0] * self._pair_costs.sum()
+            self._costs -= self._costs[drafts[0]] + self.sizes[0] * self._pair_costs.sum()
         drafts = drafts[drafts > 0]
         pair_cost = self._pair_costs.mean() if cost.widths else self._pair_costs.min()
         # The survival below which no draft token could pay, however many were verified together.
-        each = (self._costs[drafts] / drafts).min() + pair_cost if size else 1.0
+        each = (self._costs[drafts] / drafts).min() + pair_cost if mean else 1.0
         self.price = float(each)
-        self._terms = self._sizes, self._costs, self._pair_costs
+        self._terms = self._shapes, self._costs, self._pair_costs
 
     def choose(self, survivals: Array, share: float | None = None) -> Choice:
         """survivals: [requests, up to `size`], falling, and 0 where there is no token.
@@ -48,13 +58,9 @@ class Budget:
         return Choice(*_cut(np.ascontiguousarray(survivals), *self._terms, share or 0.0))
 
     def choose_at(self, survivals: Array, size: int) -> Choice:
-        """For a step that pads each request to that many drafts."""
-        terms = np.array([size]), self._costs, self._pair_costs
+        """For a step with that many drafts for the mean request."""
+        terms = self._shapes[self.sizes == size], self._costs, self._pair_costs
         return Choice(*_cut(np.ascontiguousarray(survivals), *terms, 0.0))
-
-    def padded(self, counts: Array) -> int:
-        """The drafts that a step with those pads each request to."""
-        return int(self._sizes[self._sizes.searchsorted(counts.max())])
 
     def forecast(self, drafts: Array, awaited: Array, hit_rate: float, steps: int) -> Array:
         """The profits after 0 to `steps` more steps of the drafters of the `awaited` places."""
@@ -63,32 +69,48 @@ class Budget:
 
 @compiled
 def _cut(
-    survivals: FloatTable, sizes: Ints, costs: Floats, pair_costs: Floats, share: float
-) -> tuple[Array, float]:
-    """With `sizes`, the step pads every request to one of those numbers of drafts."""
+    survivals: FloatTable, shapes: IntTable, costs: Floats, pair_costs: Floats, share: float
+) -> tuple[Array, float, int]:
+    """With `shapes`, the step must take one of those."""
     requests, most = survivals.shape
-    counts, worths = np.zeros(requests, np.int64), np.empty(survivals.size)
-    owners, gains, total = np.empty(survivals.size, np.int64), np.zeros(most + 1), 0
+    worths, owners, total = np.empty(survivals.size), np.empty(survivals.size, np.int64), 0
     for place in range(requests):
-        while counts[place] < most and survivals[place, counts[place]] > 0:
-            survival, counts[place] = survivals[place, counts[place]], counts[place] + 1
-            gains[counts[place]] += survival
-            worths[total], owners[total] = survival - (0 if share else pair_costs[place]), place
-            total += 1
-    best, profit, gain = 0, 0.0, 0.0
-    if len(sizes) and not share:
-        for size in sizes:
-            gain = gains[: size + 1].sum() - costs[size * requests] - size * pair_costs.sum()
-            best, profit = (size, gain) if gain > profit else (best, profit)
-        return np.minimum(counts, best), profit
-    order, counts[:] = np.argsort(-worths[:total], kind="mergesort"), 0
-    for count in range(1, total + 1):
-        gain += worths[order[count - 1]]
-        if count == round(share * total) if share else gain - costs[count] > profit:
-            best, profit = count, gain - costs[count]
-    for token in order[:best]:
-        counts[owners[token]] += 1
-    return counts, profit
+        for rank in range(most):
+            if survivals[place, rank] > 0:
+                own_cost = 0.0 if share or len(shapes) else pair_costs[place]
+                worths[total], owners[total] = survivals[place, rank] - own_cost, place
+                total += 1
+    order = np.argsort(-worths[:total], kind="mergesort")  # stable, so parents come first
+    worths, owners = worths[order], owners[order]
+    best, profit, size = np.zeros(requests, np.int64), 0.0, 0
+    if share:
+        count = min(round(share * total), len(costs) - 1)
+        best, gain = _take(worths, owners, requests, count, most)
+        for mean, reach in shapes[::-1]:
+            size = mean if best.max() <= reach and count <= mean * requests else size
+        return best, gain - costs[count], size
+    for mean, reach in shapes:
+        counts, gain = _take(worths, owners, requests, mean * requests, reach)
+        gain -= costs[mean * requests] + mean * pair_costs.sum()
+        if gain > profit:
+            best, profit, size = counts, gain, mean
+    if total and not len(shapes):
+        gains = worths.cumsum() - costs[1 : total + 1]
+        if gains.max() > 0:
+            best, profit = _take(worths, owners, requests, gains.argmax() + 1, most)[0], gains.max()
+    return best, profit, size
+
+
+@inner
+def _take(
+    worths: Array, owners: Array, requests: int, count: int, reach: int
+) -> tuple[Array, float]:
+    """The first `count` tokens, but at most `reach` of one request: each one's, and their worth."""
+    counts, gain = np.zeros(requests, np.int64), 0.0
+    for token, owner in enumerate(owners):
+        if count and counts[owner] < reach:
+            counts[owner], count, gain = counts[owner] + 1, count - 1, gain + worths[token]
+    return counts, gain
 
 
 @compiled
@@ -97,7 +119,7 @@ def _forecast(
     awaited: Ints,
     hit_rate: float,
     steps: int,
-    sizes: Ints,
+    shapes: IntTable,
     costs: Floats,
     pair_costs: Floats,
 ) -> Array:
@@ -107,7 +129,7 @@ def _forecast(
     for place in range(requests):
         for row in range(1, width):
             survivals[place, row - 1] = drafts[place, row].survival
-    profits[0] = _cut(survivals, sizes, costs, pair_costs, 0.0)[1]
+    profits[0] = _cut(survivals, shapes, costs, pair_costs, 0.0)[1]
     for step in range(1, steps + 1):
         for place in awaited:
             for tip in drafts[place]:
@@ -120,5 +142,5 @@ def _forecast(
                         survivals[place, rank] = survivals[place, rank - 1]
                     rank -= 1
                     survivals[place, rank] = hoped
-        profits[step] = _cut(survivals, sizes, costs, pair_costs, 0.0)[1]
+        profits[step] = _cut(survivals, shapes, costs, pair_costs, 0.0)[1]
     return profits

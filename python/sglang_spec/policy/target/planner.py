@@ -96,20 +96,17 @@ class Planner:
         """At the second widest that recent rounds chose: spare rows cost less than cut drafts."""
         size = min(sorted(self._chosen_sizes)[-2:], default=0)
         may_draft = round_.wants_drafts and round_.options.state == "on"
-        return round_._replace(staged=size * (may_draft and size <= round_.budget.size))
+        return round_._replace(staged=size * (may_draft and size in round_.budget.sizes))
 
     def _use_staged(self, plan: Plan) -> Plan:
         """Unless another width brings more than setting the step up again costs: another gap."""
-        round_, choice = plan.round, plan.choice
-        self._chosen_sizes.append(size := round_.budget.padded(choice.counts))
-        if not 0 < round_.staged < plan.drafts.shape[1]:
+        round_ = plan.round
+        self._chosen_sizes.append(plan.choice.size)
+        if round_.staged in (0, plan.choice.size) or round_.share is not None:
             return plan
-        if size != round_.staged:
-            choice = round_.budget.choose_at(plan.drafts["survival"][:, 1:], round_.staged)
-            is_close = choice.profit + self._gap_cost(round_) >= plan.choice.profit
-            if not (is_close and choice.counts.any() and round_.share is None):
-                return plan
-        return plan._replace(choice=choice, verified=choice.counts, is_staged=True)
+        choice = round_.budget.choose_at(plan.drafts["survival"][:, 1:], round_.staged)
+        is_close = choice.size and choice.profit + self._gap_cost(round_) >= plan.choice.profit
+        return plan._replace(choice=choice, verified=choice.counts) if is_close else plan
 
     def is_worth_a_gap(self, round_: Round) -> bool:
         """Drafts need the last step's tokens. A plain step can be launched before they exist."""

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from sglang_spec.config.options import Options
 from sglang_spec.policy.target.budget import Budget, Choice
 from sglang_spec.protocol.arrays import Array
@@ -30,7 +28,7 @@ class Round(NamedTuple):
     rate: float  # tokens a second that time is worth
     budget: Budget
     overlaps: bool  # drafters work on during the verify
-    staged: int = 0  # the drafts of each request that its step has been set up for, if it has
+    staged: int = 0  # the `Choice.size` that its step has been set up for, if it has
 
     @property
     def share(self) -> float | None:
@@ -68,12 +66,10 @@ class Plan(NamedTuple):
     waited_s: float | None = None  # None if it did not wait
     step_s: float = 0.0  # that its step should take
     shows_interference: bool = False  # its step's time tells whether drafting slows a step
-    is_staged: bool = False  # it takes the step as that has been set up
 
     @property
     def rows(self) -> Array:
-        """For drafts, of each request. A staged step has its rows whether or not they are used."""
-        return np.full_like(self.verified, self.round.staged) if self.is_staged else self.verified
+        return self.choice.rows if self.verified.any() else self.verified
 
 
 class Times(NamedTuple):

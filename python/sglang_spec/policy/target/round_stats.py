@@ -94,7 +94,8 @@ class RoundStats:
         for source, count in zip(SOURCES, accepted.tolist(), strict=True):
             stats.count("shadow_tokens", source, by=count)
         stats.count("shadow_tokens", "none", by=int(live - accepted.sum()))
-        round_s = self._cost.time(plan.round.contexts, counts) + self.gap_s * bool(counts.any())
+        round_s = self._cost.time(plan.round.contexts, plan.choice.rows)
+        round_s += self.gap_s * bool(counts.any())
         stats.count("shadow_seconds", "plain", by=plan.step_s)
         stats.count("shadow_seconds", "speculative", by=float(round_s * begun / live))
         return float(round_s * begun / live)

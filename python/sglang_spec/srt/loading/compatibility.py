@@ -159,12 +159,8 @@ def adapt_server_args(args: argparse.Namespace, options: Options, *, on_cpu: boo
             args.max_running_requests = IN_STEP_RUNNING_REQUESTS * groups
         if options.record_path:
             args.disable_cuda_graph = True  # a graph does not return the last hidden states
-        from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
-
-        # Ragged steps have graphs only for multiples of the width.
-        is_modest = in_step or ragged_verify_compact_enabled()
         options = dataclasses.replace(options, may_narrow=args.speculative_num_draft_tokens is None)
-        steps, width = _size_drafts(args, MODEST_DRAFT_TOKENS if is_modest else MAX_DRAFT_TOKENS)
+        steps, width = _size_drafts(args, MODEST_DRAFT_TOKENS if in_step else MAX_DRAFT_TOKENS)
         return dataclasses.replace(options, num_steps=steps, num_draft_tokens=width)
     # Any algorithm at all would make SGLang replace the worker that serves the drafter's users.
     args.speculative_algorithm = None

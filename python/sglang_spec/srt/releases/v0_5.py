@@ -32,14 +32,6 @@ GRAMMAR_GOES_FIRST = False
 # FlashInfer
 
 
-def with_fitted_tiles(kernel: Any) -> Any:
-    def plan(*args: Any) -> Any:
-        rows, requests = args[6:8]
-        return kernel.plan(*args[:-1], rows // requests)  # the last is `uniform_q_len`
-
-    return types.SimpleNamespace(**vars(kernel) | {"plan": plan})
-
-
 # The scheduler
 
 

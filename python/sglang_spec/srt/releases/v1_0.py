@@ -36,13 +36,6 @@ GRAMMAR_GOES_FIRST = True  # it takes a token before the stops do, so its end co
 # FlashInfer
 
 
-def with_fitted_tiles(kernel: Any) -> Any:
-    """A verify graph's kernel. Its tiles are sized as if one request could have all the rows,
-    unless it is told that each has the same number. This release's FlashInfer has not run on a GPU
-    with that hint, and so goes without."""
-    return kernel
-
-
 # The scheduler
 
 
@@ -171,11 +164,6 @@ def settle_first(original: Original, processor: Any, result: Any, batch: Any) ->
 
 def widen_table(original: Callable[[int], int], context_len: int) -> int:
     return original(context_len + MAX_DRAFT_TOKENS + 1)
-
-
-def pass_ragged_layout(original: Original, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    layout = getattr(batch.spec_info, "ragged_verify_layout", None)
-    return original(cls, batch, *args, **{"ragged_verify_layout": layout} | kwargs)
 
 
 def refuse_checkpoint(_original: Original, manager: Any, _request: Any) -> Any:

@@ -14,12 +14,13 @@ from sglang.srt.model_executor.model_runner_components.attention_backend_setup i
     build_attention_backends,
 )
 from sglang.srt.runtime_context import get_exec, get_spec
-from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
+from sglang_spec.config.options import ALGORITHM
 from sglang_spec.policy.cost import MAX_ROWS
 from sglang_spec.srt.releases.current import bind_backend, require_mlp_sync
+from sglang_spec.srt.step import plans
 from sglang_spec.srt.swap import swapped
 from sglang_spec.verify.device import is_asynchronous
 
@@ -42,9 +43,7 @@ def most_verify_rows(runner: Any) -> int:
     """A larger batch gets narrower drafts, unless all ranks must keep to one width."""
     if require_mlp_sync() or not is_asynchronous(runner.device):
         return MAX_ROWS
-    # Ragged steps have no narrower graphs, in which a large batch could go.
-    rows = VERIFY_ROWS * (2 if ragged_verify_compact_enabled() else 1)
-    return max(rows, get_exec().graph.cuda_graph_config.decode.max_bs or 0)
+    return max(VERIFY_ROWS, get_exec().graph.cuda_graph_config.decode.max_bs or 0)
 
 
 def _most_requests(runner: Any, width: int) -> int:
@@ -65,7 +64,7 @@ def graph_sizes(runner: Any, width: int) -> list[int]:
     """Of the batch sizes that SGLang is set to capture, those that this width gets."""
     graph, most = get_exec().graph, _most_requests(runner, width)
     sizes = sorted({min(size, most) for size in graph.cuda_graph_config.decode.bs})
-    if require_mlp_sync() or ragged_verify_compact_enabled() or graph.disable_cuda_graph_padding:
+    if require_mlp_sync() or graph.disable_cuda_graph_padding:
         return sizes
     return sorted({graph_size(size, width): size for size in sizes}.values())
 
@@ -102,20 +101,21 @@ def _tables(owner: Any, name: str = "") -> Iterator[tuple[Any, Tensor]]:
 class StepGraphs:
     def __init__(self, runner: Any) -> None:
         self._runner, runner.spectre_graphs = runner, self
-        self._algorithms: dict[int, str | None] = {}  # by width
+        self._reaches: dict[int, int] = {}  # by width
         self._by_width: dict[int, dict[str, Any]] = {}  # the runner's attributes for each
         self._tables: dict[Any, Tensor] = {}  # the largest of each kind
 
-    def add(self, width: int, algorithm: str | None) -> None:
-        """Steps as on a server with that algorithm: with None, they are stock's decode steps."""
+    def add(self, width: int, reach: int) -> None:
+        """One request may have `reach` rows. A width of 1 gives stock's decode steps."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
+        algorithm = ALGORITHM if width > 1 else None
         settings = {
             "speculative_algorithm": algorithm,
             "speculative_num_draft_tokens": algorithm and width,
             "speculative_num_steps": algorithm and max(1, width - 1),
             "speculative_eagle_topk": algorithm and 1,
         }
-        own, self._algorithms[width] = self._by_width.setdefault(width, {}), algorithm
+        own, self._reaches[width] = self._by_width.setdefault(width, {}), reach
         own["spec_algorithm"] = SpeculativeAlgorithm.from_string(algorithm)
         with get_spec().override(**settings), swapped(runner, **own):
             if "attn_backend" not in own:
@@ -142,6 +142,7 @@ class StepGraphs:
         with (
             swapped(self._runner, attn_backend=attention),
             swapped(attention, init_cuda_graph_state=share),
+            plans.reaching(attention, self._reaches[width]),
             swapped(decode, bs=[min(size, stock.max_num_token // width) for size in decode.bs]),
         ):
             return type(stock)(self._runner)
@@ -149,10 +150,10 @@ class StepGraphs:
     def recapture(self) -> None:
         """Graphs hold the weights' addresses, which an update can change."""
         self._tables = {}
-        for width, algorithm in self._algorithms.items():
+        for width, reach in self._reaches.items():
             if old := self._by_width[width].get("decode_cuda_graph_runner"):
                 old.backend.cleanup()  # it is part of a cycle, which a frozen heap never frees
-                self.add(width, algorithm)
+                self.add(width, reach)
 
     def use(self, width: int) -> contextlib.AbstractContextManager[None]:
         """A width that was not added runs as SGLang has set it up."""

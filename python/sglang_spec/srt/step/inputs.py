@@ -1,6 +1,5 @@
 """A step with masks, in the form that SGLang's model runner and attention backends read."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,3 @@ def no_rows(width: int, device: str) -> Any:
     """For a rank that has no request, in a step in which others verify."""
     mask = torch.ones(0, dtype=torch.bool, device=device)
     return NgramVerifyInput(custom_mask=mask, draft_token_num=width)
-
-
-def capture_ragged(original: Callable[..., Any], graphs: Any, num_tokens: int) -> Any:
-    spec_info = original(graphs, num_tokens)
-    if spec_info is not None:
-        spec_info.ragged_verify_layout = graphs._capture_ragged_verify_layout(num_tokens)
-    return spec_info

@@ -51,10 +51,6 @@ class Spectre(CustomSpecAlgo):
     def has_draft_kv(self) -> bool:
         return False
 
-    def supports_ragged_verify(self) -> bool:
-        """SGLANG_RAGGED_VERIFY_MODE=compact turns it on."""
-        return True
-
     def supports_grammar_overlap(self) -> bool:
         return True
 

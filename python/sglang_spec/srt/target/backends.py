@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_schedule, get_spec
-from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from sglang_spec.config.declare import ConfigError
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
@@ -12,8 +11,7 @@ from sglang_spec.srt.models import is_recurrent
 from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_sync
 
 _MASKED = ("flashinfer", "triton", "aiter")
-_RAGGED = ("fa3", "fa4")
-_CAUSAL = (*_RAGGED, "trtllm_mha", "trtllm_mla", "cutedsl_mla", "flashmla", "dsa", "nsa")
+_CAUSAL = ("fa3", "fa4", "trtllm_mha", "trtllm_mla", "cutedsl_mla", "flashmla", "dsa", "nsa")
 # SGLang's least default chunk. A verify has about half as many rows at most.
 _ROUTED_ROWS = 2048
 
@@ -22,7 +20,8 @@ _ROUTED_ROWS = 2048
 class Abilities:
     trees: bool
     needs_mask: bool  # one that spans the cached tokens too, even for a chain
-    ragged: bool  # requests may differ in their number of rows
+    ragged: bool = False  # a step may have any number of rows
+    packs: bool = False  # only attention cares whose rows are whose. See `staging.py`.
     fixed_width: bool = True  # it is made for one width of step, so others need their own
 
 
@@ -70,18 +69,13 @@ def abilities_of(runner: Any) -> Abilities:
             "With sliding-window layers, SGLang's FlashInfer backend verifies against the first "
             "tokens instead of the last: use --attention-backend fa3 or triton."
         )
-    ragged = ragged_verify_compact_enabled()
-    if ragged and (name not in _RAGGED or padded):
-        raise ConfigError(
-            "Unset SGLANG_RAGGED_VERIFY_MODE. It needs --attention-backend fa3 or fa4, with "
-            "no LoRA, recurrent layers, DP attention or all-to-all MoE backend."
-        )
     # Latent attention ignores the mask, a window counts rows instead of depths, KV that is split
     # by position cannot be moved, and AMD's verify kernels take each draft for a chain.
+    is_split = get_parallel().attn_dcp_size > 1
     chains_only = recurrent or runner.use_mla_backend or runner.sliding_window_size
-    chains_only = chains_only or get_parallel().attn_dcp_size > 1
+    chains_only = chains_only or is_split
     chains_only = chains_only or name == "aiter" or is_gfx95_supported()
     # Routed experts are kept by KV slot, and would stay behind when a tree's KV is moved.
     chains_only = chains_only or get_exec().features.enable_return_routed_experts
     masked = name in _MASKED
-    return Abilities(trees=masked and not chains_only, needs_mask=masked, ragged=ragged)
+    return Abilities(masked and not chains_only, needs_mask=masked, packs=not (padded or is_split))

@@ -166,7 +166,9 @@ class Progress:
     def contexts_ahead(self, device: str) -> tuple[torch.Tensor, Array]:
         """Each request's context, on the device and with no read, and the longest it could be."""
         step, flying = self.in_flight, self._places >= 0
-        assert step
+        if step is None or self._block is not None:
+            contexts = self.lengths + self.read().counts - 1
+            return send(contexts, device), contexts
         most = len(step.device_tokens) // len(step.reqs)
         longest = self.lengths + flying * most - 1
         if step.device_counts is None:

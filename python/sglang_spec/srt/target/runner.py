@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout, round_up_grid
 
-from sglang_spec.config.options import ALGORITHM
-from sglang_spec.policy.cost import padded_widths
+from sglang_spec.policy.cost import padded_widths, reach_of
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.srt.models import is_recurrent
 from sglang_spec.srt.releases.current import require_mlp_sync
+from sglang_spec.srt.step import plans
 from sglang_spec.srt.step.batches import bare_batch, set_lengths, to_forward
 from sglang_spec.srt.step.buffers import step_graphs
 from sglang_spec.srt.step.graphs import most_verify_rows
@@ -36,6 +35,18 @@ class Loaded(NamedTuple):
     width: int  # that the step runs at
 
 
+def slots_at(batch: Any, cells: tuple[torch.Tensor, ...], ends: torch.Tensor | None) -> Any:
+    """Of rows and columns of the request table. From the columns `ends` on, a request has no KV.
+
+    Spare rows there write theirs to slot 0, which no request has.
+    """
+    table = batch.req_to_token_pool.req_to_token
+    slots = table[cells]
+    if ends is not None:
+        table[cells] = slots = slots * (cells[1] < ends)
+    return slots.long()
+
+
 class VerifyRunner:
     """In order: `load`, the forward pass inside `graphs`, `keep`."""
 
@@ -47,19 +58,25 @@ class VerifyRunner:
         # Ranks that exchange tokens in each layer must all take the same kind of step.
         self.may_differ = not require_mlp_sync()
         narrower = padded_widths(self.width)[:-1] if self.may_differ else ()
-        # That requests are padded to. There are none if each may have any number of rows.
+        # A step's rows for each request. There are none if each may have any number.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
         self.most_rows = most_verify_rows(runner)  # of a step that has drafts
         # These make more of a step's inputs from its tokens or its lengths. See `staging.py`.
         config = runner.model_config
         has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
         self.can_stage = len(self.widths) > 1 and not (has_extras or is_recurrent(config))
+        self.takes_any_rows = not self._abilities.fixed_width
+        self.reaches: dict[int, int] = {}  # by width, if steps are packed
 
     def capture(self) -> None:
         """Call once SGLang has its own graphs, which are for the full width."""
+        graphs, full = self.model_runner.decode_cuda_graph_runner, self.width
+        is_able = self.takes_any_rows or (graphs and plans.can_pack(graphs.attn_backend))
+        if self._abilities.packs and self.can_stage and is_able:
+            self.reaches = {w: reach_of(w, full, trees=self.takes_trees) for w in self.widths}
         if self._abilities.fixed_width and self.may_differ:
             for width in self.widths[:-1] or (1,):
-                self._graphs.add(width, ALGORITHM if width > 1 else None)
+                self._graphs.add(width, self.reaches.get(width, width))
         if self.takes_trees:
             self._compile_kv_moves()
 
@@ -75,6 +92,9 @@ class VerifyRunner:
 
     def graphs(self, width: int) -> contextlib.AbstractContextManager[None]:
         return self._graphs.use(width)
+
+    def width_for(self, layout: Layout) -> int:
+        return next(width for width in self.widths if width >= layout.width)
 
     def load(
         self,
@@ -92,30 +112,22 @@ class VerifyRunner:
         """
         if layout.width == 1 and self.may_differ:
             return self._load_decode(batch, layout, roots)
-        width, counts, total = self.width, layout.counts, 0
+        width, counts, shaped, contexts = self.width, layout.counts, layout, layout.contexts
         if self.widths and not eager:
-            width = next(w for w in self.widths if w >= layout.width)
-            counts = np.full(len(counts), width)
-        elif self._abilities.fixed_width and not eager:
-            counts, total = self._fit_ragged_graph(counts)
-        shaped = layout if counts is layout.counts else layout.padded(width)
-        present = np.arange(shaped.width) < counts[:, None]
-        owners, own = present.nonzero()
-        columns, contexts = layout.contexts[owners] + own, layout.contexts
-        parts = shaped.tokens[present], contexts[owners] + shaped.depths[present], owners, columns
-        tokens, positions, whose, places, lengths = upload((*parts, contexts), batch.device)
-        table, table_rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices[whose]
-        if len(homeless := (columns >= allocated[owners]).nonzero()[0]):
-            # Spare rows write their KV to slot 0, which no request has.
-            (spare,) = upload((homeless,), batch.device)
-            table[table_rows[spare], places[spare]] = table.new_zeros(())  # a number would wait
+            width = self.width_for(layout)
+            counts, shaped = layout.filled(width), layout.padded(width)
+        owners, own = (np.arange(shaped.width) < counts[:, None]).nonzero()
+        parts = shaped.tokens[owners, own], contexts[owners] + shaped.depths[owners, own], owners
+        tokens, positions, whose, columns, ends, lengths = upload(
+            (*parts, contexts[owners] + own, allocated[owners], contexts), batch.device
+        )
         if roots is not None:
             tokens[::width] = roots
-        slots = table[table_rows, places].long()
+        is_short = (contexts + counts > allocated).any()
+        cells = batch.req_pool_indices[whose], columns
+        slots = slots_at(batch, cells, ends if is_short else None)
         seen = send(shaped.seen, batch.device)
         info = VerifyInput(tokens, positions, contexts, counts, seen, masked=self.needs_mask)
-        if total:
-            slots = self._as_ragged(info, slots, total)
         batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
         batch.input_ids, batch.out_cache_loc = info.draft_token, slots
         set_lengths(batch, contexts, lengths)
@@ -133,34 +145,6 @@ class VerifyRunner:
         batch.out_cache_loc = table[batch.req_pool_indices, positions].long()
         set_lengths(batch, contexts + 1, lengths)
         return Loaded(layout, rows[:, None], owners, positions, 1)
-
-    def _fit_ragged_graph(self, counts: Array) -> tuple[Array, int]:
-        """Each request's rows, and those of the whole step: of a graph, if one holds the batch.
-
-        SGLang gives a graph's spare rows to its spare requests, or else all to the last request.
-        But the kernel computes only `width` rows of each, so here the real ones take the excess.
-        """
-        graphs = self.model_runner.decode_cuda_graph_runner
-        if graphs is None or len(counts) > graphs.max_bs:
-            return counts, int(counts.sum())
-        total = round_up_grid(int(counts.sum()), graphs.capture_num_tokens)
-        absent = min(total, graphs.max_bs) - len(counts)
-        excess = max(0, total - counts.sum() - absent * self.width)
-        taken = np.minimum((self.width - counts).cumsum(), excess)
-        return counts + np.diff(taken, prepend=0), total
-
-    def _as_ragged(self, info: VerifyInput, slots: torch.Tensor, total: int) -> torch.Tensor:
-        (counts,) = upload((info.counts,), slots.device, np.int32)
-        info.ragged_verify_layout = RaggedVerifyLayout.from_verify_lens_device(
-            verify_lens=counts, graph_num_tokens=total
-        )
-        info.draft_token_num = info.num_tokens_per_req = self.width
-        spare = (0, total - len(slots))
-        slots, info.draft_token, info.positions = (
-            torch.nn.functional.pad(part, spare)
-            for part in (slots, info.draft_token, info.positions)
-        )
-        return slots
 
     def idle(self, batch: Any) -> Any:
         """With DP attention, the forward batch of a rank that has only others' tokens to serve."""

@@ -6,7 +6,7 @@ import functools
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -44,6 +44,12 @@ EARLY_SHARE, EARLY_S = 0.05, 0.0005
 BLOCKING_SHARE = 0.25  # of a step. A launch that takes longer is the step itself, as on a CPU.
 
 
+class Drafts(NamedTuple):
+    rows: Array  # of each request: see `trees.DRAFT`
+    counts: Array  # of those, that are drafts to verify
+    width: int  # of the step, if the runner has widths
+
+
 class TargetService:
     """Every rank has one, but only the leader's has drafters, and it decides for all."""
 
@@ -67,7 +73,7 @@ class TargetService:
         drafters = Drafters(requests, hello, markers, self._stats, seed=secrets.randbits(64))
         self._telemetry = Telemetry(self._stats, options, leader=leads)
         self._network = DrafterNetwork(options, drafters, self._telemetry, leader=leads)
-        cost = CostModel(profile, runner.widths, runner.most_rows)
+        cost = CostModel(profile, runner.widths, runner.most_rows, [*runner.reaches.values()])
         self._planner = Planner(options, cost, drafters, self._network)
         self._entries: dict[Any, int] = {}  # in the table, by SGLang's request
         self._parse: ParseRunner | None = None
@@ -192,8 +198,8 @@ class TargetService:
                 has_gap = self._must_read(last) or self._planner.is_worth_a_gap(round_)
         return self._ranks.share(has_gap)
 
-    def choose(self, progress: Progress, *, has_gap: bool) -> tuple[Array, Array] | None:
-        """Each request's rows (see `trees.DRAFT`) and how many are drafts. None if none are."""
+    def choose(self, progress: Progress, *, has_gap: bool) -> Drafts | None:
+        """None if no request has any."""
         block, drafts = progress.read(), None
         self._gap_began_at = time.monotonic() if has_gap else None
         with self._guard():
@@ -208,8 +214,8 @@ class TargetService:
                 )
                 if self._launch_blocks or not has_gap:
                     self._plan = self._planner.announce(plan)
-                if size := plan.rows.max():
-                    drafts = plan.drafts[:, : 1 + size], plan.verified
+                if most := plan.verified.max():
+                    drafts = Drafts(plan.drafts[:, : 1 + most], plan.verified, 1 + plan.choice.size)
         return self._ranks.share(drafts) if has_gap else None
 
     @contextlib.contextmanager

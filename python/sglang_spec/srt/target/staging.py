@@ -2,6 +2,9 @@
 
 Setting a step up takes the host several milliseconds, for which the device would stand idle. Most
 of that needs only the step's width and the requests' lengths, and the device has those first.
+
+A graph has a fixed number of rows, but only attention cares whose they are. So where the backend
+allows it, a step is *packed*: requests with long, likely drafts get the rows that others leave.
 """
 
 from typing import Any
@@ -14,7 +17,7 @@ from sglang_spec.srt.step import plans
 from sglang_spec.srt.step.batches import set_lengths, to_forward
 from sglang_spec.srt.step.inputs import VerifyInput
 from sglang_spec.srt.target.results import Progress
-from sglang_spec.srt.target.runner import Loaded, VerifyRunner
+from sglang_spec.srt.target.runner import Loaded, VerifyRunner, slots_at
 from sglang_spec.verify.device import send, upload
 from sglang_spec.verify.layout import Layout
 
@@ -23,52 +26,68 @@ class StagedStep:
     """If its width turns out to be the wrong one, the batch can still be loaded as any other."""
 
     def __init__(self, verify: VerifyRunner, batch: Any, progress: Progress, width: int) -> None:
-        self._verify, self._batch, self.width = verify, batch, width
-        self._counts = np.full(len(progress.allocated), width)
-        self._rows = np.arange(self._counts.sum()).reshape(-1, width)
+        self._verify, self._batch, self._progress, self.width = verify, batch, progress, width
+        runner, counts = verify.model_runner, np.full(len(progress.allocated), width)
         contexts, longest = progress.contexts_ahead(batch.device)
-        parts = self._rows.ravel() // width, self._rows[0], progress.allocated[:, None]
-        self._owners, own, allocated = upload(parts, batch.device)
-        table = batch.req_to_token_pool.req_to_token
-        longest = np.minimum(longest, table.shape[1] - width)
-        cells = batch.req_pool_indices[:, None], contexts[:, None] + own
-        slots = table[cells]
-        if (longest + width > progress.allocated).any():
-            # Spare rows write their KV to slot 0, which no request has.
-            table[cells] = slots = slots * (cells[1] < allocated)
-        batch.forward_mode, batch.out_cache_loc = ForwardMode.TARGET_VERIFY, slots.flatten().long()
+        longest = np.minimum(longest, batch.req_to_token_pool.req_to_token.shape[1] - width)
+        self.reach = verify.reaches.get(width, width)
+        if longest.max() + self.reach > runner.model_config.context_len:
+            self.reach = width  # a backend's tables end there
+        columns = contexts[:, None] + torch.arange(self.reach, device=batch.device)
+        is_short = (longest + self.reach > progress.allocated).any()
+        ends = send(progress.allocated[:, None], batch.device) if is_short else None
+        self._slots = slots_at(batch, (batch.req_pool_indices[:, None], columns), ends)
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        batch.out_cache_loc = self._slots[:, :width].flatten()
         # The positions are right for chains, and a backend that takes trees plans without them.
-        batch.input_ids, positions = torch.zeros_like(self._owners), cells[1].flatten()
-        inputs = batch.input_ids, positions, longest, self._counts
+        batch.input_ids = torch.zeros_like(positions := columns[:, :width].flatten())
+        inputs = batch.input_ids, positions, longest, counts
         batch.spec_info = VerifyInput(*inputs, seen=positions[:0], masked=False)
         set_lengths(batch, longest, contexts)
         self._unfinished: list[plans.Finish] = []
         with verify.graphs(width):
-            self.forward = to_forward(batch, verify.model_runner)
-            self._load_graph(verify.model_runner.decode_cuda_graph_runner)
+            self.forward, self._graphs = to_forward(batch, runner), runner.decode_cuda_graph_runner
+            if self._can_load_graph():
+                # The backend then lists the KV slots of all rows that a request may come to have.
+                more = self.reach - width
+                set_lengths(self.forward, longest + more, contexts + more)
+                self._unfinished = plans.load_ahead(self._graphs, self.forward)
+            elif not verify.takes_any_rows:
+                self.reach = width
 
-    def _load_graph(self, graphs: Any) -> None:
+    def _can_load_graph(self) -> bool:
         """Other backends plan from the mask, or from the host's lengths, and so only at launch."""
-        if graphs and graphs.can_run_graph(self.forward):
-            backend = graphs.attn_backend
-            needs_host = backend.needs_cpu_seq_lens or self._verify.needs_mask
-            if plans.can_defer(backend) or not needs_host:
-                with plans.deferred() as self._unfinished:
-                    graphs.load_batch(self.forward)
-                self.forward.mark_forward_metadata_ready()
-                self._spare_context: int = graphs.seq_len_fill_value
+        if not (self._graphs and self._graphs.can_run_graph(self.forward)):
+            return False
+        backend = self._graphs.attn_backend
+        needs_host = backend.needs_cpu_seq_lens or self._verify.needs_mask
+        return plans.can_pack(backend) or not needs_host
+
+    def for_layout(self, layout: Layout) -> "StagedStep":
+        """This one, unless it cannot be packed after all and so is too narrow."""
+        if layout.width <= self.reach:
+            return self
+        return StagedStep(self._verify, self._batch, self._progress, self._verify.width_for(layout))
 
     def fill(self, layout: Layout) -> Loaded:
-        """Then `forward` is ready to run. The layout has this step's width."""
+        """Then `forward` is ready to run. The layout must be within this step's rows and reach."""
         batch, forward, contexts = self._batch, self.forward, layout.contexts
-        parts = (layout.tokens * layout.real).ravel(), (contexts[:, None] + layout.depths).ravel()
-        forward.input_ids, forward.positions = upload(parts, batch.device)
+        shaped, counts = layout.padded(self.reach), layout.filled(self.width)
+        owners, own = (np.arange(self.reach) < counts[:, None]).nonzero()
+        parts = [shaped.tokens[owners, own], contexts[owners] + shaped.depths[owners, own]]
+        is_planned = not forward.needs_forward_metadata_init()
+        parts += [owners, own] if is_planned else [owners, own, shaped.seen]
+        forward.input_ids, forward.positions, whose, places, *seen = upload(parts, batch.device)
         batch.input_ids = forward.input_ids
-        for finish in self._unfinished:
-            finish(contexts, layout.seen, self._spare_context)
-        if forward.needs_forward_metadata_init():
-            inputs = forward.input_ids, forward.positions, contexts, self._counts
-            seen, masked = send(layout.seen, batch.device), self._verify.needs_mask
-            forward.spec_info = VerifyInput(*inputs, seen, masked=masked)
+        if self.reach > self.width:
+            batch.out_cache_loc = forward.out_cache_loc = self._slots[whose, places]
+        if not is_planned:
+            inputs = forward.input_ids, forward.positions, contexts, counts, seen[0].bool()
+            forward.spec_info = VerifyInput(*inputs, masked=self._verify.needs_mask)
             set_lengths(forward, contexts, forward.seq_lens)
-        return Loaded(layout, self._rows, self._owners, forward.positions, self.width)
+        elif self.reach > self.width:
+            self._graphs.buffers.out_cache_loc[: len(owners)] = forward.out_cache_loc
+        for finish in self._unfinished:
+            finish(plans.Rows(contexts, counts, shaped.seen, self._graphs.seq_len_fill_value))
+        rows = (counts.cumsum() - counts)[:, None] + np.arange(layout.width)
+        return Loaded(layout, rows, whose, forward.positions, self.width)

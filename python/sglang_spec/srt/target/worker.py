@@ -23,7 +23,7 @@ from sglang_spec.srt.target.recurrent import RecurrentState
 from sglang_spec.srt.target.results import NO_STATE, Progress, StepInFlight
 from sglang_spec.srt.target.runner import VerifyRunner
 from sglang_spec.srt.target.sampler import VerifySampler
-from sglang_spec.srt.target.service import TargetService
+from sglang_spec.srt.target.service import Drafts, TargetService
 from sglang_spec.srt.target.staging import StagedStep
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import upload
@@ -117,7 +117,10 @@ class SpectreWorker(BaseSpecWorker):
         if progress.is_over and self.runner.may_differ:
             return StepInFlight.without_rows(whole.reqs, judged)
         layout, on_device = _layout(contexts, roots, drafts)
-        if staged and staged.width == layout.width:
+        if drafts and self.runner.can_stage:
+            if not (staged and staged.width == drafts.width):
+                staged = StagedStep(self.runner, batch, progress, drafts.width)
+            staged = staged.for_layout(layout)
             loaded, inputs = staged.fill(layout), (None, staged.forward)
             self.target_worker.set_hicache_consumer(batch.hicache_consumer_index)
         else:
@@ -165,7 +168,7 @@ class SpectreWorker(BaseSpecWorker):
 
 
 def _layout(
-    contexts: Array, roots: Array | torch.Tensor, drafts: tuple[Array, Array] | None
+    contexts: Array, roots: Array | torch.Tensor, drafts: Drafts | None
 ) -> tuple[Layout, torch.Tensor | None]:
     """Also returns the roots, if the host lacks them."""
     if drafts is None:
@@ -174,7 +177,8 @@ def _layout(
             np.ones_like(contexts),
         )
     else:
-        tokens, parents, counts = drafts[0]["token"].copy(), drafts[0]["parent"], 1 + drafts[1]
+        tokens, parents = drafts.rows["token"].copy(), drafts.rows["parent"]
+        counts = 1 + drafts.counts
     if isinstance(roots, torch.Tensor):
         return Layout(tokens, parents, counts, contexts), roots
     tokens[:, 0] = roots
