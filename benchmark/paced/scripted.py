@@ -76,6 +76,12 @@ class ScriptedForward:
         return self._language.target_logits[tokens]
 
 
+def _plan_on_device(original: Any, backend: Any, batch: Any) -> None:
+    """A GPU's backend plans from the device's lengths without reading them. The CPU's reads."""
+    with torch._C.DisableTorchFunctionSubclass():
+        original(backend, batch)
+
+
 def install(model: Model) -> None:
     # The CPU platform keeps the overlap scheduler by itself, under SGLANG_SPEC_CPU_AS_GPU.
     scripted = ScriptedForward(model)
@@ -83,3 +89,5 @@ def install(model: Model) -> None:
     HookRegistry.register(path, scripted.forward, HookType.AROUND)
     path = "sglang_spec.srt.target.runner.abilities_of"
     HookRegistry.register(path, scripted.backend.restrict, HookType.AROUND)
+    path = "sglang_spec.srt.cpu.attention.CpuAttention.init_forward_metadata"
+    HookRegistry.register(path, _plan_on_device, HookType.AROUND)

@@ -3,11 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Ints, IntTable, compiled
+
+
+class InStep(NamedTuple):
+    rows: Array  # [4, of the step]: token, position, request, and place among that request's rows
+    counts: Array  # of each request, with its spare rows
+    seen: Array  # as a layout's, for `reach` rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +63,10 @@ class Layout:
         tokens[:, : self.width], parents[:, : self.width] = self.tokens * self.real, self.parents
         return Layout(tokens, parents, self.counts, self.contexts)
 
-    def filled(self, width: int) -> Array:
-        """The counts with spare rows, so that their mean is `width`. None gets more than that."""
-        spare = width * len(self.counts) - self.counts.sum()
-        room = np.maximum(0, width - self.counts)
-        counts: Array = self.counts + np.clip(spare - room.cumsum() + room, 0, room)
-        return counts
+    def in_step(self, width: int, reach: int) -> InStep:
+        """Spare rows bring the mean request up to `width`. None may have more than `reach`."""
+        parts = map(np.ascontiguousarray, (self.tokens, self.parents, self.counts, self.contexts))
+        return InStep(*_in_step(*parts, width, reach))
 
 
 @compiled
@@ -77,3 +82,22 @@ def _ancestry(parents: IntTable, counts: Ints) -> tuple[Array, Array]:
                 seen[request, row, ancestor] = True
                 depths[request, row] += 1
     return seen, depths
+
+
+@compiled
+def _in_step(
+    tokens: IntTable, parents: IntTable, real: Ints, contexts: Ints, width: int, reach: int
+) -> tuple[Array, Array, Array]:
+    counts, spare = real.copy(), max(0, width * len(real) - real.sum())
+    wider = np.zeros((len(real), reach), np.int64)
+    wider[:, : parents.shape[1]] = parents
+    seen, depths = _ancestry(wider, real)
+    rows, row = np.empty((4, real.sum() + spare), np.int64), 0
+    for request in range(len(real)):
+        more = min(spare, max(0, width - real[request]))
+        counts[request], spare = real[request] + more, spare - more
+        for own in range(counts[request]):
+            rows[0, row] = tokens[request, own] if own < real[request] else 0
+            rows[1, row] = contexts[request] + depths[request, own]
+            rows[2, row], rows[3, row], row = request, own, row + 1
+    return rows, counts, seen

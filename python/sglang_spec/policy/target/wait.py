@@ -6,6 +6,7 @@ costs `rate` x W tokens, so it pays when r > r* = rate W / (B (L - 1)). docs/how
 shows that this is SPECTRE's threshold.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -50,12 +51,14 @@ def outlook(
     step_s = max(drafter.link.step_s for drafter in prompt)
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
     hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
-    # Each step brings less than the one before, so if the first cannot pay, only it is looked at.
-    is_hopeless = hit_rate * unguessed < round_.rate * step_s
-    steps = 1 if is_hopeless else round_.options.num_steps
+    # If no wait could pay even with free rows, only the first step is looked at.
+    steps, left_s = round_.options.num_steps, max(0.0, start_s - (waited_s or 0.0))
+    hopes = itertools.accumulate(unguessed * hit_rate ** (step + 1) for step in range(steps))
+    if all(hope < round_.rate * (left_s + step_s * n) for n, hope in enumerate(hopes, 1)):
+        steps = 1
     now, *later = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps).tolist()
     best = max(range(steps), key=lambda step: later[step] - round_.rate * step_s * step)
-    wait_s = max(0.0, start_s - (waited_s or 0.0)) + step_s * (best + 1)
+    wait_s = left_s + step_s * (best + 1)
     return Outlook(later[best] - now, wait_s, awaited, prompt, any_empty)
 
 

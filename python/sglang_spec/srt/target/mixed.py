@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sglang_spec.policy.target.round import Block
+from sglang_spec.srt.step.batches import set_lengths
 from sglang_spec.srt.target.results import Progress, StepInFlight
 from sglang_spec.srt.target.runner import Loaded
 from sglang_spec.verify.device import upload
@@ -27,9 +28,8 @@ class MixedStep:
         batch.prefix_lens = [*batch.prefix_lens[:prompts], *contexts.tolist()]
         lengths = np.add(batch.prefix_lens, batch.extend_lens)
         parts = lengths, lengths - 1, np.arange(len(lengths))
-        batch.seq_lens, positions, owners = upload(parts, batch.device)
-        batch.orig_seq_lens = batch.seq_lens
-        batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(lengths), int(lengths.sum())
+        on_device, positions, owners = upload(parts, batch.device)
+        set_lengths(batch, lengths, on_device)
         tokens = roots if isinstance(roots, torch.Tensor) else upload((roots,), batch.device)[0]
         table = batch.req_to_token_pool.req_to_token
         slots = table[batch.req_pool_indices[prompts:], positions[prompts:]]
@@ -38,7 +38,7 @@ class MixedStep:
         # To the sampler it is a step of one row for each request.
         unused = np.zeros((len(lengths), 1), np.int64)
         layout = Layout(unused, unused, np.ones_like(lengths), lengths - 1)
-        self.loaded = Loaded(layout, parts[2][:, None], owners, positions, 1)
+        self.loaded = Loaded(layout, layout.counts, owners, positions, 1)
 
     def unseen(self) -> Block:
         """The tokens in flight. What a prompt's earlier chunk yielded is no part of its text."""

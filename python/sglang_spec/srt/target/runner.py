@@ -29,10 +29,16 @@ class Loaded(NamedTuple):
     """A layout as it stands in a step."""
 
     layout: Layout
-    rows: Array  # [requests, layout.width]: of the step
+    counts: Array  # of each request's rows, with spare ones
     owners: torch.Tensor  # [rows of the step], like `positions`
     positions: torch.Tensor
     width: int  # that the step runs at
+
+    @property
+    def rows(self) -> Array:
+        """[requests, layout.width]: of the step."""
+        rows: Array = (self.counts.cumsum() - self.counts)[:, None] + np.arange(self.layout.width)
+        return rows
 
 
 def slots_at(batch: Any, cells: tuple[torch.Tensor, ...], ends: torch.Tensor | None) -> Any:
@@ -112,27 +118,23 @@ class VerifyRunner:
         """
         if layout.width == 1 and self.may_differ:
             return self._load_decode(batch, layout, roots)
-        width, counts, shaped, contexts = self.width, layout.counts, layout, layout.contexts
-        if self.widths and not eager:
-            width = self.width_for(layout)
-            counts, shaped = layout.filled(width), layout.padded(width)
-        owners, own = (np.arange(shaped.width) < counts[:, None]).nonzero()
-        parts = shaped.tokens[owners, own], contexts[owners] + shaped.depths[owners, own], owners
-        tokens, positions, whose, columns, ends, lengths = upload(
-            (*parts, contexts[owners] + own, allocated[owners], contexts), batch.device
-        )
+        is_padded, contexts = self.widths and not eager, layout.contexts
+        width = self.width_for(layout) if is_padded else self.width
+        rows, counts, seen = layout.in_step(*(width, width) if is_padded else (0, layout.width))
+        parts = *rows[:3], contexts[rows[2]] + rows[3], allocated[rows[2]], contexts
+        tokens, positions, whose, columns, ends, lengths = upload(parts, batch.device)
         if roots is not None:
             tokens[::width] = roots
         is_short = (contexts + counts > allocated).any()
         cells = batch.req_pool_indices[whose], columns
         slots = slots_at(batch, cells, ends if is_short else None)
-        seen = send(shaped.seen, batch.device)
-        info = VerifyInput(tokens, positions, contexts, counts, seen, masked=self.needs_mask)
+        info = VerifyInput(
+            tokens, positions, contexts, counts, send(seen, batch.device), masked=self.needs_mask
+        )
         batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
         batch.input_ids, batch.out_cache_loc = info.draft_token, slots
         set_lengths(batch, contexts, lengths)
-        rows = (counts.cumsum() - counts)[:, None] + np.arange(layout.width)
-        return Loaded(layout, rows, whose, positions, width)
+        return Loaded(layout, counts, whose, positions, width)
 
     def _load_decode(self, batch: Any, layout: Layout, roots: torch.Tensor | None) -> Loaded:
         """With no drafts, the step is the one that a server without speculation takes."""
@@ -144,7 +146,7 @@ class VerifyRunner:
         table = batch.req_to_token_pool.req_to_token
         batch.out_cache_loc = table[batch.req_pool_indices, positions].long()
         set_lengths(batch, contexts + 1, lengths)
-        return Loaded(layout, rows[:, None], owners, positions, 1)
+        return Loaded(layout, layout.counts, owners, positions, 1)
 
     def idle(self, batch: Any) -> Any:
         """With DP attention, the forward batch of a rank that has only others' tokens to serve."""

@@ -72,22 +72,19 @@ class StagedStep:
     def fill(self, layout: Layout) -> Loaded:
         """Then `forward` is ready to run. The layout must be within this step's rows and reach."""
         batch, forward, contexts = self._batch, self.forward, layout.contexts
-        shaped, counts = layout.padded(self.reach), layout.filled(self.width)
-        owners, own = (np.arange(self.reach) < counts[:, None]).nonzero()
-        parts = [shaped.tokens[owners, own], contexts[owners] + shaped.depths[owners, own]]
+        rows, counts, seen = layout.in_step(self.width, self.reach)
         is_planned = not forward.needs_forward_metadata_init()
-        parts += [owners, own] if is_planned else [owners, own, shaped.seen]
-        forward.input_ids, forward.positions, whose, places, *seen = upload(parts, batch.device)
+        inputs, *mask = upload([rows] if is_planned else [rows, seen], batch.device)
+        forward.input_ids, forward.positions, owners, own = inputs.unbind()
         batch.input_ids = forward.input_ids
         if self.reach > self.width:
-            batch.out_cache_loc = forward.out_cache_loc = self._slots[whose, places]
+            batch.out_cache_loc = forward.out_cache_loc = self._slots[owners, own]
         if not is_planned:
-            inputs = forward.input_ids, forward.positions, contexts, counts, seen[0].bool()
-            forward.spec_info = VerifyInput(*inputs, masked=self._verify.needs_mask)
+            parts = forward.input_ids, forward.positions, contexts, counts, mask[0].bool()
+            forward.spec_info = VerifyInput(*parts, masked=self._verify.needs_mask)
             set_lengths(forward, contexts, forward.seq_lens)
         elif self.reach > self.width:
             self._graphs.buffers.out_cache_loc[: len(owners)] = forward.out_cache_loc
         for finish in self._unfinished:
-            finish(plans.Rows(contexts, counts, shaped.seen, self._graphs.seq_len_fill_value))
-        rows = (counts.cumsum() - counts)[:, None] + np.arange(layout.width)
-        return Loaded(layout, rows, whose, forward.positions, self.width)
+            finish(plans.Rows(contexts, counts, seen, self._graphs.seq_len_fill_value))
+        return Loaded(layout, counts, owners, forward.positions, self.width)
