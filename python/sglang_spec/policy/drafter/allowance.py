@@ -26,7 +26,7 @@ EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next m
 PRESENCE_S = 3e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
-RESTED, OVERDRAFT = 0.4, 0.5  # of a full bank
+SHORT, RESTED, OVERDRAFT, LEAST_PASS = 0.75, 0.4, 0.5, 0.15  # of a full bank
 RETURN_S = 0.03  # within this, a client asks again or its announced request comes
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
@@ -80,6 +80,10 @@ class Allowance:
         return max(0.0, self.credit_s / self.bank_s) if self.bank_s else 0.0
 
     @property
+    def is_short(self) -> bool:
+        return self.has_users and self.fullness < SHORT
+
+    @property
     def has_credit(self) -> bool:
         if not self.has_users:
             return self.credit_s >= 0 and self._idle_s >= RETURN_S
@@ -117,6 +121,14 @@ class Allowance:
         if not self.expects_users:
             return math.inf
         return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
+
+    @property
+    def pass_s(self) -> float:
+        """For the rows of one pass. Were they to cause a long rest, the next pass's time would go
+        to catching up with the tokens that the target has decoded meanwhile."""
+        if not (self.has_users and self.is_quick):
+            return math.inf
+        return max(self.credit_s - RESTED * self.bank_s, LEAST_PASS * self.bank_s)
 
     @property
     def before_prefill_s(self) -> float:

@@ -199,7 +199,7 @@ class DraftScheduler:
         terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
         room, terms["row_s"], _ = self._rows.alone if self._is_alone else riders
         terms["most_rows"] = most_rows = min(MOST_ROWS, room, free)
-        terms["most_s"] = max(longest_s, self._least_step_s / 2)
+        terms["most_s"] = max(min(longest_s, allowance.pass_s), self._least_step_s / 2)
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         # The step that is on the device has only just begun.
         terms["ends_at"] = now + bare_s + (bare_s + self._rows_s) * self.is_working
@@ -210,7 +210,7 @@ class DraftScheduler:
         self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
         self._device.borrow(int(self._slots))
         self._is_readers_turn = True
-        if has_users and allowance.fullness < 0.75:
+        if allowance.is_short:
             self.note_limit("users", now)
 
     def _pick(self) -> Array:
@@ -357,6 +357,9 @@ class DraftScheduler:
             self.note_limit("cap" if capacity.requests else "paused", now)
         else:
             self._limited_at.pop("paused", None)
+        # Targets ask for less while this one holds, and beside quick steps credit soon comes back.
+        if allowance.is_quick and allowance.share and not allowance.is_short:
+            self._limited_at.pop("users", None)
         recent = [cause for cause, at in self._limited_at.items() if now - at < MEMORY_S]
         capacity.limit = max(recent, key=self._limited_at.__getitem__, default="")
 
