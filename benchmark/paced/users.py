@@ -14,7 +14,7 @@ from sglang_spec.cli.servers import Server
 from .rig import Rig, Run, generate
 
 TOKENS = 256
-_STOCK_S = 2.0
+_STOCK_S, _LEAST_ANSWERS = 2.0, 6
 
 
 class Users(NamedTuple):
@@ -81,14 +81,19 @@ def _on_stock(rig: Rig, users: Users, answers: int = 0) -> list[Waits]:
 
 
 def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> tuple[Run, Slowdown]:
-    """The stock server is timed just before and after, because the machine drifts."""
-    before, pauses = _on_stock(rig, users), users.busy_share < 1
+    """The stock server is timed just before and after, because the machine drifts.
+
+    The run is repeated until it has met several of the users' answers.
+    """
+    before, pauses, runs, during = _on_stock(rig, users), users.busy_share < 1, list[Run](), []
     with asking(rig, drafter, users) as waits:
-        result = run()
+        while len(during) < _LEAST_ANSWERS and len(runs) < 4 * _LEAST_ANSWERS:
+            runs.append(run())
+            # While the target only reads its prompts, there is little to draft.
+            during = [n for n, w in enumerate(waits) if any(own.covers(w.middle) for own in runs)]
     after = _on_stock(rig, users, len(waits) * pauses)
-    # While the target only reads its prompts, there is little to draft.
-    during = [n for n, w in enumerate(waits) if result.began_at < w.middle < result.ended_at]
-    during = during or [*range(len(waits))]
+    speedups, lengths, began, ended = zip(*runs, strict=True)
+    result = Run(statistics.harmonic_mean(speedups), statistics.mean(lengths), began[0], ended[-1])
     # Any server is slower after a pause, so an answer is held against those after the same one.
     usual = [w for own in (before, after) for n, w in enumerate(own) if n in during or not pauses]
     ours, theirs = _medians([waits[n] for n in during]), _medians(usual)
