@@ -64,7 +64,7 @@ def test_a_decode_server_behind_the_router(drafter, model, tmp_path):
     transfer = ["--disaggregation-transfer-backend", "mooncake_tcp"]
     transfer += ["--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
     small = ["--max-total-tokens", "256", "--num-reserved-decode-tokens", "4"]
-    small += ["--disaggregation-decode-polling-interval", "2"]
+    small += ["--disaggregation-decode-polling-interval", "2", "--spectre-remote", "always"]
     flags = [*SMALL_POOL, "--spectre-invariant-sampling", *transfer, "prefill"]
     poison = plugins.environment(tmp_path, "support.poison")
     with (

@@ -4,13 +4,16 @@ import contextlib
 import json
 import pickle
 import re
+import sys
 
 import openai
 import pytest
 import requests
 
+from deploy.tools import daemon
 from families.answers import CHAINS
 from families.servers import SMALL_POOL
+from sglang_spec.cli.servers import HOST, free_port
 from support import bad_values
 from support.served import ADMIN_KEY, TIMEOUT_S, Served, eventually, role
 
@@ -38,6 +41,26 @@ def kept_back(target):
 
 def is_sent(target, ask):
     return target.repeat_until(lambda risen: risen["prompt_tokens.sent"], ask)
+
+
+def test_what_comes_through_a_router_that_drops_opt_outs_stays_local(target, tmp_path):
+    url = f"http://{HOST}:{(port := free_port())}"
+    flags = f"--host={HOST}", f"--port={port}", f"--prometheus-port={free_port()}"
+    command = sys.executable, "-m", "smg.launch_router", *flags, "--worker-urls", target.url
+    body = {"text": "Hi", "model": target.model, "sampling_params": {"max_new_tokens": 8} | NO_END}
+
+    def ask(address, **headers):
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.post(
+                f"{address}/generate", json=body, headers=headers, timeout=TIMEOUT_S
+            )
+
+    with daemon(*command, folder=tmp_path) as router, target.counting() as risen:
+        router.until(lambda: ask(url), timeout_s=120)
+        assert not ask(url, **{"X-Spectre": "false"}).json()["meta_info"]["spectre"]["remote"]
+    assert not risen["prompt_tokens.sent"]
+    assert "launch with --spectre-remote always" in target.log.read_text()
+    is_sent(target, lambda: ask(target.url))
 
 
 @pytest.mark.parametrize("streaming", [False, True], ids=("session", "streaming session"))

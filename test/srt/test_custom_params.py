@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 from types import SimpleNamespace
 
@@ -5,9 +6,10 @@ import pytest
 from starlette.requests import Request
 
 from sglang_spec.config.consent import WORDS, stays_local
+from sglang_spec.config.options import Options
 from sglang_spec.srt.http import salts
 from sglang_spec.srt.http.custom_params import normalize
-from sglang_spec.srt.http.opt_outs import words_around
+from sglang_spec.srt.http.opt_outs import doubts_about, words_around
 from sglang_spec.srt.sessions import inherit_opt_out
 
 
@@ -138,6 +140,20 @@ def test_of_header_and_body_the_stricter_holds(name, header, own):
 @pytest.mark.parametrize("values", [["true", "local"], ["local", "true"], ["true, LOCAL "]])
 def test_a_clients_header_does_not_hide_a_proxys(values):
     assert normalized(headers=[("X-Spectre", value) for value in values]) == {"spectre": "local"}
+
+
+def test_a_router_is_doubted_until_the_operator_has_given_a_policy():
+    routed = request_with(("Accept", "*/*"), ("X-Request-Id-Spectre", "true"))
+    target = Options(role="target", has_admin=True)
+    assert doubts_about(routed, target) == {"local"}
+    assert not doubts_about(routed, dataclasses.replace(target, trusts_routers=True))
+    for client in (
+        [("Accept", "*/*"), ("User-Agent", "curl")],
+        [("Accept-Encoding", "identity")],
+        [],
+    ):
+        assert not doubts_about(request_with(*client), target)
+    assert not doubts_about(None, target)
 
 
 def test_a_header_that_means_nothing_is_refused():

@@ -19,7 +19,8 @@ args:
   - --spectre-token-file=/etc/sglang-spec/token
   {{- end }}
   {{- if eq $server.role "target" }}
-  {{- with $server.remote }}
+  {{- /* Our router's pod passes every opt-out on. A target doubts that unless it is given this flag. */}}
+  {{- with $server.remote | default (and ($values.router).enabled "always") }}
   - --spectre-remote={{ . }}
   {{- end }}
   {{- with $server.urls }}

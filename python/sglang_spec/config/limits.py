@@ -29,7 +29,8 @@ OF_REQUESTS = {
     "opt_out": 'The latest requests said `"spectre": false`. With `"local"` they would get the '
     "drafts that need no drafter.",
     "local": "The latest requests were kept from drafters, and little of their text was known. "
-    "Send a salt or a prediction, or loosen --spectre-remote.",
+    "Send a salt or a prediction, or loosen --spectre-remote. Behind SGLang's router, that flag "
+    "must be given.",
     "unsupported": "The latest requests were of a kind that gets no drafts, such as those with "
     "images. Each answer's `meta_info.spectre` names its reason.",
     "kv_full": "The target had no KV to spare for drafts. Raise --max-total-tokens, or lower "

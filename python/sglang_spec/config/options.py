@@ -76,7 +76,8 @@ class _OfTarget:
     remote: Policy = option(
         "always",
         "Which requests may go to drafters: all that do not opt out, only those that say "
-        '`"spectre": true`, or none. The others speculate locally. `never` alone makes a target.',
+        '`"spectre": true`, or none. The others speculate locally. `never` alone makes a target. '
+        "Unless this flag is given, requests that come through SGLang's router stay local too.",
     )
     mode: Literal["auto", "ordinary", "parallel"] = option(
         "auto",
@@ -211,6 +212,7 @@ class Options(_OfBothRoles, _OfTarget, _OfDrafter):
 
     access: Access = dataclasses.field(default_factory=Access)
     has_admin: bool = False  # a key, or being in its owner's program, keeps others from settings
+    trusts_routers: bool = False  # --spectre-remote was given. See `srt/http/opt_outs.py`.
     parse_draft_model: str | None = None  # the one that PARSE's calibration was made with
     parse_yield: Yield | None = None  # how that calibration's examples fared
     # SGLang's own flags set these two: a model's longest draft, and a request's most rows.
@@ -262,6 +264,7 @@ def read_options(args: argparse.Namespace) -> Options:
     has_head = "dspark_path" in values or "record_path" in values
     if values.get("remote") == "never" or (has_head and values.get("parse", "off") == "off"):
         values.setdefault("drafters", ())
+    values["trusts_routers"] = "remote" in values
     values["has_admin"] = bool(getattr(args, "admin_api_key", None) or "spectre_is_engine" in args)
     access = Access(**{f.name: values.pop(f.name) for f in flags_of(Access) if f.name in values})
     options = Options(**values, **_calibrated(values, args), access=access)

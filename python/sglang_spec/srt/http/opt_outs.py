@@ -1,12 +1,17 @@
 """Finds what a request says about drafters outside its sampling parameters: in a proxy's header, in
 a stray key, or in the earlier turns of its conversation."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from sglang_spec.config.consent import SALT_HEADERS, WORD_HEADERS, Word
+from sglang_spec.config.options import Options
 from sglang_spec.srt.http import custom_params
 from sglang_spec.srt.http.bodies import body_of, headers_of
+
+logger = logging.getLogger(__name__)
 
 Original = Callable[..., Any]
 
@@ -35,6 +40,30 @@ def words_around(request: Any, body: dict[str, Any]) -> set[Word]:
         words |= custom_params.refusals_in(dict(request.query_params), strays)
         words |= request.scope.get(_INHERITED, set())
     return words
+
+
+def doubts_about(request: Any, options: Options) -> set[Word]:
+    """SGLang's router drops X-Spectre, and its older releases drop `custom_params` too. So what has
+    come through one may have been kept back, unless the operator has ruled that out.
+
+    It drops a client's other headers as well, and leaves the one that its HTTP library adds.
+    """
+    may_send = options.role == "target" and (options.drafters or options.has_admin)
+    if options.trusts_routers or not (may_send and hasattr(request, "scope")):
+        return set()
+    if headers_of(request, ("accept", "accept-encoding", "user-agent")) != ["*/*"]:
+        return set()
+    _warn_of_router()
+    return {"local"}
+
+
+@functools.cache
+def _warn_of_router() -> None:
+    logger.warning(
+        "sglang-spec: requests seem to come through SGLang's router, which can drop an opt-out, so "
+        "they are kept from drafters. To let them go, launch with --spectre-remote always, use smg "
+        "1.13 or later, and have a proxy before it name its header X-Request-Id-Spectre."
+    )
 
 
 async def follow_responses(original: Original, serving: Any, body: Any, request: Any = None) -> Any:

@@ -22,7 +22,7 @@ from sglang.srt.utils.field_validators import validate_optional_list_i64_1d_2d
 from sglang_spec.config.parse import FIELD
 from sglang_spec.srt.http import account, custom_params, prediction, salts
 from sglang_spec.srt.http.bodies import body_of, route_of
-from sglang_spec.srt.http.opt_outs import words_around
+from sglang_spec.srt.http.opt_outs import doubts_about, words_around
 from sglang_spec.srt.options import options_of
 
 Original = Callable[..., Any]
@@ -102,7 +102,8 @@ def check_request(original: Original, manager: Any, obj: Any, request: Any = Non
         # In a list, each prompt's parameters speak for that prompt alone.
         words = words_around(request, _without_sampling(body) if is_batch else body)
         defaults = manager.preferred_sampling_params or {}
-        has_parse = options_of(manager.server_args).parse != "off"
+        options = options_of(manager.server_args)
+        words, has_parse = words | doubts_about(request, options), options.parse != "off"
         for own in each:
             custom_params.normalize(own, body, defaults, words | custom_params.refusals_in(own))
             if has_parse and route_of(request) not in account.ROUTES:
