@@ -2,6 +2,7 @@ import random
 
 import pytest
 from policy.simulated import play, scenario
+from policy.simulation.scenario import Workload
 from policy.simulation.target import Target
 
 from sglang_spec.policy.target.interference import LONGEST_GAP, STALE_AFTER, Interference
@@ -75,11 +76,14 @@ def test_auto_takes_turns_with_a_drafter_that_slows_the_verify():
     assert auto > 0.95 * ordinary > 1.2 * parallel
 
 
-@pytest.mark.parametrize(("draft_step_s", "is_sent"), [(0.19, False), (0.01, True)])
+@pytest.mark.parametrize(
+    ("draft_step_s", "lengths", "is_sent"),
+    [(0.19, (40, 200), False), (0.01, (40, 200), True), (0.01, (2000, 10), False)],
+)
 def test_on_a_shared_processor_a_prompt_is_sent_only_to_a_drafter_that_repays_its_time(
-    draft_step_s, is_sent
+    draft_step_s, lengths, is_sent
 ):
-    target = Target(scenario(draft_step_s=draft_step_s))
+    target = Target(scenario(draft_step_s=draft_step_s, workload=Workload(1, (lengths,))))
     target.planner._interference.pays = False
     target.planner._rounds = PROBE_ROUNDS  # a probe is sent in any case
     play(target, 3)

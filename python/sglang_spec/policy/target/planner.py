@@ -275,14 +275,19 @@ class Planner:
             return "slow_drafter"
         if self.drafters.hit_rate(drafter) < MIN_HIT_RATE:
             return "hit_rate"
-        if round_.options.mode == "auto" and not self._interference.pays:
-            # It works on our own processor, so even its reading of a prompt is our loss, unless
-            # one step for the whole batch brings more than it costs.
-            link, batch = drafter.link, len(round_.contexts)
-            gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
-            if gain < round_.rate * (link.step_s + 2 * batch * link.prefill_s):
-                return "interference"
+        is_shared = round_.options.mode == "auto" and not self._interference.pays
+        if is_shared and not self._repays_its_time(drafter, round_):
+            return "interference"
         return ""
+
+    def _repays_its_time(self, drafter: Drafter, round_: Round) -> bool:
+        """Of one that works on our own processor. One step for the whole batch must bring more
+        than it costs, with its part of the prompts that have yet to be read."""
+        link, batch, requests = drafter.link, len(round_.contexts), self.requests
+        unread = requests["length"][round_.entries] @ ~requests.is_ready(round_.entries)
+        tokens = 2 * batch * (1 + unread / max(1, requests.room(round_.entries).sum()))
+        gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
+        return bool(gain >= round_.rate * (link.step_s + tokens * link.prefill_s))
 
     def _grow(self, round_: Round, *, with_head: bool = True) -> Array:
         requests, entries = self.requests, round_.entries
