@@ -9,8 +9,8 @@ import sys
 import openai
 import pytest
 import requests
-
 from deploy.tools import daemon
+
 from families.answers import CHAINS
 from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, free_port

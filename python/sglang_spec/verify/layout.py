@@ -65,8 +65,8 @@ class Layout:
 
     def in_step(self, width: int, reach: int) -> InStep:
         """Spare rows bring the mean request up to `width`. None may have more than `reach`."""
-        parts = map(np.ascontiguousarray, (self.tokens, self.parents, self.counts, self.contexts))
-        return InStep(*_in_step(*parts, width, reach))
+        tokens, parents = np.ascontiguousarray(self.tokens), np.ascontiguousarray(self.parents)
+        return InStep(*_in_step(tokens, parents, self.counts, self.contexts, width, reach))
 
 
 @compiled
