@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sglang_spec.cli.errors import CommandError
+from sglang_spec.cli.files import check_writable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +26,7 @@ def check(path: Path) -> None:
         raise CommandError(f"--plot needs matplotlib: {INSTALL}.")
     if path.suffix.lower() not in _SUFFIXES:
         raise CommandError(f"--plot takes a file that ends in {', '.join(_SUFFIXES)}.")
+    check_writable(path)
 
 
 @contextlib.contextmanager

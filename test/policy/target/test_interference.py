@@ -39,6 +39,10 @@ def test_noise_alone_does_not_stop_the_overlap():
     assert overlapped_share(Interference(), 0.03, 20_000, noise=0.08) > 0.96
 
 
+def test_even_steps_are_seldom_given_up_for_a_trial():
+    assert overlapped_share(Interference(), 0, 20_000, noise=0.02) > 0.998
+
+
 def test_a_trial_that_tells_nothing_is_put_off():
     overlap = Interference()
     while overlap.in_next_round:

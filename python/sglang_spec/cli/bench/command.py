@@ -38,7 +38,6 @@ _NOTED = ("tasks", "tenant_burst", "tenant_tokens", "low_memory")
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
-        check_writable(args.plot)
     results = Results.read(args.show) if args.show else _measure(args)
     table.show(results, counters=args.counters)
     if args.plot and results.runs:

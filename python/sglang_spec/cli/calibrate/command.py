@@ -65,7 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
-        check_writable(args.plot)
     check_writable(args.output, beside=args.examples)
     tuning, held_out = _split(args)
     needed = statistics.examples_needed(args.max_loss, choice.level_of_each(args.confidence))

@@ -10,7 +10,8 @@ import math
 # up again only well below that, so that noise does not flip the choice.
 MOST_SLOWDOWN, HARMLESS_SLOWDOWN = 0.2, 0.1
 # In rounds. Trials come sooner after a change or a doubt, so that a mistake is soon undone.
-FIRST_GAP, LONGEST_GAP = 4, 128
+# A trial costs a drafter that does no harm a whole round, so they are rare while steps stay even.
+FIRST_GAP, LONGEST_GAP, HARMLESS_GAP = 4, 128, 1024
 STALE_AFTER = 1000  # rounds with no trial, as when load leaves no room for drafts
 _WEIGHT = 0.4
 _MOST = 0.5  # that one trial can claim, since a stall may have hit it
@@ -33,6 +34,8 @@ class Interference:
         error = math.log(max(measured_s, 1e-9) / predicted_s)
         self._untried += 1
         if overlapped == self.pays:
+            if error - self._usual_error > MOST_SLOWDOWN:
+                self._until_trial = min(self._until_trial, LONGEST_GAP)
             self._usual_error += _WEIGHT * (error - self._usual_error)
             self._until_trial -= 1
         elif overlapped is not None:
@@ -50,5 +53,6 @@ class Interference:
         if pays != self.pays:
             self._usual_error += interference if pays else -interference
         confirms = (interference < limit) == pays == self.pays
-        self._gap = min(8 * self._gap, LONGEST_GAP) if confirms else FIRST_GAP
+        longest = HARMLESS_GAP if self.slowdown < HARMLESS_SLOWDOWN else LONGEST_GAP
+        self._gap = min(8 * self._gap, longest) if confirms else FIRST_GAP
         self.pays, self._until_trial, self._untried = pays, self._gap, 0
