@@ -27,8 +27,8 @@ A target also reads two of SGLang's own flags.
 |---|---|---|
 | `--speculative-num-steps N` | {steps} | A model's longest draft, up to {most_steps}. \
 A value below the default bounds every draft. Live, as `num_steps`. |
-| `--speculative-num-draft-tokens N` | {most_rows}; 16 with DP attention, an all-to-all MoE \
-backend or ragged verifies | The most rows that one request has in a verify, up to {most_rows}. \
+| `--speculative-num-draft-tokens N` | {most_rows}; 16 with DP attention or an all-to-all MoE \
+backend | The most rows that one request has in a verify, up to {most_rows}. \
 A sure match in [known text](known-text.md) may fill them. |
 
 On a CPU, `SGLANG_SPEC_CPU_KERNELS` picks `portable`, `avx2`, `avx512` or `avx512_bf16` instead of

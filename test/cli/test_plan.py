@@ -81,10 +81,11 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.29, 2.09, 1.46]),
-        (("--variant", "fa3:tree=off"), [2.72, 2.09, 1.52]),
-        (("--variant", "ahead:mode=parallel"), [2.91, 2.14, 1.49]),
-        (("--draft-users", 4), [2.00, 1.31, 0.99]),
+        ((), [3.22, 2.20, 1.65]),
+        (("--variant", "fa3:tree=off"), [2.71, 2.12, 1.65]),
+        (("--variant", "ahead:mode=parallel"), [2.89, 2.25, 1.67]),
+        (("--variant", "turns:mode=ordinary"), [2.90, 1.73, 1.22]),
+        (("--draft-users", 4), [2.47, 1.65, 1.13]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
@@ -95,8 +96,8 @@ def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
 
 
 def test_from_names_it_comes_near_an_h100(plan):
-    """The measured models left more room for KV, so 64 requests cannot be compared."""
-    found, _ = plan(*RIG, "--gpu", "H100", "--concurrency", "1,16")
+    """Its steps were padded. Its models left more room for KV, so 64 requests are left out."""
+    found, _ = plan(*RIG, "--gpu", "H100", "--concurrency", "1,16", "--backend", "padded")
     assert found.assumptions.plain_step_s == pytest.approx(0.0249, rel=0.1)
     assert [case.predicted.speedup for case in found.cases] == pytest.approx([3.04, 1.96], rel=0.16)
 
@@ -262,6 +263,7 @@ def test_it_estimates_each_variant_by_load_and_round_trip(plan):
         ("--draft-batch-size", 2),
         ("--answer-tokens", 8),
         ("--backend", "ragged"),
+        ("--backend", "padded"),
         *(("--variant", f"v:{setting}") for setting in ("num_steps=2", "prompt_keep=0.4")),
         *(("--variant", f"v:{setting}") for setting in ("guesses=1", "verify_budget=full")),
     ],

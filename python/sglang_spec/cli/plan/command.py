@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-profile", type=Path, metavar="FILE", help="A cost profile in place of those two.")
     text = "The drafters' --spectre-max-batch-size"
     bounded("--draft-batch-size", int, 1, 4096, text, default=Options().max_batch_size)
-    text = "How the target verifies (default: cpu or padded, by the profile)."
+    text = "How the target verifies (default: by the profile)."
     add("--backend", choices=get_args(Backend), help=text)
     text = "Microseconds that speculation adds to the target's round, for each request"
     bounded("--host-us", float, 0, 1e6, text, default=0)

@@ -16,9 +16,11 @@ from sglang_spec.policy.estimate.predict import Sides, fit_hit_rate
 from sglang_spec.policy.estimate.profiles import linear, scaled
 from sglang_spec.policy.estimate.rounds import HIT_RATE, Alone, Backend, Lengths, Scenario
 
-ROW_SHARE = {"cpu": 1 / 8, "padded": 1 / 128, "ragged": 1 / 128}  # of a draft step, if not known
+CPU_ROW_SHARE, GPU_ROW_SHARE = 1 / 8, 1 / 128  # of a draft step, if not known
 MAX_DRIFT = 3.0  # beyond this, step times are not of the server that was recorded
 _CPU_ATTENTION = "sglang_spec_cpu"
+_BACKENDS: dict[str, Backend] = {_CPU_ATTENTION: "cpu"}
+_BACKENDS |= dict.fromkeys(("flashinfer", "fa3", "fa4"), "packed")
 _TREE_ATTENTION = (_CPU_ATTENTION, "flashinfer", "triton")
 
 
@@ -32,7 +34,7 @@ class Inputs:
         self.target = _read(args.profile) if args.profile else self._named.target()
         self.gpus = self._from_key("tp_size", 1, 1, 4096)
         attention = self.target.key.get("attention", _CPU_ATTENTION)
-        self.backend: Backend = args.backend or ("cpu" if attention == _CPU_ATTENTION else "padded")
+        self.backend: Backend = args.backend or _BACKENDS.get(attention, "padded")
         self.drafter = (given := self._drafter()) or self._named.drafter(1)
         self._local_drafter = given or self._named.drafter(self.gpus)
         width = self._from_key("width", DEFAULT_NUM_STEPS + 1, 2, MAX_DRAFT_TOKENS)
@@ -102,7 +104,8 @@ class Inputs:
             return _read(args.draft_profile)
         if (step_ms := args.draft_step_ms) is not None:
             given = args.draft_row_ms
-            row_ms = step_ms * ROW_SHARE[self.backend] if given is None else given
+            share = CPU_ROW_SHARE if self.backend == "cpu" else GPU_ROW_SHARE
+            row_ms = step_ms * share if given is None else given
             return linear(step_ms / 1e3, row_ms / 1e3)
         return drafter_profile(self.measurements)
 

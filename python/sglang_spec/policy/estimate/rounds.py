@@ -22,11 +22,12 @@ from sglang_spec.policy.target.wait import START_STEPS
 HIT_RATE = 0.74  # SmolLM2-135M's for SmolLM2-1.7B
 FORGETTING = 0.37  # right guesses that are lost, over the square of a text's share that is unseen
 GAP_S = 0.0017  # for which the target's device stands still, in a round with drafts
-HOST_S = 0.0007  # of the drafter's host: for a message with its answer, or for a step
+HOST_S = 0.0002  # of the drafter's host: for a message with its answer, or for a step
 
-# Our CPU backend verifies any trees. A GPU pads requests to a width, or takes ragged chains.
-Backend = Literal["cpu", "padded", "ragged"]
-_MOST_VERIFY_ROWS = {"cpu": MAX_ROWS, "padded": 512, "ragged": 1024}
+# Our CPU backend verifies any trees. A GPU's step has one of a few widths, whose rows its requests
+# share or do not. `ragged` is `packed` with only chains.
+Backend = Literal["cpu", "padded", "packed", "ragged"]
+_MOST_GPU_ROWS = 512
 
 
 class Lengths(NamedTuple):
@@ -80,9 +81,10 @@ class Alone:
         self.branches = scenario.options.tree == "on" and scenario.backend != "ragged"
         widths = padded_widths(scenario.options.num_draft_tokens)
         sizes: list[float] = [width - 1 for width in widths]
-        if scenario.backend != "padded":  # some requests can have a draft while others have none
+        if scenario.backend == "cpu":  # some requests can have a draft while others have none
             sizes = [0, 0.25, 0.5, 0.75, 1, 1.5, *range(2, MAX_DRAFT_TOKENS)]
-        most = min(widths[-1], max(1, _MOST_VERIFY_ROWS[scenario.backend] / batch)) - 1
+        rows = MAX_ROWS if scenario.backend == "cpu" else _MOST_GPU_ROWS
+        most = min(widths[-1], max(1, rows / batch)) - 1
         self.sizes = [size for size in sizes if size <= most]  # drafts of the mean request
 
     def verify_s(self, drafts: float) -> float:
@@ -135,7 +137,7 @@ class Drafted:
             return _best(self._rounds(chain))
         rounds = [target.plain]
         for size, depth in itertools.product(target.sizes, range(1, options.num_steps + 1)):
-            if depth < size + 1:
+            if size and depth < size + 2:
                 tree = likeliest(self._hit_rate, size, depth, branches=target.branches)
                 rounds += self._rounds(tree)
         return _best(rounds)
@@ -154,9 +156,8 @@ class Drafted:
                 break
             foreseen = sum(tree.outcomes[:guesses])
             if mode != "ordinary":
-                # A request that has rolled back verifies nothing, so its outcome is one token.
-                regained = sum(choices(self._hit_rate)[:guesses])
-                tokens = self._tokens(tree, ready=regained / (regained + 1 - foreseen))
+                ahead = self._widened(tree, self._ready(tree, guesses))
+                tokens = self._tokens(ahead, self._ready(ahead, guesses))
                 yield self._rationed(MeanRound(tokens, verify_s, 0.0, cost_s))
             if mode != "parallel":
                 rows = math.ceil(self._each * (1 - foreseen)) * math.ceil(tree.size / tree.depth)
@@ -165,6 +166,20 @@ class Drafted:
                 wait_s = chance * (START_STEPS * self._step_s(rows) + pass_s)
                 tokens, cost_s = self._tokens(tree, ready=1.0), cost_s + chance * more_s
                 yield self._rationed(MeanRound(tokens, verify_s + wait_s, wait_s, cost_s))
+
+    def _ready(self, tree: MeanTree, guesses: int) -> float:
+        """The share of requests that have a tree, if none is waited for."""
+        # A request that has rolled back verifies nothing, so its outcome is one token.
+        regained = sum(choices(self._hit_rate)[:guesses])
+        return regained / (regained + 1 - sum(tree.outcomes[:guesses]))
+
+    def _widened(self, tree: MeanTree, ready: float) -> MeanTree:
+        """In a packed step, the requests that have a tree get the rows of the others too."""
+        is_packed = self._scenario.backend in ("packed", "ragged")
+        if not is_packed or self._options.verify_budget != "auto":
+            return tree
+        size = round(tree.size / max(0.5, ready), 1)
+        return likeliest(self._hit_rate, size, tree.depth, branches=self._target.branches)
 
     def _tokens(self, tree: MeanTree, ready: float) -> float:
         """If that share of the drafters' requests have their trees. Lookup fills in for others."""

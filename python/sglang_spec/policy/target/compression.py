@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sglang_spec.protocol.link import Link
 
-MIN_EXCERPT = 384  # a shorter text is never cut
+MIN_EXCERPT = 256  # a shorter text is never cut
 # Room for the answer, in a drafter's window, before the request is handed over afresh.
 HEADROOM = 0.25
 ROWS_A_ROUND = 3  # with fewer, a shorter excerpt brings more by further rows than it loses
