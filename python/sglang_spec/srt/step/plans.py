@@ -20,7 +20,7 @@ _BACKEND = "sglang.srt.layers.attention.flashinfer_backend"  # imported only whe
 _SMALL_TILE = 64  # of FlashInfer's, in rows times the heads that share a key. There is one larger.
 
 
-class Rows(NamedTuple):
+class StepRows(NamedTuple):
     """Of a step's real requests."""
 
     contexts: Array
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
         return lengths, counts
 
 
-Finish = Callable[[Rows], None]
+Finish = Callable[[StepRows], None]
 
 
 def capture(original: Callable[..., None], graphs: Any, runner: Any, *args: Any, **kw: Any) -> None:
@@ -87,7 +87,7 @@ def load_ahead(graphs: Any, forward: Any) -> list[Finish]:
     return unfinished
 
 
-def _set_rows(metadata: Any, rows: Rows) -> None:
+def _set_rows(metadata: Any, rows: StepRows) -> None:
     lengths, counts = rows.padded(len(metadata.cache_seqlens_int32), rows.counts)
     send_into(lengths.astype(np.int32), metadata.cache_seqlens_int32)
     send_into(lengths.cumsum(dtype=np.int32), metadata.cu_seqlens_k[1:])
@@ -146,7 +146,7 @@ class _VerifyPlans:
         else:
             self.unfinished.append(functools.partial(self._finish, args, kwargs))
 
-    def _finish(self, args: Any, kwargs: dict[str, Any], rows: Rows) -> None:
+    def _finish(self, args: Any, kwargs: dict[str, Any], rows: StepRows) -> None:
         _, key_starts, slots, *rest = args
         reach = rows.seen.shape[2]
         lengths, counts = rows.padded(len(key_starts) - 1, reach)

@@ -7,6 +7,7 @@ A graph has a fixed number of rows, but only attention cares whose they are. So 
 allows it, a step is *packed*: requests with long, likely drafts get the rows that others leave.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,12 @@ from sglang_spec.verify.device import send, upload
 from sglang_spec.verify.layout import Layout
 
 
+@functools.cache
+def _constants(count: int, device: str) -> list[torch.Tensor]:
+    """The numbers below `count`, and as many zeros."""
+    return upload((np.arange(count), np.zeros(count)), device)
+
+
 class StagedStep:
     """If its width turns out to be the wrong one, the batch can still be loaded as any other."""
 
@@ -33,14 +40,15 @@ class StagedStep:
         self.reach = verify.reaches.get(width, width)
         if longest.max() + self.reach > runner.model_config.context_len:
             self.reach = width  # a backend's tables end there
-        columns = contexts[:, None] + torch.arange(self.reach, device=batch.device)
+        columns = contexts[:, None] + _constants(self.reach, batch.device)[0]
         is_short = (longest + self.reach > progress.allocated).any()
         ends = send(progress.allocated[:, None], batch.device) if is_short else None
         self._slots = slots_at(batch, (batch.req_pool_indices[:, None], columns), ends)
         batch.forward_mode = ForwardMode.TARGET_VERIFY
         batch.out_cache_loc = self._slots[:, :width].flatten()
         # The positions are right for chains, and a backend that takes trees plans without them.
-        batch.input_ids = torch.zeros_like(positions := columns[:, :width].flatten())
+        positions = columns[:, :width].flatten()
+        batch.input_ids = _constants(len(positions), batch.device)[1]
         inputs = batch.input_ids, positions, longest, counts
         batch.spec_info = VerifyInput(*inputs, seen=positions[:0], masked=False)
         set_lengths(batch, longest, contexts)
@@ -86,5 +94,5 @@ class StagedStep:
         elif self.reach > self.width:
             self._graphs.buffers.out_cache_loc[: len(owners)] = forward.out_cache_loc
         for finish in self._unfinished:
-            finish(plans.Rows(contexts, counts, seen, self._graphs.seq_len_fill_value))
+            finish(plans.StepRows(contexts, counts, seen, self._graphs.seq_len_fill_value))
         return Loaded(layout, counts, owners, forward.positions, self.width)
