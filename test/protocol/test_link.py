@@ -178,6 +178,16 @@ def test_the_round_trip_leaves_out_the_time_at_the_drafter(target):
     assert target.link.round_trip_s == pytest.approx(0.02, rel=0.05)
 
 
+def test_one_stall_adds_little_to_the_round_trip_and_a_far_drafter_is_soon_believed(target):
+    target.link.outgoing(2.0, 10)
+    reply(target, echo=2.0, now=400.0)
+    assert target.link.round_trip_s < 0.06
+    for start in range(401, 441):
+        target.link.outgoing(start, 10)
+        reply(target, echo=start, now=start + 0.5)
+    assert target.link.round_trip_s == pytest.approx(0.5, rel=0.05)
+
+
 def test_before_a_long_step_every_request_gets_a_lease_that_outlasts_it(target):
     link, _, busy = target.link, opened(target, [0]), opened(target, [1])
     commit(target, busy, 5)

@@ -18,6 +18,7 @@ REFUSED_RETRY_S = 5.0
 RENEW_S = MAX_REST_S = 2.0
 # Every ask repeats these tokens. Beyond so many, the request is better handed over afresh.
 MAX_UNACKNOWLEDGED = 512
+_FAR_S = 0.1  # of a round trip
 
 
 class Link:
@@ -150,6 +151,8 @@ class Link:
             self.credit = message.credit
         if arrived_at is not None:
             sample = max(0.0, arrived_at - message.echo - message.held_s)
+            # One stall of either server must not make the drafter seem too far to wait for.
+            sample = min(sample, 4 * self.round_trip_s + _FAR_S)
             # Queueing only ever adds to a sample, so believe a low one sooner.
             weight = 0.5 if sample < self.round_trip_s or not self.round_trip_s else 0.1
             self.round_trip_s += weight * (min(sample, MAX_SILENCE_S) - self.round_trip_s)

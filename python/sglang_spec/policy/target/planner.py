@@ -285,7 +285,7 @@ class Planner:
         than it costs, with its part of the prompts that have yet to be read."""
         link, batch, requests = drafter.link, len(round_.contexts), self.requests
         unread = requests["length"][round_.entries] @ ~requests.is_ready(round_.entries)
-        tokens = 2 * batch * (1 + unread / max(1, requests.room(round_.entries).sum()))
+        tokens = batch * (2 + unread / max(1, requests.room(round_.entries).sum()))
         gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
         return bool(gain >= round_.rate * (link.step_s + tokens * link.prefill_s))
 
