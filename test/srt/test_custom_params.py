@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import itertools
 from types import SimpleNamespace
@@ -9,7 +10,8 @@ from sglang_spec.config.consent import WORDS, stays_local
 from sglang_spec.config.options import Options
 from sglang_spec.srt.http import salts
 from sglang_spec.srt.http.custom_params import normalize
-from sglang_spec.srt.http.opt_outs import doubts_about, words_around
+from sglang_spec.srt.http.opt_outs import doubts_about, follow_responses, words_around
+from sglang_spec.srt.options import attach
 from sglang_spec.srt.sessions import inherit_opt_out
 
 
@@ -154,6 +156,24 @@ def test_a_router_is_doubted_until_the_operator_has_given_a_policy():
     ):
         assert not doubts_about(request_with(*client), target)
     assert not doubts_about(None, target)
+
+
+def test_a_response_that_came_through_a_router_stays_local_when_it_is_continued_without_one():
+    attach(server_args := SimpleNamespace(), Options(role="target", has_admin=True))
+    manager = SimpleNamespace(preferred_sampling_params=None, server_args=server_args)
+    serving = SimpleNamespace(enable_response_store=True, tokenizer_manager=manager)
+
+    async def words(_serving, _body, request):
+        return words_around(request, {})
+
+    def ask(name, earlier, *headers):
+        body = SimpleNamespace(request_id=name, previous_response_id=earlier, store=True)
+        return asyncio.run(follow_responses(words, serving, body, request_with(*headers)))
+
+    ask("routed", None, ("Accept", "*/*"))
+    ask("direct", None)
+    assert "local" in ask("after routed", "routed")
+    assert "local" not in ask("after direct", "direct")
 
 
 def test_a_header_that_means_nothing_is_refused():

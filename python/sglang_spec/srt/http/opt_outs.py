@@ -10,6 +10,7 @@ from sglang_spec.config.consent import SALT_HEADERS, WORD_HEADERS, Word
 from sglang_spec.config.options import Options
 from sglang_spec.srt.http import custom_params
 from sglang_spec.srt.http.bodies import body_of, headers_of
+from sglang_spec.srt.options import options_of
 
 logger = logging.getLogger(__name__)
 
@@ -73,16 +74,17 @@ async def follow_responses(original: Original, serving: Any, body: Any, request:
             earlier = _of_responses.get(body.previous_response_id)
             request.scope[_INHERITED] = {earlier} - {True}  # an earlier yes is none to new text
         defaults = serving.tokenizer_manager.preferred_sampling_params or {}
-        if body.store and (word := _word_of(request, defaults)) is not None:
+        doubts = doubts_about(request, options_of(serving.tokenizer_manager.server_args))
+        if body.store and (word := _word_of(request, defaults, doubts)) is not None:
             _of_responses[body.request_id] = word
     return await original(serving, body, request)
 
 
-def _word_of(request: Any, defaults: dict[str, Any]) -> Word:
+def _word_of(request: Any, defaults: dict[str, Any], doubts: set[Word]) -> Word:
     params: dict[str, Any] = {}
     body = body_of(request)
     try:
-        custom_params.normalize(params, body, defaults, words_around(request, body))
+        custom_params.normalize(params, body, defaults, words_around(request, body) | doubts)
     except ValueError:
         return False
     word: Word = params.get("custom_params", {}).get("spectre")
