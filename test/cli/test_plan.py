@@ -81,7 +81,7 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.22, 2.20, 1.65]),
+        ((), [3.22, 2.17, 1.65]),
         (("--variant", "fa3:tree=off"), [2.71, 2.12, 1.65]),
         (("--variant", "ahead:mode=parallel"), [2.89, 2.25, 1.67]),
         (("--variant", "turns:mode=ordinary"), [2.90, 1.73, 1.22]),

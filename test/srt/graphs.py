@@ -112,6 +112,12 @@ def table():
     return {case: _plan(*case) for case in itertools.product(MODELS, GPUS)}
 
 
+def workspace_for(kv_heads):
+    """Needed and given, for Llama-2-7B on an H100 if it had so many heads."""
+    with mock.patch.dict(MODELS, {"Llama-2-7B": (kv_heads, kv_heads, *MODELS["Llama-2-7B"][2:])}):
+        return _plan("Llama-2-7B", "H100")["workspace"]
+
+
 def held_by_a_worker():
     """The bytes that a target holds while its KV pool is sized, without and with its head, and
     whether it still does once it captures."""

@@ -50,12 +50,13 @@ def _spoil_unwritten_kv(progress):
 
 def compare(name, *, graphs=True, context_len=None):
     """Returns whether the answers are the plain ones, and for each step: whether its graph had been
-    loaded ahead, and whether it was packed. Every fourth has another width than was staged."""
+    loaded ahead, if it was packed, and if it had the staged width. Every fourth has another."""
     service, worker, rng = rig.scheduler.spectre, rig.scheduler.draft_worker, random.Random(0)
     steps, widths = [], iter([STAGED_WIDTH, STAGED_WIDTH, STAGED_WIDTH, OTHER_WIDTH] * 10)
 
     def fill(step, layout, original=StagedStep.fill):
-        steps.append((not step.forward.needs_forward_metadata_init(), layout.width > step.width))
+        is_loaded = not step.forward.needs_forward_metadata_init()
+        steps.append((is_loaded, layout.width > step.width, step.width == STAGED_WIDTH))
         return original(step, layout)
 
     with contextlib.ExitStack() as stack:

@@ -29,11 +29,11 @@ def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, g
 @pytest.mark.parametrize(("backend", "packs"), [("flashinfer", 1), ("fa3", 1), ("triton", 0)])
 def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(rig, backend, packs):
     is_same, steps = rig("staging:compare", backend)
-    loaded_ahead, packed = zip(*steps, strict=True)
+    loaded_ahead, packed, as_staged = zip(*steps, strict=True)
     assert is_same
     assert set(loaded_ahead) == {packs}
     assert sum(packed) >= 3 if packs else not any(packed)
-    assert 5 <= len(steps) <= 16  # of 21 tokens, so drafts were accepted
+    assert 5 <= sum(as_staged) <= 12  # of 21 tokens, so drafts were accepted
 
 
 @pytest.mark.parametrize("backend", ["flashinfer", "fa3"])
@@ -41,7 +41,7 @@ def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(r
 def test_a_step_that_cannot_be_packed_is_padded(rig, backend, obstacle):
     is_same, steps = rig("staging:compare", backend, **obstacle)
     assert is_same
-    assert {packed for _, packed in steps} == {False}
+    assert {packed for _, packed, _ in steps} == {False}
 
 
 def test_sglangs_own_switch_for_ragged_steps_changes_nothing(rig):

@@ -15,9 +15,11 @@ def table(rig):
     return rig("graphs:table")
 
 
-def test_every_graph_fits_flashinfers_workspace(table):
+def test_every_graph_fits_flashinfers_workspace(rig, table):
     assert all(needed < given for needed, given in (plan["workspace"] for plan in table.values()))
     assert table["Llama-2-7B", "H100"]["workspace"][0] > 384  # which SGLang gives it
+    needed, given = rig("graphs:workspace_for", 40)  # as Llama-2-13B has
+    assert given > needed > 512  # the most that SGLang gives any model
     assert table["Llama-3.1-8B", "B200"]["workspace"][1] == 384
 
 
