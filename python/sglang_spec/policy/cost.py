@@ -12,6 +12,8 @@ from sglang_spec.protocol.arrays import Array
 
 FORMAT_VERSION = 1
 MAX_ROWS = 2**24
+# Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
+VERIFY_ROWS = 512
 _MOST_INVERSION = 1.25
 
 

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sglang_spec.config.options import MAX_DRAFT_TOKENS, MAX_NUM_STEPS, Options
-from sglang_spec.policy.cost import MAX_ROWS, CostModel, Profile, padded_widths
+from sglang_spec.policy.cost import MAX_ROWS, VERIFY_ROWS, CostModel, Profile, padded_widths
 from sglang_spec.policy.drafter.allowance import AIM
 from sglang_spec.policy.estimate.trees import MeanTree, choices, likeliest
 from sglang_spec.policy.target.compression import MIN_EXCERPT, ROWS_A_ROUND
@@ -27,7 +27,6 @@ HOST_S = 0.0002  # of the drafter's host: for a message with its answer, or for 
 # Our CPU backend verifies any trees. A GPU's step has one of a few widths, whose rows its requests
 # share or do not. `ragged` is `packed` with only chains.
 Backend = Literal["cpu", "padded", "packed", "ragged"]
-_MOST_GPU_ROWS = 512
 
 
 class Lengths(NamedTuple):
@@ -83,7 +82,7 @@ class Alone:
         sizes: list[float] = [width - 1 for width in widths]
         if scenario.backend == "cpu":  # some requests can have a draft while others have none
             sizes = [0, 0.25, 0.5, 0.75, 1, 1.5, *range(2, MAX_DRAFT_TOKENS)]
-        rows = MAX_ROWS if scenario.backend == "cpu" else _MOST_GPU_ROWS
+        rows = MAX_ROWS if scenario.backend == "cpu" else VERIFY_ROWS
         most = min(widths[-1], max(1, rows / batch)) - 1
         self.sizes = [size for size in sizes if size <= most]  # drafts of the mean request
 

@@ -18,7 +18,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
 from sglang_spec.config.options import ALGORITHM
-from sglang_spec.policy.cost import MAX_ROWS
+from sglang_spec.policy.cost import MAX_ROWS, VERIFY_ROWS
 from sglang_spec.srt.releases.current import bind_backend, require_mlp_sync
 from sglang_spec.srt.step import plans
 from sglang_spec.srt.swap import swapped
@@ -27,8 +27,6 @@ from sglang_spec.verify.device import is_asynchronous
 logger = logging.getLogger(__name__)
 
 Original = Callable[..., Any]
-# Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
-VERIFY_ROWS = 512
 _FREE_ROWS = 128  # up to which a step's time is mostly that of reading the weights
 # A backend's buffers that grow with the context. Each step fills the part that it reads.
 _TABLES = [

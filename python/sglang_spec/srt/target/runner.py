@@ -1,7 +1,9 @@
 """Runs a verify step on SGLang's model runner. Only this file knows of its padding."""
 
 import contextlib
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +27,8 @@ from sglang_spec.verify.layout import Layout
 _KV_MOVE_CHUNK = 256  # the most slots that SGLang moves in one launch
 
 
-class Loaded(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Loaded:
     """A layout as it stands in a step."""
 
     layout: Layout
@@ -34,7 +37,7 @@ class Loaded(NamedTuple):
     positions: torch.Tensor
     width: int  # that the step runs at
 
-    @property
+    @functools.cached_property
     def rows(self) -> Array:
         """[requests, layout.width]: of the step."""
         rows: Array = (self.counts.cumsum() - self.counts)[:, None] + np.arange(self.layout.width)
