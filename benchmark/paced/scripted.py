@@ -1,5 +1,6 @@
 """Replaces the model's forward pass, and nothing around it."""
 
+import importlib.util
 import time
 from typing import Any
 
@@ -12,6 +13,8 @@ from .language import Language
 from .model import Model
 from .pending import Pending, queue, wait_until
 
+_MASKS = "sglang_spec.srt.drafter.masks"
+
 
 class ScriptedForward:
     """Takes the host as long as a launch would. Its logits can be read once the step is over."""
@@ -19,6 +22,8 @@ class ScriptedForward:
     def __init__(self, model: Model) -> None:
         self._language, self._device = Language(model.seed), model.device
         self._is_small, self.backend = model.is_small, BACKENDS[model.device.backend]
+        # Another checkout may lack them. `test_budgets.py` shows that they read nothing.
+        self.has_own_plans = model.is_small and bool(importlib.util.find_spec(_MASKS))
 
     def forward(
         self,
@@ -35,8 +40,9 @@ class ScriptedForward:
 
         mode, device, launch_s = batch.forward_mode, self._device, self._device.launch_s
         if mode.is_target_verify() and self.backend.trees:
-            wait_until(Pending.queue_ends_at)  # FlashInfer's plan for a mask reads the device
             launch_s += device.mask_s
+            if not self.has_own_plans:  # FlashInfer's plan for a mask reads the device
+                wait_until(Pending.queue_ends_at)
         is_prefill = mode.is_extend() and not mode.is_target_verify()
         # The device works on a prefill's first layers while the host launches the others.
         launched_at = time.perf_counter() + launch_s
@@ -89,5 +95,7 @@ def install(model: Model) -> None:
     HookRegistry.register(path, scripted.forward, HookType.AROUND)
     path = "sglang_spec.srt.target.runner.abilities_of"
     HookRegistry.register(path, scripted.backend.restrict, HookType.AROUND)
+    if scripted.has_own_plans:
+        HookRegistry.register(f"{_MASKS}.takes_masks", scripted.backend.lets_mask, HookType.AROUND)
     path = "sglang_spec.srt.cpu.attention.CpuAttention.init_forward_metadata"
     HookRegistry.register(path, _plan_on_device, HookType.AROUND)

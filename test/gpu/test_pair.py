@@ -53,11 +53,10 @@ def servers(request, tmp_path_factory):
     ours = ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
     if backend != "triton":
         ours += ["--spectre-parse", "request", "--spectre-parse-gap", "8"]
-    drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags)
+    env = plugins.environment(folder, "gpu.cheap_rows")
+    drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags, env=env)
     ours += [*target_flags(drafter, folder), *flags]
-    target = Served(
-        model, ours, log=folder / "target.log", env=plugins.environment(folder, "gpu.cheap_rows")
-    )
+    target = Served(model, ours, log=folder / "target.log", env=env)
     plain = Served(model, [*flags, "--spectre-invariant-sampling"], log=folder / "plain.log")
     with contextlib.ExitStack() as stack:
         for server in [stack.enter_context(server) for server in (target, drafter, plain)]:

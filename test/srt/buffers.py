@@ -146,6 +146,19 @@ def draft(lora_backend):
         return drafts.compare("fa3", [1, 2], joined=True, graphs=[16])
 
 
+def masked_draft(lora_backend):
+    """The second request's drafts are to come from the adapter."""
+    from sglang_spec.srt.drafter.adapters import DraftAdapters
+
+    def ids_of(_adapters, entries):
+        return [adapter if entry == 1 else None for entry in entries]
+
+    (adapter,) = rig.runner.lora_manager.loras
+    with _lora_backend(lora_backend), mock.patch.object(DraftAdapters, "ids_of", ids_of):
+        options = {"joined": False, "graphs": [1, 4, 16]}
+        return [drafts.compare("flashinfer", [1, 2], masked=w, **options) for w in (0, 4)]
+
+
 def draft_syncs(lora_backend, users):
     """Of such a step on the fake device, with SGLang's own preparing of the adapters."""
     from sglang.srt.lora.backend.lora_registry import get_backend_from_name

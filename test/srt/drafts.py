@@ -30,7 +30,8 @@ def _dense_logits(text):
 class Requests:
     """Takes the place of the drafter's scheduler, so that its steps are always the same."""
 
-    def __init__(self, service, texts, slots, sampling=None):
+    def __init__(self, service, texts, slots, sampling=None, masked=0):
+        self.masked = masked  # the width of its steps
         self.runner, self.reqs, self.steps = service._runner, service._reqs, Steps(service._reqs)
         self._sessions = service._sessions
         self.reqs.kv.add_spare(slots)
@@ -51,7 +52,8 @@ class Requests:
             picks += [(entry, node, 1) for node in tips[-m.CANDIDATES :][:width]]
         table = np.zeros(len(picks), PICK)
         table["entry"], table["node"], table["rows"] = np.array(picks).T
-        return self.steps.lay_out(table, self._sessions.token_counts, self.runner.vocab_size)
+        counts = self._sessions.token_counts
+        return self.steps.lay_out(table, counts, self.runner.vocab_size, self.masked)
 
     def load(self, *widths):
         """A pass."""
@@ -119,7 +121,7 @@ class _Users:
         self.errors.append(float((output.logits_output.next_token_logits - expected).abs().max()))
 
 
-def compare(name, widths, *, joined, **options):
+def compare(name, widths, *, joined, masked=0, **options):
     """Runs a step of each width, and then as many again on new text. At first each is launched
     before the last is read, and then they are one pass."""
     rng, errors = random.Random(0), []
@@ -127,11 +129,15 @@ def compare(name, widths, *, joined, **options):
     def text(length):
         return [rng.randrange(49152) for _ in range(length)]
 
+    name = rig.runner.decode_attention_backend_str if name == "cpu" else name
     with rig.drafter(name, **options) as service:
         rig.scatter_kv(0)
         table = rig.runner.req_to_token_pool.req_to_token
         free = table[4 : rig.REQUESTS + 1, : rig.SLOTS // rig.REQUESTS]  # not the users'
-        drafts = Requests(service, map(text, (10, 5, 41)), free.flatten().long().numpy())
+        slots = free.flatten().long().numpy()
+        for pool in rig.runner.token_to_kv_pool.k_buffer:
+            pool[slots] = torch.nan
+        drafts = Requests(service, map(text, (10, 5, 41)), slots, masked=masked)
         runner, reqs, read = drafts.runner, drafts.reqs, np.array([9, 2, 40])
         runner.prefill(drafts.steps.lay_out_prefill(drafts.entries, read, runner.vocab_size))
         users, last = _Users(text) if joined else None, None
@@ -148,7 +154,15 @@ def compare(name, widths, *, joined, **options):
             # The second request's text goes elsewhere, and the others' best drafts come true.
             best = reqs.nodes["token"][drafts.entries, 1]
             drafts.append([best[0], 7, best[2]])
-    return {"drafts": errors, "users": users and users.errors, "graphs": list(rig.replays)}
+    for pool in rig.runner.token_to_kv_pool.k_buffer:
+        pool.nan_to_num_()
+    return {
+        "drafts": errors,
+        "tokens": reqs.nodes["token"][drafts.entries, :30].tolist(),
+        "widths": runner.masked_widths,
+        "users": users and users.errors,
+        "graphs": list(rig.replays),
+    }
 
 
 def lanes():

@@ -50,7 +50,7 @@ def _others_with_tensors(server, runner):
     return [translator_of(runner), pool.table, pool.logit_bias_store, pool.penalty_state_pool]
 
 
-def _count_on(batch, *_args, **_kwargs):
+def count_on(batch, *_args, **_kwargs):
     """The model says that each token is followed by the next number."""
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.model_executor.model_runner import ModelRunnerOutput
@@ -99,7 +99,7 @@ def scheduler(*, real_size):
             patch(penalties, "vocab_size", runner.model_config.vocab_size)
             patch(penalties, "tables", penalties._empty_tables())
         patch(current_platform, "is_pin_memory_available", lambda _device=None: True)
-        patch(runner, "forward", _count_on)
+        patch(runner, "forward", count_on)
         if hasattr(server, "spectre"):  # its guard would only log an error
             patch(server.spectre, "_guard", contextlib.nullcontext)
         assign = device.kernel(allocation.assign_req_to_token_pool_cpu, tables=[1])

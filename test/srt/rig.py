@@ -51,7 +51,12 @@ def launch(model, algorithm, *flags, cache=False):
     torch.set_grad_enabled(False)
     scheduler = Scheduler(args, PortArgs.init_new(args))
     runner, scheduler.idle_sleeper = scheduler.tp_worker.model_runner, None
-    vars(runner.model.model).pop("forward", None)  # a tape would bypass the attention backend
+    _drop_tape()
+
+
+def _drop_tape():
+    """It would bypass the attention backend."""
+    vars(runner.model.model).pop("forward", None)
 
 
 class _CudaIsCpu(torch.overrides.TorchFunctionMode):
@@ -168,6 +173,7 @@ def _on_gpu(name, graphs):
         patch(runner, "decode_attention_backend_str", name)
         backends = attention_backend_setup.build_attention_backends(model_runner=runner)
         patch(runner, "attn_backend", backends.attn_backend)
+        _drop_tape()
         if graphs:
             _capture(patch, GRAPH_SIZES if graphs is True else graphs)
         yield

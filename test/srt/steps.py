@@ -4,11 +4,13 @@ SGLang's FlashInfer backend and FlashInfer's own `plan` run for each, down to th
 """
 
 import contextlib
+import types
 from unittest import mock
 
 import flashinfer
 import numpy as np
 import torch
+from sglang.srt.layers.attention.flashinfer_backend import fast_prefill_plan
 from srt import drafts, fake_cuda, on_cuda, rig
 
 from sglang_spec.protocol.messages import MAX_PATH, Sampling
@@ -49,6 +51,37 @@ def _plan_with_flashinfer(device, patch):
     patch(rig.runner, "attn_backend", backend)
 
 
+def _mask_with_flashinfer(device, patch, width):
+    """As above, for one graph of masked steps. Returns the compiled part of its plan."""
+    from sglang.srt.layers.attention import flashinfer_backend as module
+
+    wrapper = plans._with_verify_plans(flashinfer.BatchPrefillWithPagedKVCacheWrapper)
+    patch(module, "BatchPrefillWithPagedKVCacheWrapper", wrapper)
+    patch(module, "fast_prefill_plan", fast_prefill_plan)
+    kernel = types.SimpleNamespace(plan=mock.Mock())
+    patch(flashinfer.prefill, "get_batch_prefill_module", lambda *_, **__: kernel)
+    patch(flashinfer.prefill, "segment_packbits", lambda mask, ends, **_: (mask[:0].byte(), ends))
+    patch(rig.runner.model_config, "context_len", 1200)
+    backend = module.FlashInferAttnBackend(rig.runner)
+    backend.init_cuda_graph_state(8, 8 * width)
+
+    def load_batch(batch):
+        counts = device.take_counts()
+        if not backend.prefill_cuda_graph_metadata:
+            with mock.patch.object(plans._VerifyPlans, "unfinished", None):
+                backend.init_forward_metadata_out_graph(batch, in_capture=True)
+            assert "a read" in device.take_counts().syncs
+        device.counts = counts
+        backend.init_forward_metadata_out_graph(batch)
+
+    graphs = types.SimpleNamespace(
+        load_batch=load_batch, attn_backend=backend, seq_len_fill_value=1
+    )
+    patch(rig.runner, "decode_cuda_graph_runner", graphs)
+    patch(rig.runner, "forward", on_cuda.count_on)
+    return kernel.plan
+
+
 @contextlib.contextmanager
 def _drafting(requests, context, sampling=None, backend="flashinfer", more=None):
     """Yields the device, the service, and its requests, of which all but a token is read."""
@@ -86,6 +119,17 @@ def count(requests, *, sampled, users=0, context=1000, adapters=(), more=None):
             [last] = unread[-1]
             own.runner.join(last, batch, rig.runner.forward) if users else own.runner.launch(last)
         return device.counts, len(last.tokens)
+
+
+def masked_syncs():
+    """Of a masked step that follows others, and the plans that FlashInfer has made by then."""
+    with _drafting(3, 1000) as (device, _, own), contextlib.ExitStack() as stack:
+        own.masked, plan = 8, _mask_with_flashinfer(device, rig.patcher(stack), 8)
+        for _ in range(STEPS):
+            device.take_counts()
+            own.runner.launch(*(steps := own.load(WIDTH)))
+            own.finish(steps)
+        return device.counts.syncs, plan.call_count
 
 
 def beside_users(backend):

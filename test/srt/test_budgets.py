@@ -90,6 +90,10 @@ def test_a_draft_step_reads_the_device_once_with_flashinfers_plan(rig, users, op
     assert rows <= many.bytes / ROW_BYTES <= 1.2 * rows
 
 
+def test_a_masked_draft_step_reads_the_device_once_too(rig):
+    assert rig("steps:masked_syncs") == (["an event"], 1 + 4)
+
+
 def test_a_draft_step_does_not_send_the_slots_of_texts_that_it_has_read(rig):
     short, long = (rig("steps:count", 64, sampled=False, context=n)[0] for n in (100, 2000))
     assert short.sent_bytes == long.sent_bytes > 0

@@ -78,6 +78,22 @@ def test_a_drafters_trees_are_those_of_the_dense_model(rig, backend, options):
         assert found["users"] == pytest.approx([0] * 6, abs=TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("backend", "graphs", "width"), [("flashinfer", [1, 4, 16], 4), ("cpu", False, 8)]
+)
+def test_masked_steps_give_the_same_trees(rig, backend, graphs, width):
+    found = rig("drafts:compare", backend, [1, 3, 2], joined=False, masked=width, graphs=graphs)
+    assert len(found["drafts"]) > 15
+    assert np.max(found["drafts"]) < TOLERANCE
+    assert found["graphs"] == [4 * width] * 6 * bool(graphs)
+    assert found["widths"] == ({4: 4, 8: 2} if graphs else {4: 64, 8: 32})
+
+
+@pytest.mark.parametrize(("backend", "graphs"), [("fa3", [16]), ("flashinfer", False)])
+def test_steps_are_not_masked_where_the_plan_would_wait_for_the_device(rig, backend, graphs):
+    assert rig("drafts:compare", backend, [1], joined=False, graphs=graphs)["widths"] == {}
+
+
 def test_no_user_gets_a_row_of_the_table_that_is_the_drafts(rig):
     assert rig("drafts:lanes") == ([1, 2, 3], [1, 2, 3], 3)
 

@@ -37,5 +37,8 @@ def test_draft_rows_beside_users_with_adapters_are_right_and_read_once(tmp_path)
         found = rig("buffers:draft", "csgmv")
         assert max(found["drafts"] + found["users"]) < TOLERANCE
         assert found["graphs"] == [16] * 8
+        plain, masked = rig("buffers:masked_draft", "csgmv")
+        assert plain["tokens"] == masked["tokens"]
+        assert max(masked["drafts"]) > 0.1  # from the model without its adapter
         for backend, users in itertools.product(("csgmv", "triton"), (0, 2)):
             assert rig("buffers:draft_syncs", backend, users) == ["an event"]

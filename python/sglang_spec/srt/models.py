@@ -15,6 +15,11 @@ def is_recurrent(model_config: Any) -> bool:
     return mambaish_config(model_config) is not None
 
 
+def has_extra_inputs(runner: Any) -> bool:
+    """SGLang makes more inputs of its steps from their tokens or their lengths."""
+    return bool(runner.model_config.model_is_mrope or runner.ngram_embedding_manager.enabled)
+
+
 def require_rollback(model_config: Any, options: Options) -> None:
     """Both roles take tokens back. Recurrent layers allow that only for the chains of one step."""
     name, recurrent = model_config.model_path, is_recurrent(model_config)

@@ -5,9 +5,16 @@ import random
 
 import numpy as np
 import pytest
-from policy.drafter.toy import VOCABULARY, ToyDrafter, ToyTarget, flat_until, random_text
+from policy.drafter.toy import (
+    MAX_CONTEXT,
+    VOCABULARY,
+    ToyDrafter,
+    ToyTarget,
+    flat_until,
+    random_text,
+)
 
-from sglang_spec.policy.drafter.steps import LANES
+from sglang_spec.policy.drafter.steps import LANES, MASKED_WIDTHS
 from sglang_spec.protocol.draft_reqs import MOST_UNREAD
 from sglang_spec.protocol.messages import MAX_DEPTH
 
@@ -46,7 +53,7 @@ def play_a_round(target, rng):
     target.ask(*terms, rng.random() < 0.8, outcomes, outcomes and pending, rng.choice([0, 0.01]))
 
 
-def play(seed, lag, users):
+def play(seed, lag, users, masks):
     rng = random.Random(seed)
     drafter = ToyDrafter(
         DEAR_KEYS,
@@ -56,6 +63,8 @@ def play(seed, lag, users):
         tenant_slowdown=rng.choice([0.3, 2.0]),
         draft_priority=seed % 3 > 0,
     )
+    most = drafter.device.most_rows
+    drafter.device.masked_widths = {w: most // w for w in MASKED_WIDTHS if masks and most >= w}
     targets, drafter.users = [ToyTarget(drafter, peer) for peer in range(2)], users
     for _ in range(50):
         target, chance = rng.choice(targets), rng.random()
@@ -85,11 +94,16 @@ def play(seed, lag, users):
     return drafter.device.seen + collections.Counter(counts, nodes=sum(t.nodes for t in targets))
 
 
-@pytest.mark.parametrize("users", [0, 2], ids=["alone", "riding"])
+@pytest.mark.parametrize(
+    ("users", "masks"), [(0, False), (0, True), (2, True)], ids=["alone", "masked", "riding"]
+)
 @pytest.mark.parametrize("lag", [0, 1])
-def test_rows_read_their_own_text_and_path_and_every_slot_comes_back(lag, users, pytestconfig):
-    first = pytestconfig.getoption("--seed")
-    seen = sum((play(seed, lag, users) for seed in range(first, first + 8)), collections.Counter())
+def test_rows_read_their_own_text_and_path_and_every_slot_comes_back(
+    lag, users, masks, pytestconfig
+):
+    seeds = range(first := pytestconfig.getoption("--seed"), first + 8)
+    seen = sum((play(seed, lag, users, masks) for seed in seeds), collections.Counter())
+    assert seen["masked"] > 100 if masks and not users else not seen["masked"]
     assert min(seen[kind] for kind in ("paths", "nodes")) > 100
     assert min(seen["prefills"], seen["shared" if users else "alone"]) > 10
     assert seen["passed"] > 100 if lag or users else not seen["passed"]
@@ -130,3 +144,19 @@ def test_the_kv_of_an_accepted_draft_is_kept():
     target.texts[0].extend(max(target.trees[0], key=len)[:4])
     target.ask(depth=6, floor=0.0, branch=False)
     assert [step.lengths.tolist() for step in drafter.run_all()] == [[9], [10], [11], [12]]
+
+
+@pytest.mark.parametrize(
+    ("requests", "length", "width"),
+    [(1, 100, 0), (8, 40, 0), (8, 400, 8), (9, 400, 4), (40, 400, 4), (2, MAX_CONTEXT - 100, 0)],
+)
+def test_steps_are_masked_where_that_saves_enough_reading(requests, length, width):
+    drafter, rng = ToyDrafter(DEAR_KEYS, slots=20_000, requests=40), random.Random(0)
+    drafter.device.masked_widths, target = {4: 16, 8: 8}, ToyTarget(drafter)
+    for _ in range(requests):
+        target.open(random_text(rng, length))
+        target.ask(depth=1)
+        drafter.run_all()
+    target.ask(depth=3)
+    assert drafter.run_all()[0].seen.shape[1] == width
+    assert len(target.trees) == requests

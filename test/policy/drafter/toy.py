@@ -66,7 +66,7 @@ class ToyDevice:
     vocab_size = VOCABULARY
 
     def __init__(self, reqs, text_of, cost, lag, most_rows):
-        self.lag, self.most_rows = lag, most_rows
+        self.lag, self.most_rows, self.masked_widths = lag, most_rows, {}
         self._reqs, self._text_of, self.cost, self.clock = reqs, text_of, cost, 1.0
         self.table = np.zeros((LANES, MAX_CONTEXT + m.MAX_PATH), np.int32)
         self._positions, self._states = np.full((2, len(reqs.kv.table)), -1)
@@ -105,17 +105,29 @@ class ToyDevice:
         tokens, passed = step.tokens.copy(), step.sources >= 0
         if passed.any():
             tokens[passed] = self._last_tokens.take(step.sources[passed])
-        listed = [self.table[lane, :n] for lane, n in zip(step.lanes, step.lengths, strict=True)]
-        for row, slots in enumerate(listed):
-            assert slots[-1] == step.slots[row]
+        read = {row: self._read_by(step, row) for row in step.slots.nonzero()[0]}
+        for row, slots in read.items():
+            assert (slots[-1], len(slots)) == (step.slots[row], step.lengths[row])
             self._write(slots[-2:], tokens[row], len(slots) - 1)
-        for entry, slots, theirs in zip(step.entries, listed, step.their_positions, strict=True):
-            self._check(entry, slots)
-            assert theirs == self._positions[slots[-1]] + self._text_of(entry).skipped
+        for row, slots in read.items():
+            self._check(entry := step.entries[row], slots)
+            assert step.their_positions[row] == len(slots) - 1 + self._text_of(entry).skipped
         states = self._states[step.slots]
         self._last_tokens = RANKED[states]
         self.unread[-1].append((SCORES[states], self._last_tokens))
-        self.seen.update(rows=len(tokens), passed=int(passed.sum()))
+        self.seen.update(rows=len(tokens), passed=int(passed.sum()), masked=len(step.contexts) > 0)
+
+    def _read_by(self, step, row):
+        """The slots. Those that a mask hides must have been written too."""
+        lane, (_, width, window) = self.table[step.lanes[row]], step.seen.shape
+        if not width:
+            return lane[: step.lengths[row]]
+        assert len(step.contexts) <= self.masked_widths[width]
+        end, own = step.contexts[row // width] + width, step.slots.reshape(-1, width)[row // width]
+        last = lane[end - window : end]
+        assert last[-width:].tolist() == own.tolist()
+        assert (np.isin(last, own) | (self._positions[last] >= 0)).all()
+        return np.concatenate((lane[: end - window], last[step.seen[divmod(row, width)]]))
 
     def prefill(self, task):
         self._begin(task)
@@ -136,8 +148,9 @@ class ToyDevice:
         lanes, columns, slots = work.cells
         # A real device writes its cells in any order.
         assert len(set(zip(lanes.tolist(), columns.tolist(), strict=True))) == len(slots)
-        assert len(set(work.slots.tolist())) == len(work.slots)
-        assert (self._reqs.kv.holders[work.slots] == 1).all()
+        own = work.slots[work.slots > 0] if len(getattr(work, "seen", ())) else work.slots
+        assert len(set(own.tolist())) == len(own)
+        assert (self._reqs.kv.holders[own] == 1).all()
         assert (work.tokens < VOCABULARY).all()
         self.table[lanes, columns] = slots
         self.work.append(work)

@@ -11,7 +11,7 @@ from policy.simulation.scenario import Scenario
 from sglang_spec.policy.cost import CostModel
 from sglang_spec.policy.drafter.allowance import Allowance
 from sglang_spec.policy.drafter.scheduler import DraftScheduler
-from sglang_spec.policy.drafter.steps import MOST_ROWS, Prefill, Step
+from sglang_spec.policy.drafter.steps import MASKED_WIDTHS, MOST_ROWS, Prefill, Step
 from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
@@ -36,6 +36,8 @@ class SimulatedDevice:
         self._reqs.kv.add_spare(np.arange(1, sessions.capacity.slots))
         self.lag, self.clock, self.ends_at = int(scenario.is_asynchronous), TICK_S, 0.0
         self.busy_s = 0.0  # with drafts
+        takes_masks = scenario.backend == "packed"
+        self.masked_widths = {w: MOST_ROWS // w for w in MASKED_WIDTHS if takes_masks}
         self._results: collections.deque[tuple[float, Array, Array]] = collections.deque()
         self._ranked: list[tuple[Array, Array]] = []
         self._last_tokens = np.zeros(0, np.int64)
@@ -58,7 +60,9 @@ class SimulatedDevice:
         self._last_step = steps[-1]
 
     def launch(self, step: Step) -> None:
-        self.busy_s += (seconds := self.cost.time(step.lengths, 0 * step.lengths))
+        texts = step.contexts if len(step.contexts) else step.lengths
+        drafts = np.full_like(texts, len(step.tokens) // len(texts) - 1)
+        self.busy_s += (seconds := self.cost.time(texts, drafts))
         self.occupy(seconds)
         self.compute(step)
 
@@ -98,7 +102,7 @@ class SimulatedDrafter:
 
     def __init__(self, scenario: Scenario, scripts: Sequence[Script]) -> None:
         options, lengths = scenario.options, scenario.workload.lengths
-        context = max(map(sum, lengths)) + 2
+        context = max(map(sum, lengths)) + 2 + m.MAX_NODES
         slots = min(options.max_batch_size, scenario.workload.users + 1) * (context + m.MAX_NODES)
         capacity = Capacity(options.max_batch_size, context, 0, 0, slots)
         self.sessions: DraftSessions[int] = DraftSessions("drafter", FINGERPRINT, capacity)

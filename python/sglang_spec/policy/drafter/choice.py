@@ -32,6 +32,7 @@ TERMS = record(
     row_s="f8",
     key_s="f8",
     most_rows="i8",
+    width="i8",  # of a masked step, whose rows of a request read its KV together; otherwise 0
     most_s="f8",  # that the rows may add
     most_unread="i8",  # tokens of a request that rows may catch up with
     ends_at="f8",  # the step, with no row of ours
@@ -93,33 +94,38 @@ def _open_nodes(facts: Array, arena: Array, weights: Array, terms: Record) -> Ar
         unread = req.length - req.cached
         if not req.is_asked or is_over or unread > terms.most_unread:
             continue
+        first = count
         if unread:
             pick, count = picks[count], count + 1
-            pick.entry, pick.rows = entry, min(unread, MOST_LANES, terms.most_rows)
+            pick.entry, pick.rows = entry, min(unread, terms.width or MOST_LANES, terms.most_rows)
             pick.worth = weights[req.account] * (1 + READING_WORTH * (pick.rows - 1))
-            continue
-        weigh(req, arena[entry])
-        for index in range(1, req.size if req.size + CANDIDATES <= m.MAX_NODES else 0):
-            node = arena[entry, index]
-            is_wanted = node.level < req.depth and node.survival >= req.floor
-            is_wanted = is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
-            is_wanted = is_wanted and (node.token != UNKNOWN or node.step == terms.last_step)
-            is_outcome = node.level == 0 and not node.is_pending
-            if (
-                is_wanted
-                and node.slot == NO_SLOT
-                and (req.outcomes_begun < req.outcomes or not is_outcome)
-            ):
-                pick, count = picks[count], count + 1
-                pick.entry, pick.node, pick.rows = entry, index, 1
-                pick.worth = weights[req.account] * node.reach
+        elif req.size + CANDIDATES <= m.MAX_NODES:
+            weigh(req, arena[entry])
+            for index in range(1, req.size):
+                if _is_open(req, arena[entry, index], terms):
+                    pick, count = picks[count], count + 1
+                    pick.entry, pick.node, pick.rows = entry, index, 1
+                    pick.worth = weights[req.account] * arena[entry, index].reach
+        worth = picks[first:count]["worth"].sum()
+        for pick in picks[first:count]:
+            readings = pick.worth / worth if terms.width else pick.rows
+            pick.seconds = pick.rows * terms.row_s + readings * req.length * terms.key_s
     return picks[:count]
 
 
 @inner
+def _is_open(req: Record, node: Record, terms: Record) -> bool:
+    if node.slot != NO_SLOT or (node.token == UNKNOWN and node.step != terms.last_step):
+        return False
+    if node.level == 0 and not node.is_pending and req.outcomes_begun >= req.outcomes:
+        return False
+    is_wanted: bool = node.level < req.depth and node.survival >= req.floor
+    return is_wanted and node.reach >= MIN_WORTH and node.depth < m.MAX_PATH
+
+
+@inner
 def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
-    """Gives it its time, and returns its profit. An ask with no floor takes drafts at any price."""
-    pick.seconds = pick.rows * (terms.row_s + req.length * terms.key_s)
+    """Gives it its profit. An ask with no floor takes drafts at any price."""
     least = MIN_WORTH + terms.price * terms.fixed_s if req.floor == 0 else -np.inf
     profit: float = max(least, pick.worth - price * pick.seconds)
     pick.profit = profit
@@ -138,16 +144,18 @@ def _best(picks: Array, facts: Array, arena: Array, terms: Record) -> Array:
         if pick.profit <= 0 or (count and seconds + pick.seconds > terms.most_s):
             break
         own = rows_of[pick.entry] + pick.rows
-        has_room = own <= MOST_LANES and req.size + CANDIDATES * own <= m.MAX_NODES + 1
+        has_room = own <= (terms.width or MOST_LANES)
+        has_room = has_room and req.size + CANDIDATES * own <= m.MAX_NODES + 1
         has_room = has_room and not (count and _is_late(req, terms, seconds + pick.seconds))
         node = arena[pick.entry, pick.node]
         is_outcome = pick.node > 0 and node.level == 0 and not node.is_pending
         has_room = has_room and (
             outcomes_left[pick.entry] > keeps_one[pick.entry] or not is_outcome
         )
-        if has_room and rows + pick.rows <= terms.most_rows:
+        more = terms.width * (own == pick.rows) if terms.width else pick.rows
+        if has_room and rows + more <= terms.most_rows:
             outcomes_left[pick.entry] -= is_outcome
             keeps_one[pick.entry] |= pick.node > 0 and node.is_pending
             chosen[count], rows_of[pick.entry] = pick, own
-            count, rows, seconds = count + 1, rows + pick.rows, seconds + pick.seconds
+            count, rows, seconds = count + 1, rows + more, seconds + pick.seconds
     return chosen[:count]

@@ -6,6 +6,7 @@ whose steps are so quick that choosing and reading would take the host longer th
 
 import collections
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,10 +20,11 @@ from sglang_spec.policy.stats import Stats, blend
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Floats, Ints, compiled
 from sglang_spec.protocol.draft_reqs import MOST_UNREAD, Facts
-from sglang_spec.protocol.messages import MAX_COUNT
+from sglang_spec.protocol.messages import MAX_COUNT, MAX_NODES
 from sglang_spec.protocol.sessions import DraftSessions
 
 MOST_PASS_STEPS = 10
+MASK_SHARE = 0.1  # of a bare step: about what a mask adds to it
 CATCH_UP = 1.5  # a prefill that catches up with a text takes as long as so many of one token
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
 BACKLOG_S = 1.0  # of prefill that one target may have queued
@@ -38,6 +40,7 @@ class Device(Protocol):
     lag: int  # 1 if the host can lay out a step while the last one runs, and otherwise 0
     most_rows: int
     vocab_size: int
+    masked_widths: Mapping[int, int]  # for each that a masked step can have, its most requests
 
     def free_slots(self) -> int:
         """That drafts could have, with the spare ones."""
@@ -198,7 +201,9 @@ class DraftScheduler:
         terms["price"], terms["step_s"] = allowance.price, bare_s
         terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
         room, terms["row_s"], _ = self._rows.alone if self._is_alone else riders
-        terms["most_rows"] = most_rows = min(MOST_ROWS, room, free)
+        terms["width"] = width = 0 if has_users else self._masked_width(free)
+        room = width * self._device.masked_widths[width] if width else min(MOST_ROWS, room)
+        terms["most_rows"] = most_rows = min(room, free)
         terms["most_s"] = max(min(longest_s, allowance.pass_s), self._least_step_s / 2)
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         # The step that is on the device has only just begun.
@@ -212,6 +217,17 @@ class DraftScheduler:
         self._is_readers_turn = True
         if allowance.is_short:
             self.note_limit("users", now)
+
+    def _masked_width(self, free: int) -> int:
+        """0 for plain rows, which are quicker to launch while there is little KV to read."""
+        lengths, widths = self._reqs["length"][self._reqs["is_asked"]], self._device.masked_widths
+        # A lane must have room for the text and a whole tree.
+        if not widths or lengths.max() + MAX_NODES > self._sessions.capacity.max_context:
+            return 0
+        width = max((w for w, most in widths.items() if len(lengths) <= most), default=min(widths))
+        spare_s = len(lengths) * width * self._rows.alone.row_s
+        saved_s = lengths.sum() * self._cost.key_s - spare_s
+        return width if saved_s > MASK_SHARE * self._least_step_s and width <= free else 0
 
     def _pick(self) -> Array:
         self._terms[0]["last_step"] = self.steps.count
@@ -298,7 +314,8 @@ class DraftScheduler:
         """A pass that begins with the chosen rows. Its steps share the limits of the first."""
         picks, self._picks, terms, steps = self._picks, self._none, self._terms[0], []
         while len(picks):
-            step = self.steps.lay_out(picks, self._sessions.token_counts, self._device.vocab_size)
+            counts, vocab_size = self._sessions.token_counts, self._device.vocab_size
+            step = self.steps.lay_out(picks, counts, vocab_size, int(terms["width"]))
             rows_s = self._count(picks)
             steps.append(step)
             self._unlaunched.append((step, rows_s))

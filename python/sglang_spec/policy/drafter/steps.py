@@ -4,6 +4,9 @@ A decode row reads the KV slots that one row of SGLang's request table lists. We
 the *lanes*. A draft row's lane lists the text, and then its node's path. A request
 keeps its lanes from step to step, so that only a few cells have to be written.
 
+Each such row reads the whole text. In a *masked* step, which is for a drafter with no users, a
+request's rows share one lane and one reading. It lists all their paths, which a mask tells apart.
+
 A step is laid out before the last one's results are read. So a node's children are there from the
 start, with the usual confidences, and the device itself passes their tokens on.
 """
@@ -22,6 +25,7 @@ from sglang_spec.protocol.slots import SlotTable, take
 
 MOST_ROWS = 256  # of a step. Each has a vocabulary of logits.
 LANES = 2 * MOST_ROWS
+MASKED_WIDTHS = 4, 8
 # That a target picks a drafter's first candidate, its second, and so on.
 _USUAL_CHANCES = (0.72, 0.12, 0.045, 0.02)
 
@@ -32,7 +36,7 @@ _Scores = Annotated[Array, array_of(np.float32, 2)]
 
 
 class Step(NamedTuple):
-    """One value for each row, but for the cells."""
+    """One value for each row, up to `lengths`. A masked step's spare rows have slot 0."""
 
     entries: Array
     tokens: Array
@@ -40,8 +44,12 @@ class Step(NamedTuple):
     their_positions: Array  # in the target's text
     slots: Array
     lanes: Array
-    lengths: Array  # of what its lane lists, with its own slot
+    lengths: Array  # of the text and the path that it reads, with itself
     cells: Array  # [3, to be written]: lane, column and slot
+    # Of a masked step's requests: the slots that each one's lane lists before its rows' own, and
+    # which of the last ones each row reads, as [requests, width, window]. Otherwise empty.
+    contexts: Array
+    seen: Array
     number: int
 
 
@@ -63,11 +71,15 @@ class Steps:
         self.count = 0
         self._arrays = reqs.facts, reqs.texts, reqs.nodes, reqs.slots, reqs.kv.table, self._lanes
 
-    def lay_out(self, picks: Array, token_counts: Array, vocab_size: int) -> Step:
-        """token_counts: [vocabularies, our tokens]: how many of a target's tokens spell each."""
+    def lay_out(self, picks: Array, token_counts: Array, vocab_size: int, width: int = 0) -> Step:
+        """token_counts: [vocabularies, our tokens]: how many of a target's tokens spell each.
+
+        With a `width` it is a masked step, in which each request has so many rows.
+        """
         self.count += 1
-        rows, cells = _lay_out(*self._arrays, picks, token_counts, vocab_size, self.count)
-        return Step(*rows, cells=cells, number=self.count)  # type: ignore[misc]
+        picks = picks[picks["entry"].argsort(kind="stable")] if width else picks
+        rows, *rest = _lay_out(*self._arrays, picks, token_counts, vocab_size, self.count, width)
+        return Step(*rows, *rest, self.count)  # type: ignore[call-arg]
 
     def lay_out_prefill(self, entries: Array, counts: Array, vocab_size: int) -> Prefill:
         self.count += 1
@@ -119,6 +131,28 @@ def _write_text(lanes: Array, number: int, slots: Array, end: int, cells: list[A
     lanes[number].written = end
 
 
+@inner
+def _groups(picks: Array, is_masked: bool) -> list[Array]:
+    """The picks that share a lane."""
+    groups, start = [], 0
+    for end in range(1, len(picks) + 1):
+        if not is_masked or end == len(picks) or picks[end].entry != picks[start].entry:
+            groups.append(picks[start:end])
+            start = end
+    return groups
+
+
+@inner
+def _above(nodes: Array, picks: Array) -> Array:
+    """The nodes on the way to these, parents first."""
+    is_above = np.zeros(picks["node"].max() + 1, np.bool_)
+    for node in picks["node"]:
+        while node and nodes[node].parent:
+            node = nodes[node].parent
+            is_above[node] = True
+    return np.flatnonzero(is_above)
+
+
 @compiled
 def _lay_out(
     facts: Facts,
@@ -131,41 +165,70 @@ def _lay_out(
     token_counts: IntTable,
     vocab_size: int,
     step: int,
-) -> tuple[Array, Array]:
-    rows, row = np.empty((7, picks["rows"].sum()), np.int64), 0
-    cells: list[Any] = [0][:0]  # so Numba knows its type
+    width: int,
+) -> tuple[Array, Array, Array, Array]:
+    groups, cells, end = _groups(picks, width > 0), [0][:0], 0  # so Numba knows the cells' type
+    paths = [_above(arena[group[0].entry], group) for group in groups]
+    window = max([len(path) for path in paths])
+    rows = np.zeros((7, len(groups) * width or picks["rows"].sum()), np.int64)
+    contexts = np.empty(len(groups) * (width > 0), np.int64)
+    seen = np.zeros((len(contexts), width, window + width), np.bool_)
     oldest = np.argsort(lanes["used_in"], kind="mergesort")
-    for pick in picks:
-        req, nodes, entry = facts[pick.entry], arena[pick.entry], pick.entry
-        lane = _lane_for(req, lanes, step, oldest)
-        first, source, shift = req.cached, -1, req.skipped - req.tail
-        if pick.node == 0:
-            for position in range(first, first + pick.rows):
-                slots[entry, position] = take(kv)
-            req.cached += pick.rows
-        _write_text(lanes, lane, slots[entry], req.cached, cells)
-        if pick.node:
-            own, node = nodes[pick.node], pick.node
-            own.slot, first = take(kv), first + own.depth - 1
-            source = own.candidate if own.token == UNKNOWN else -1
-            req.outcomes_begun += own.level == 0 and not own.is_pending
-            while node:
-                column = req.cached + nodes[node].depth - 1
-                cells.extend((lane, column, np.int64(nodes[node].slot)))
-                if req.vocabulary and 0 <= nodes[node].token < token_counts.shape[1]:
-                    shift += token_counts[req.vocabulary, nodes[node].token] - 1
-                node = nodes[node].parent
-        for position in range(first, first + pick.rows):
-            token = nodes[pick.node].token if pick.node else texts[entry, position]
-            slot = nodes[pick.node].slot if pick.node else slots[entry, position]
-            # A target may have added tokens that this model lacks.
-            rows[0, row], rows[1, row] = entry, token * (0 <= token < vocab_size)
-            rows[2, row], rows[3, row], rows[4, row] = source, position + shift, slot
-            rows[5, row], rows[6, row] = lane, position + 1
-            row += 1
-        if req.cached == req.length:
-            _add_children(req, nodes, pick.node, step, (row - 1) * POOL)
-    return rows, np.array(cells).reshape(-1, 3).T
+    for place, (group, above) in enumerate(zip(groups, paths)):  # noqa: B905
+        entry = group[0].entry
+        req, nodes, lane = facts[entry], arena[entry], _lane_for(facts[entry], lanes, step, oldest)
+        cached, start, end = req.cached, end, end + (width or group[0].rows)
+        _write_text(lanes, lane, slots[entry], cached, cells)
+        rows[0, start:end], rows[2, start:end], rows[5, start:end] = entry, -1, lane
+        rows[6, start:end], row = 1, start
+        for pick in group:
+            shift = _shift(req, nodes, pick.node, token_counts)
+            for _ in range(pick.rows):
+                token, position, rows[4, row] = texts[entry, req.cached], req.cached, take(kv)
+                if pick.node:
+                    node = nodes[pick.node]
+                    token, position, node.slot = node.token, cached + node.depth - 1, rows[4, row]
+                    rows[2, row] = node.candidate if token == UNKNOWN else -1
+                    req.outcomes_begun += node.level == 0 and not node.is_pending
+                else:
+                    slots[entry, position], req.cached = rows[4, row], position + 1
+                # A target may have added tokens that this model lacks.
+                rows[1, row], rows[3, row] = token * (0 <= token < vocab_size), position + shift
+                rows[6, row], row = position + 1, row + 1
+            if req.cached == req.length:
+                _add_children(req, nodes, pick.node, step, (row - 1) * POOL)
+        # A masked key must be a number too, so the window is filled up with the first row's.
+        listed = np.full((window if width else len(above)) + end - start, rows[4, start])
+        listed[: len(above)], listed[start - end :] = nodes["slot"][above], rows[4, start:end]
+        for column, slot in enumerate(listed):
+            cells.extend((lane, cached + column, slot))
+        if width:
+            contexts[place] = cached + window
+            _mask(seen[place], nodes, group, above)
+    return rows, np.array(cells).reshape(-1, 3).T, contexts, seen
+
+
+@inner
+def _shift(req: Record, nodes: Array, node: int, token_counts: Array) -> int:
+    """From that node's position in our text to the one in its target's."""
+    shift: int = req.skipped - req.tail
+    while node and req.vocabulary:
+        if 0 <= nodes[node].token < token_counts.shape[1]:
+            shift += token_counts[req.vocabulary, nodes[node].token] - 1
+        node = nodes[node].parent
+    return shift
+
+
+@inner
+def _mask(seen: Array, nodes: Array, picks: Array, above: Array) -> None:
+    """A node sees its path, and the text's unread tokens see those before them."""
+    width, window = len(seen), seen.shape[1] - len(seen)
+    for row in range(width):
+        seen[row, window + row * (picks[0].node > 0) : window + row + 1] = True
+    for row, node in enumerate(picks["node"]):
+        while node and nodes[node].parent:
+            node = nodes[node].parent
+            seen[row, np.searchsorted(above, node)] = True
 
 
 @inner

@@ -21,8 +21,9 @@ from sglang_spec.protocol.sessions import DraftSessions
 from sglang_spec.srt.cpu import platform
 from sglang_spec.srt.cpu.layers import keep_coarse_copies
 from sglang_spec.srt.drafter.adapters import DraftAdapters
+from sglang_spec.srt.drafter.masks import MaskedSteps
 from sglang_spec.srt.drafter.slots import BorrowedSlots
-from sglang_spec.srt.models import require_plain_kv
+from sglang_spec.srt.models import has_extra_inputs, require_plain_kv
 from sglang_spec.srt.releases.current import async_d2h
 from sglang_spec.srt.step.batches import bare_batch, to_forward
 from sglang_spec.srt.step.ranks import Ranks
@@ -58,8 +59,8 @@ class DraftRunner:
         graphs, config = runner.decode_cuda_graph_runner, runner.model_config
         self.most_rows: int = graphs.max_bs if graphs else runner.req_to_token_pool.size
         self.vocab_size: int = config.vocab_size
-        # Their decode step is more than tokens, lengths and slots.
-        self._has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
+        self._has_extras, self._masked = has_extra_inputs(runner), MaskedSteps(runner)
+        self.masked_widths = self._masked.widths
         self._precision: Callable[[], Any] = contextlib.nullcontext
         if coarse and platform.is_active():
             keep_coarse_copies(runner.model)
@@ -86,8 +87,10 @@ class DraftRunner:
 
     def launch(self, step: Step) -> None:
         with self._alone():
-            adapters = self.adapters.ids_of(step.entries)
-            batch = self._decode(step.lengths, *self._inputs(step), adapters=adapters)
+            adapters, inputs = self.adapters.ids_of(step.entries), self._inputs(step)
+            if len(step.contexts):
+                return self._rank(step, self._masked.forward(step, inputs, adapters))
+            batch = self._decode(step.lengths, *inputs, adapters=adapters)
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
 
     def join(self, step: Step, users: Any, forward: Forward) -> Any:
@@ -174,7 +177,7 @@ class DraftRunner:
         self._lanes.index_put_((lanes, columns), slots.int())
 
     def _inputs(self, step: Step) -> list[Tensor]:
-        """Fills in the step's cells. Returns each row's lane, length, token and slot."""
+        """Fills in the step's cells. Returns the lanes, their lengths, the tokens and the slots."""
         if step is self._steps[0]:
             parts = [part for own in self._steps for part in self._parts(own)]
             self._uploaded = upload(parts, self.model_runner.device)
@@ -187,8 +190,12 @@ class DraftRunner:
 
     def _parts(self, step: Step) -> tuple[Array, ...]:
         rows, unknown = step.lanes + self._first_lane, (step.sources >= 0).nonzero()[0]
-        inputs = rows, step.lengths, step.tokens, step.slots
-        return *inputs, unknown, step.sources[unknown], *step.cells
+        lanes = (
+            (rows[::width], step.contexts)
+            if (width := step.seen.shape[1])
+            else (rows, step.lengths)
+        )
+        return *lanes, step.tokens, step.slots, unknown, step.sources[unknown], *step.cells
 
     def _decode(
         self, lengths: Array, rows: Tensor, *inputs: Tensor, adapters: Sequence[str | None] = ()

@@ -180,6 +180,8 @@ PATCHES = (
          "limit_graph_sizes", "It would capture the largest batch with the widest drafts."),
         ("model_executor.runner.eager_runner.EagerRunner._autotune_buffers", "limit_warm_up",
          "It would tune kernels on thousands of requests with the widest drafts."),
+    ),
+    *group("roles", "scheduler", "step.graphs",
         ("model_executor.model_runner.ModelRunner.recapture_decode_cuda_graph", "recapture",
          "After a weight update it captures only its own graphs again."),
     ),

@@ -17,7 +17,6 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
-from sglang_spec.config.options import ALGORITHM
 from sglang_spec.policy.cost import MAX_ROWS, VERIFY_ROWS
 from sglang_spec.srt.releases.current import bind_backend, require_mlp_sync
 from sglang_spec.srt.step import plans
@@ -106,7 +105,8 @@ class StepGraphs:
     def add(self, width: int, reach: int) -> None:
         """One request may have `reach` rows. A width of 1 gives stock's decode steps."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
-        algorithm = ALGORITHM if width > 1 else None
+        # A drafter has no algorithm of its own.
+        algorithm = (get_spec().speculative_algorithm or "NGRAM") if width > 1 else None
         settings = {
             "speculative_algorithm": algorithm,
             "speculative_num_draft_tokens": algorithm and width,
@@ -126,6 +126,7 @@ class StepGraphs:
         """Steps run one after the other, so all widths share their tables and their logits."""
         logger.info("sglang-spec: capturing steps of %d rows a request", width)
         decode = get_exec().graph.cuda_graph_config.decode
+        sizes, most = graph_sizes(self._runner, width), stock.max_num_token // width
         allocate = attention.init_cuda_graph_state
         self._tables = self._tables or dict(_tables(stock.attn_backend))
 
@@ -141,7 +142,7 @@ class StepGraphs:
             swapped(self._runner, attn_backend=attention),
             swapped(attention, init_cuda_graph_state=share),
             plans.reaching(attention, self._reaches[width]),
-            swapped(decode, bs=[min(size, stock.max_num_token // width) for size in decode.bs]),
+            swapped(decode, bs=sorted({min(size, most) for size in sizes})),
         ):
             return type(stock)(self._runner)
 

@@ -25,7 +25,7 @@ class StepRows(NamedTuple):
 
     contexts: Array
     counts: Array
-    seen: Array  # [requests, reach, reach]
+    seen: Array  # [requests, reach, window]
     spare_context: int  # of a request that pads the graph
 
     def padded(self, requests: int, own_keys: Array | int) -> tuple[Array, Array]:
@@ -148,7 +148,7 @@ class _VerifyPlans:
 
     def _finish(self, args: Any, kwargs: dict[str, Any], rows: StepRows) -> None:
         _, key_starts, slots, *rest = args
-        reach = rows.seen.shape[2]
+        reach = rows.seen.shape[1]
         lengths, counts = rows.padded(len(key_starts) - 1, reach)
         mask, starts = bit_mask(lengths, counts, rows.seen)
         send_into(mask, self._custom_mask_buf[: len(mask)])

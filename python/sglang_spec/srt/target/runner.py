@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_spec
 
 from sglang_spec.policy.cost import padded_widths, reach_of
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.srt.models import is_recurrent
+from sglang_spec.srt.models import has_extra_inputs, is_recurrent
 from sglang_spec.srt.releases.current import require_mlp_sync
 from sglang_spec.srt.step import plans
 from sglang_spec.srt.step.batches import bare_batch, set_lengths, to_forward
@@ -70,10 +70,8 @@ class VerifyRunner:
         # A step's rows for each request. There are none if each may have any number.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
         self.most_rows = most_verify_rows(runner)  # of a step that has drafts
-        # These make more of a step's inputs from its tokens or its lengths. See `staging.py`.
-        config = runner.model_config
-        has_extras = config.model_is_mrope or runner.ngram_embedding_manager.enabled
-        self.can_stage = len(self.widths) > 1 and not (has_extras or is_recurrent(config))
+        is_unusual = has_extra_inputs(runner) or is_recurrent(runner.model_config)
+        self.can_stage = len(self.widths) > 1 and not is_unusual  # see `staging.py`
         self.takes_any_rows = not self._abilities.fixed_width
         self.reaches: dict[int, int] = {}  # by width, if steps are packed
 
