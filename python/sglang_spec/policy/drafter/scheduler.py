@@ -6,7 +6,6 @@ whose steps are so quick that choosing and reading would take the host longer th
 
 import collections
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -40,7 +39,7 @@ class Device(Protocol):
     lag: int  # 1 if the host can lay out a step while the last one runs, and otherwise 0
     most_rows: int
     vocab_size: int
-    masked_widths: Mapping[int, int]  # for each that a masked step can have, its most requests
+    masked_widths: dict[int, int]  # for each that a masked step can have, its most requests
 
     def free_slots(self) -> int:
         """That drafts could have, with the spare ones."""

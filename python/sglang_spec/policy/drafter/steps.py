@@ -146,7 +146,8 @@ def _groups(picks: Array, is_masked: bool) -> list[Array]:
 def _above(nodes: Array, picks: Array) -> Array:
     """The nodes on the way to these, parents first."""
     is_above = np.zeros(picks["node"].max() + 1, np.bool_)
-    for node in picks["node"]:
+    for pick in picks:
+        node = pick.node
         while node and nodes[node].parent:
             node = nodes[node].parent
             is_above[node] = True
