@@ -3,7 +3,7 @@ whatever that costs on the device."""
 
 import math
 
-from sglang_spec.policy.drafter import scheduler
+from sglang_spec.policy.drafter.scheduler import DraftScheduler
 from sglang_spec.policy.target.budget import Budget
 
 DISCOUNT = 0.01
@@ -15,4 +15,8 @@ def load():
     def discounted(self, cost, contexts, rate, size):
         original(self, cost, contexts, DISCOUNT * rate, size)
 
-    Budget.__init__, scheduler.MASK_SHARE = discounted, -math.inf
+    def eager(self, sessions, cost, allowance, device, *rest, original=DraftScheduler.__init__):
+        device.mask_s = -math.inf
+        original(self, sessions, cost, allowance, device, *rest)
+
+    Budget.__init__, DraftScheduler.__init__ = discounted, eager

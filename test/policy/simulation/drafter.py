@@ -26,7 +26,7 @@ READ_PERIOD_S = 0.25  # as in the real drafter
 class SimulatedDevice:
     """It answers from the scripts, when a real one would have."""
 
-    most_rows, vocab_size = 2 * MOST_ROWS, VOCAB_SIZE
+    most_rows, vocab_size, mask_s = 2 * MOST_ROWS, VOCAB_SIZE, 0.0
 
     def __init__(
         self, scenario: Scenario, scripts: Sequence[Script], sessions: DraftSessions[int]

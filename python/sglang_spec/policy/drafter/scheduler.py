@@ -23,7 +23,6 @@ from sglang_spec.protocol.messages import MAX_COUNT, MAX_NODES
 from sglang_spec.protocol.sessions import DraftSessions
 
 MOST_PASS_STEPS = 10
-MASK_SHARE = 0.1  # of a bare step: about what a mask adds to it
 CATCH_UP = 1.5  # a prefill that catches up with a text takes as long as so many of one token
 PROMPT_WORTH = 32.0  # tokens that a request's drafts are taken to bring, once its prompt is read
 BACKLOG_S = 1.0  # of prefill that one target may have queued
@@ -40,6 +39,7 @@ class Device(Protocol):
     most_rows: int
     vocab_size: int
     masked_widths: dict[int, int]  # for each that a masked step can have, its most requests
+    mask_s: float  # that such a step takes longer, but for its reading
 
     def free_slots(self) -> int:
         """That drafts could have, with the spare ones."""
@@ -224,9 +224,9 @@ class DraftScheduler:
         if not widths or lengths.max() + MAX_NODES > self._sessions.capacity.max_context:
             return 0
         width = max((w for w, most in widths.items() if len(lengths) <= most), default=min(widths))
-        spare_s = len(lengths) * width * self._rows.alone.row_s
-        saved_s = lengths.sum() * self._cost.key_s - spare_s
-        return width if saved_s > MASK_SHARE * self._least_step_s and width <= free else 0
+        # About half of its rows are spare, and the others are spared their reading.
+        saved_s = width / 2 * (lengths * self._cost.key_s - self._rows.alone.row_s).sum()
+        return width if saved_s > self._device.mask_s and width <= free else 0
 
     def _pick(self) -> Array:
         self._terms[0]["last_step"] = self.steps.count

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import math
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -73,6 +73,9 @@ class DraftRunner:
         self._unread: collections.deque[tuple[Tensor, Tensor, Any]] = collections.deque()
         self._aliases: tuple[Array | None, Tensor] = None, torch.empty(0)
         candidates.warm_up(runner.device)
+        self.mask_s = 0.0
+        if width := min(self.masked_widths, default=0):
+            self.mask_s = max(0.0, self._time_steps(width, 1) - self._time_steps(width, 0))
 
     def now(self) -> float:
         return self._ranks.share(time.monotonic())
@@ -155,11 +158,31 @@ class DraftRunner:
             slots = places + self._scheduler.page_size
             cells = np.array([places * 0, places, slots])
             task = Prefill(zero, zero, zero, zero + size, places % self.vocab_size, slots, cells)
-            for _ in range(_REPEATS):
-                started_at = self.now()
-                self.prefill(task)
-                times[size] = min(self.now() - started_at, times.get(size, math.inf))
+            times[size] = self._least_time(functools.partial(self.prefill, task))
         return times
+
+    def _time_steps(self, rows: int, masks: int) -> float:
+        """One of several in a row, which takes as long as the slower of the host and the device."""
+        zeros, places = np.zeros(rows, np.int64), np.arange(rows)
+        slots, seen = places + self._scheduler.page_size, np.tri(masks * rows, dtype=bool)[None]
+        inputs = zeros, zeros, zeros - 1, places, slots, zeros, places + 1
+        step = Step(*inputs, np.array([zeros, places, slots]), zeros[:masks], seen, 0)
+
+        def run() -> None:
+            for _ in range(_REPEATS):
+                self.load([step])
+                self.launch(step)
+            for _ in range(_REPEATS):
+                self.read()
+
+        return self._least_time(run) / _REPEATS
+
+    def _least_time(self, work: Callable[[], None]) -> float:
+        times = [self.now()]
+        for _ in range(_REPEATS):
+            work()
+            times.append(self.now())
+        return float(np.diff(times).min())
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
