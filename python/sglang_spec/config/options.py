@@ -85,7 +85,7 @@ class _OfTarget:
         "never waits. `auto` has it draft during the verify, and waits when that pays.",
     )
     guesses: int = option(
-        12, "Most outcomes of a verify to draft ahead for, per request.", within=(1, 32)
+        24, "Most outcomes of a verify to draft ahead for, per request.", within=(1, 32)
     )
     lookup: Literal["on", "off"] = option("on", "Also draft from the request's own text.")
     memory: Literal["off", "salted", "shared"] = option(

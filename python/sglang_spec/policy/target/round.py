@@ -6,7 +6,7 @@ from sglang_spec.config.options import Options
 from sglang_spec.policy.target.budget import Budget, Choice
 from sglang_spec.protocol.arrays import Array
 
-MIN_PRICE = 0.03  # rarer tokens are not worth the host's time, even where rows are free
+MIN_PRICE = 0.015  # rarer tokens are not worth the host's time, even where rows are free
 MAX_PRICE = 0.8  # above this, the few tokens that pay bring less than drafting them costs
 
 

@@ -51,11 +51,11 @@ def outlook(
     step_s = max(drafter.link.step_s for drafter in prompt)
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
     hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
-    # If no wait could pay even with free rows, only the first step is looked at.
     steps, left_s = round_.options.num_steps, max(0.0, start_s - (waited_s or 0.0))
     hopes = itertools.accumulate(unguessed * hit_rate ** (step + 1) for step in range(steps))
     if all(hope < round_.rate * (left_s + step_s * n) for n, hope in enumerate(hopes, 1)):
-        steps = 1
+        # No wait could pay even with free rows, so the gap is spared the budget's forecast.
+        return Outlook(unguessed * hit_rate, left_s + step_s, awaited, prompt, any_empty)
     now, *later = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps).tolist()
     best = max(range(steps), key=lambda step: later[step] - round_.rate * step_s * step)
     wait_s = left_s + step_s * (best + 1)
