@@ -20,9 +20,6 @@ class Backend(NamedTuple):
         own, wanted = original(runner), self._asdict() | {"ragged": False}
         return dataclasses.replace(own, **{k: v for k, v in wanted.items() if hasattr(own, k)})
 
-    def lets_mask(self, original: Any, runner: Any) -> bool:
-        return self.trees and self.packs and original(runner)
-
 
 def graph_rows(requests: int, width: int) -> int:
     """That the smallest graph computes which holds such a decode or verify step."""

@@ -50,7 +50,7 @@ class Rig:
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         self.folder, self._args, self.servers = folder, args, list[Server]()
         self.device = msgspec.structs.replace(args.device, scale=args.scale, backend=args.backend)
-        self.small_device = msgspec.structs.replace(DRAFTER, scale=args.scale, backend=args.backend)
+        self.small_device = msgspec.structs.replace(DRAFTER, scale=args.scale)
         self.language, self._random = Language(args.seed), random.Random(args.seed)
         self.context = args.prompt + args.tokens / 2
         model.install(folder)

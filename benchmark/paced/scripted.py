@@ -23,7 +23,7 @@ class ScriptedForward:
         self._language, self._device = Language(model.seed), model.device
         self._is_small, self.backend = model.is_small, BACKENDS[model.device.backend]
         # Another checkout may lack them. `test_budgets.py` shows that they read nothing.
-        self.has_own_plans = model.is_small and bool(importlib.util.find_spec(_MASKS))
+        self._has_own_plans = model.is_small and bool(importlib.util.find_spec(_MASKS))
 
     def forward(
         self,
@@ -41,7 +41,7 @@ class ScriptedForward:
         mode, device, launch_s = batch.forward_mode, self._device, self._device.launch_s
         if mode.is_target_verify() and self.backend.trees:
             launch_s += device.mask_s
-            if not self.has_own_plans:  # FlashInfer's plan for a mask reads the device
+            if not self._has_own_plans:  # FlashInfer's plan for a mask reads the device
                 wait_until(Pending.queue_ends_at)
         is_prefill = mode.is_extend() and not mode.is_target_verify()
         # The device works on a prefill's first layers while the host launches the others.
@@ -95,7 +95,5 @@ def install(model: Model) -> None:
     HookRegistry.register(path, scripted.forward, HookType.AROUND)
     path = "sglang_spec.srt.target.runner.abilities_of"
     HookRegistry.register(path, scripted.backend.restrict, HookType.AROUND)
-    if scripted.has_own_plans:
-        HookRegistry.register(f"{_MASKS}.takes_masks", scripted.backend.lets_mask, HookType.AROUND)
     path = "sglang_spec.srt.cpu.attention.CpuAttention.init_forward_metadata"
     HookRegistry.register(path, _plan_on_device, HookType.AROUND)

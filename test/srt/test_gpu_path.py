@@ -79,7 +79,8 @@ def test_a_drafters_trees_are_those_of_the_dense_model(rig, backend, options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "graphs", "width"), [("flashinfer", [1, 4, 16], 4), ("cpu", False, 8)]
+    ("backend", "graphs", "width"),
+    [("flashinfer", [1, 4, 16], 4), ("fa3", [1, 4, 16], 4), ("cpu", False, 8)],
 )
 def test_masked_steps_give_the_same_trees(rig, backend, graphs, width):
     found = rig("drafts:compare", backend, [1, 3, 2], joined=False, masked=width, graphs=graphs)
@@ -89,7 +90,7 @@ def test_masked_steps_give_the_same_trees(rig, backend, graphs, width):
     assert found["widths"] == ({4: 4, 8: 2} if graphs else {4: 64, 8: 32})
 
 
-@pytest.mark.parametrize(("backend", "graphs"), [("fa3", [16]), ("flashinfer", False)])
+@pytest.mark.parametrize(("backend", "graphs"), [("triton", [16]), ("flashinfer", False)])
 def test_steps_are_not_masked_where_the_plan_would_wait_for_the_device(rig, backend, graphs):
     assert rig("drafts:compare", backend, [1], joined=False, graphs=graphs)["widths"] == {}
 

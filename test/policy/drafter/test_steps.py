@@ -152,7 +152,8 @@ def test_the_kv_of_an_accepted_draft_is_kept():
 )
 def test_steps_are_masked_where_that_saves_enough_reading(requests, length, width):
     drafter, rng = ToyDrafter(DEAR_KEYS, slots=20_000, requests=40), random.Random(0)
-    drafter.device.masked_widths, target = {4: 16, 8: 8}, ToyTarget(drafter)
+    drafter.device.masked_widths, drafter.device.mask_s = {4: 16, 8: 8}, 0.002
+    target = ToyTarget(drafter)
     for _ in range(requests):
         target.open(random_text(rng, length))
         target.ask(depth=1)

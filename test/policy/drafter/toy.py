@@ -63,7 +63,7 @@ class Text:
 
 
 class ToyDevice:
-    vocab_size, mask_s = VOCABULARY, 0.002
+    vocab_size, mask_s = VOCABULARY, 0.0
 
     def __init__(self, reqs, text_of, cost, lag, most_rows):
         self.lag, self.most_rows, self.masked_widths = lag, most_rows, {}

@@ -36,8 +36,7 @@ class SimulatedDevice:
         self._reqs.kv.add_spare(np.arange(1, sessions.capacity.slots))
         self.lag, self.clock, self.ends_at = int(scenario.is_asynchronous), TICK_S, 0.0
         self.busy_s = 0.0  # with drafts
-        takes_masks = scenario.backend == "packed"
-        self.masked_widths = {w: MOST_ROWS // w for w in MASKED_WIDTHS if takes_masks}
+        self.masked_widths = {width: MOST_ROWS // width for width in MASKED_WIDTHS if self.lag}
         self._results: collections.deque[tuple[float, Array, Array]] = collections.deque()
         self._ranked: list[tuple[Array, Array]] = []
         self._last_tokens = np.zeros(0, np.int64)

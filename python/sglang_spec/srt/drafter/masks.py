@@ -1,7 +1,7 @@
 """Runs masked draft steps, in which all rows of a request read its text's KV together.
 
 To SGLang such a step is a verify of NGRAM's. It has no more rows than the users' largest step, so
-its graphs share their logits and their tables.
+its graphs share their logits. On a GPU they run on FlashInfer, also if the users' run on `fa3`.
 """
 
 from collections.abc import Sequence
@@ -22,14 +22,18 @@ from sglang_spec.srt.step.buffers import step_graphs
 from sglang_spec.srt.step.inputs import VerifyInput
 from sglang_spec.verify.device import send
 
+_BACKEND, _HEAD_SIZES = "flashinfer", (64, 128, 256)  # it masks cached tokens too
 
-def takes_masks(runner: Any) -> bool:
+
+def _takes_masks(runner: Any) -> bool:
     """Latent attention ignores a mask, and a sliding window would count a tree's nodes as text."""
+    is_unusual = runner.use_mla_backend or runner.sliding_window_size or has_extra_inputs(runner)
+    if is_unusual or require_mlp_sync():
+        return False
     backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
     has_graphs = runner.decode_cuda_graph_runner and not get_exec().graph.disable_cuda_graph_padding
-    is_able = backends == {ATTENTION_BACKEND} or (backends == {"flashinfer"} and has_graphs)
-    is_unusual = runner.use_mla_backend or runner.sliding_window_size or has_extra_inputs(runner)
-    return bool(is_able and not (is_unusual or require_mlp_sync()))
+    is_beside = backends <= {"fa3", _BACKEND} and runner.model_config.head_dim in _HEAD_SIZES
+    return backends == {ATTENTION_BACKEND} or bool(has_graphs and is_beside)
 
 
 class MaskedSteps:
@@ -37,10 +41,11 @@ class MaskedSteps:
         self._runner, self._graphs = runner, step_graphs(runner)
         self.widths: dict[int, int] = {}  # each with its most requests
         stock = runner.decode_cuda_graph_runner
-        for width in MASKED_WIDTHS if takes_masks(runner) else ():
+        for width in MASKED_WIDTHS if _takes_masks(runner) else ():
             if not stock:
                 self.widths[width] = MOST_ROWS // width
             elif stock.max_bs >= width:
+                self._graphs.use_backend(width, _BACKEND)
                 self._graphs.add(width, width)
                 with self._graphs.use(width):
                     if plans.can_pack(runner.attn_backend):

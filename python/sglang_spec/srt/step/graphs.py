@@ -102,6 +102,10 @@ class StepGraphs:
         self._by_width: dict[int, dict[str, Any]] = {}  # the runner's attributes for each
         self._tables: dict[Any, Tensor] = {}  # the largest of each kind
 
+    def use_backend(self, width: int, name: str) -> None:
+        """Call before `add`, for another attention backend than the server's."""
+        self._by_width[width] = {f"{k}_attention_backend_str": name for k in ("prefill", "decode")}
+
     def add(self, width: int, reach: int) -> None:
         """One request may have `reach` rows. A width of 1 gives stock's decode steps."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
