@@ -1,7 +1,7 @@
 """Users of the small model, and how long they wait."""
 
 import contextlib
-import random
+import itertools
 import statistics
 import threading
 import time
@@ -15,10 +15,12 @@ from .rig import Rig, Run, generate
 
 TOKENS = 256
 _STOCK_S, _LEAST_ANSWERS = 2.0, 6
+# The mean of each sixth of an exponential distribution, so that a short run has the busy share.
+_PAUSES = 1.41, 0.29, 0.88, 2.79, 0.09, 0.54
 
 
 class Users(NamedTuple):
-    """They ask together, and again once all have their answers and a random pause has passed."""
+    """They ask together, and again once all have their answers and a pause has passed."""
 
     count: int
     busy_share: float = 1.0  # of the time
@@ -54,13 +56,14 @@ def _ask(rig: Rig, server: Server, count: int) -> Waits:
 def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
     """The list grows meanwhile."""
     waits: list[Waits] = []
-    stop, pauses = threading.Event(), random.Random(0)
+    stop, pauses = threading.Event(), itertools.cycle(_PAUSES)
 
     def keep_asking() -> None:
         pause_s = 0.0
         while not stop.wait(pause_s):
             waits.append(last := _ask(rig, server, users.count))
-            pause_s = TOKENS * last.token_s * (1 / users.busy_share - 1) * pauses.expovariate(1)
+            busy_s = last.first_token_s + TOKENS * last.token_s
+            pause_s = busy_s * (1 / users.busy_share - 1) * next(pauses)
 
     _ask(rig, server, users.count)  # keeps first-use costs out
     with ThreadPoolExecutor(1) as thread:

@@ -72,6 +72,11 @@ class Allowance:
         return self._long_share >= EXPECTED_SHARE
 
     @property
+    def is_shared(self) -> bool:
+        """It has users, or has had some too lately to count on their being gone."""
+        return self.has_users or self._idle_s < BANK_S
+
+    @property
     def bank_s(self) -> float:
         return self.share * max(BANK_S, BANK_STEPS * self.step_s)
 
@@ -93,8 +98,10 @@ class Allowance:
 
     @property
     def rest_s(self) -> float:
-        if not (self.has_users and self.is_quick and self.share):
+        if not (self.is_quick and self.share):
             return 0.0
+        if not self.has_users:
+            return max(0.0, RETURN_S - self._idle_s)
         return max(0.0, RESTED * self.bank_s - self.credit_s) / self._net_share
 
     @property

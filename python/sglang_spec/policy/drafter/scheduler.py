@@ -166,7 +166,7 @@ class DraftScheduler:
         """`users` is the size of their next step if rows can join that, or 0 for a prefill."""
         allowance, options = self.allowance, self.allowance.options
         self._sessions.capacity.rest_s = rest_s = allowance.rest_s
-        if rest_s and self._has_collected:
+        if rest_s and (self._has_collected or not allowance.has_users):
             _end_asks(self._reqs.facts)
             self.note_limit("users", now)
         if not (allowance.has_credit and self.is_asked):
@@ -362,7 +362,7 @@ class DraftScheduler:
         if allowance.has_users and not allowance.share:
             step_s = NEVER_S
             self.note_limit("users", now)
-        elif allowance.has_users:
+        elif allowance.is_shared and allowance.share:
             step_s = 1.2 * allowance.step_s
             prefill_s *= 1 + 1 / allowance.share
             # Beside quick steps, about half of the allowance goes to the host.

@@ -19,13 +19,15 @@ class TimeToRead(NamedTuple):
     round_s: float  # of each round
 
 
+def affordable(link: Link, time: TimeToRead) -> float:
+    """The tokens that the drafter can read once, and again for some rows in each round."""
+    once = time.prompt_s / max(link.prefill_s, 1e-12)
+    each_round = time.round_s / max(ROWS_A_ROUND * link.key_s, 1e-12)
+    return min(once, each_round, link.max_context * (1 - HEADROOM))
+
+
 def excerpt_size(length: int, keep: str | float, link: Link, time: TimeToRead) -> int:
-    """With `auto`, as much as the drafter can read once, and again for some rows in each round."""
-    if isinstance(keep, str):
-        once = time.prompt_s / max(link.prefill_s, 1e-12)
-        wanted = min(once, time.round_s / max(ROWS_A_ROUND * link.key_s, 1e-12))
-    else:
-        wanted = keep * length
+    wanted = affordable(link, time) if isinstance(keep, str) else keep * length
     return int(min(length, max(MIN_EXCERPT, wanted), link.max_context * (1 - HEADROOM)))
 
 

@@ -21,6 +21,9 @@ from sglang_spec.protocol.remote_reqs import NO_LINK
 MAX_PAUSE_ROUNDS = 256
 MIN_LEASE_S, LEASE_STEPS = 10.0, 4
 RETRY_S, MAX_RETRY_S = 0.05, 4.0
+# A drafter whose users have left gets the whole text of so many requests a round: of those that it
+# has less than that share of, and whose answers may have more than so many tokens to come.
+REREAD, SHORT, LEAST_ROOM = 2, 0.75, 64
 
 
 class Breaker:
@@ -141,11 +144,16 @@ class Drafters:
 
     def place(self, entries: Array, keep: str | float, time: TimeToRead, now: float) -> None:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
-        requests = self.requests
-        held = requests["length"][entries] - requests["skipped"][entries]
+        requests, lengths = self.requests, self.requests["length"][entries]
+        held = lengths - requests["skipped"][entries]
         for link in (drafter.link for drafter in self):
-            leaving = held >= (link.max_context if link.room else 0)
-            for entry in entries[leaving & (requests["link"][entries] == link.number)].tolist():
+            is_own = requests["link"][entries] == link.number
+            leaving = is_own & (held >= (link.max_context if link.room else 0))
+            if keep == "auto" and link.accepts_more and not (link.rest_s or link.limit):
+                is_short = is_own & (held < SHORT * lengths) & (requests.room(entries) > LEAST_ROOM)
+                is_short &= lengths < compression.affordable(link, time)
+                leaving[is_short.nonzero()[0][:REREAD]] = True
+            for entry in entries[leaving].tolist():
                 link.close(entry)
         for req in (requests.facts[entry] for entry in entries[requests["is_lost"][entries]]):
             # The delay keeps a request that is always dropped from being read again and again.

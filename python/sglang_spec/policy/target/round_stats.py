@@ -59,8 +59,9 @@ class RoundStats:
         round_s = plan.step_s + waited_s + times.head_s + self.gap_s * bool(times.gap_s)
         if round_.options.state == "shadow" and not verified.any():
             round_s = self._note_shadow(plan, block)
-        self._earned = self._earned * MEMORY + accept_length
-        self._spent = self._spent * MEMORY + round_s / round_.plain_s
+        memory = MEMORY ** min(4.0, len(live) ** 0.5)  # a larger batch has less luck to even out
+        self._earned = self._earned * memory + accept_length
+        self._spent = self._spent * memory + round_s / round_.plain_s
         if verified.any():
             self._accept_length += (1 - MEMORY) * (accept_length - self._accept_length)
         mode = "ordinary" if plan.waited_s is not None or not round_.overlaps else "parallel"

@@ -145,7 +145,7 @@ class DraftService:
             batch = tenants.next_decode(self._scheduler) if users else None
             size = 0 if batch is None else len(batch.reqs) if self._runner.can_join(batch) else None
             drafts.choose(now, size if users else None)
-            if has_worked or is_due or self._allowance.has_credit:
+            if has_worked or is_due or self._allowance.has_credit or not users:
                 self._network.send(now)
             has_worked |= drafts.run()
         self.is_between_steps = drafts.is_working and not is_due
