@@ -146,18 +146,33 @@ def test_the_kv_of_an_accepted_draft_is_kept():
     assert [step.lengths.tolist() for step in drafter.run_all()] == [[9], [10], [11], [12]]
 
 
-@pytest.mark.parametrize(
-    ("requests", "length", "width"),
-    [(1, 100, 0), (8, 40, 0), (8, 400, 8), (9, 400, 4), (40, 400, 4), (2, MAX_CONTEXT - 100, 0)],
-)
-def test_steps_are_masked_where_that_saves_enough_reading(requests, length, width):
+def widths_of_steps(requests, length, mask_s=0.0):
     drafter, rng = ToyDrafter(DEAR_KEYS, slots=20_000, requests=40), random.Random(0)
-    drafter.device.masked_widths, drafter.device.mask_s = {4: 16, 8: 8}, 0.002
-    target = ToyTarget(drafter)
+    drafter.device.masked_widths, drafter.device.mask_s = {4: 16, 8: 8}, mask_s
+    target, widths = ToyTarget(drafter), []
     for _ in range(requests):
         target.open(random_text(rng, length))
         target.ask(depth=1)
         drafter.run_all()
-    target.ask(depth=3)
-    assert drafter.run_all()[0].seen.shape[1] == width
+    for _ in range(12):
+        for text in target.texts.values():
+            text.extend(random_text(rng, 1))
+        target.ask(depth=4, floor=0.0)
+        widths.append([step.seen.shape[1] for step in drafter.run_all()])
     assert len(target.trees) == requests
+    return widths
+
+
+@pytest.mark.parametrize(
+    ("requests", "length", "width"),
+    [(8, 400, 8), (9, 400, 4), (40, 400, 4), (2, MAX_CONTEXT - 100, 0)],
+    ids=["few", "more", "more than a step holds", "no room for a tree"],
+)
+def test_masked_steps_are_as_wide_as_the_requests_allow(requests, length, width):
+    assert widths_of_steps(requests, length)[-1][0] == width
+
+
+def test_a_host_that_is_slow_with_masks_takes_them_only_where_they_save_more():
+    short, long = (np.concatenate(widths_of_steps(2, n, mask_s=0.004)) > 0 for n in (50, 3000))
+    assert short.mean() < 0.2
+    assert long.all()

@@ -8,6 +8,7 @@ import collections
 import itertools
 
 import numpy as np
+from policy.simulation.drafter import step_s
 
 from sglang_spec.config.options import Options
 from sglang_spec.policy.cost import FORMAT_VERSION, CostModel, Profile
@@ -63,7 +64,7 @@ class Text:
 
 
 class ToyDevice:
-    vocab_size, mask_s = VOCABULARY, 0.0
+    vocab_size = VOCABULARY
 
     def __init__(self, reqs, text_of, cost, lag, most_rows):
         self.lag, self.most_rows, self.masked_widths = lag, most_rows, {}
@@ -73,7 +74,8 @@ class ToyDevice:
         self.unborrowed = np.arange(1, len(reqs.kv.table))
         self.unread, self._last_tokens = collections.deque(), None
         self.work, self.seen = [], collections.Counter()
-        self.stall_s = 0.0  # that each step takes longer than it should
+        self.queued_step_s = cost.time([0], [0])
+        self.stall_s = self.mask_s = 0.0  # that each step, or each masked one, takes longer
 
     def now(self):
         return self.clock
@@ -96,7 +98,7 @@ class ToyDevice:
         self.seen.update(passes=1)
 
     def launch(self, step):
-        self.clock += self.cost.time(step.lengths, 0 * step.lengths) + self.stall_s
+        self.clock += step_s(self.cost, step) + self.stall_s + self.mask_s * bool(step.seen.size)
         self.compute(step)
 
     def compute(self, step):

@@ -23,10 +23,15 @@ TICK_S = 1e-7
 READ_PERIOD_S = 0.25  # as in the real drafter
 
 
+def step_s(cost: CostModel, step: Step) -> float:
+    texts = step.contexts if len(step.contexts) else step.lengths
+    return cost.time(texts, np.full_like(texts, len(step.tokens) // len(texts) - 1))
+
+
 class SimulatedDevice:
     """It answers from the scripts, when a real one would have."""
 
-    most_rows, vocab_size, mask_s = 2 * MOST_ROWS, VOCAB_SIZE, 0.0
+    most_rows, vocab_size = 2 * MOST_ROWS, VOCAB_SIZE
 
     def __init__(
         self, scenario: Scenario, scripts: Sequence[Script], sessions: DraftSessions[int]
@@ -36,6 +41,7 @@ class SimulatedDevice:
         self._reqs.kv.add_spare(np.arange(1, sessions.capacity.slots))
         self.lag, self.clock, self.ends_at = int(scenario.is_asynchronous), TICK_S, 0.0
         self.busy_s = 0.0  # with drafts
+        self.queued_step_s = self.cost.time([0], [0])
         self.masked_widths = {width: MOST_ROWS // width for width in MASKED_WIDTHS if self.lag}
         self._results: collections.deque[tuple[float, Array, Array]] = collections.deque()
         self._ranked: list[tuple[Array, Array]] = []
@@ -59,9 +65,7 @@ class SimulatedDevice:
         self._last_step = steps[-1]
 
     def launch(self, step: Step) -> None:
-        texts = step.contexts if len(step.contexts) else step.lengths
-        drafts = np.full_like(texts, len(step.tokens) // len(texts) - 1)
-        self.busy_s += (seconds := self.cost.time(texts, drafts))
+        self.busy_s += (seconds := step_s(self.cost, step))
         self.occupy(seconds)
         self.compute(step)
 

@@ -39,7 +39,7 @@ class Device(Protocol):
     most_rows: int
     vocab_size: int
     masked_widths: dict[int, int]  # for each that a masked step can have, its most requests
-    mask_s: float  # that such a step takes longer, but for its reading
+    queued_step_s: float  # of a small step that is launched behind another
 
     def free_slots(self) -> int:
         """That drafts could have, with the spare ones."""
@@ -218,7 +218,7 @@ class DraftScheduler:
             self.note_limit("users", now)
 
     def _masked_width(self, free: int) -> int:
-        """0 for plain rows, which are quicker to launch while there is little KV to read."""
+        """0 for plain rows."""
         lengths, widths = self._reqs["length"][self._reqs["is_asked"]], self._device.masked_widths
         # A lane must have room for the text and a whole tree.
         if not widths or lengths.max() + MAX_NODES > self._sessions.capacity.max_context:
@@ -226,7 +226,9 @@ class DraftScheduler:
         width = max((w for w, most in widths.items() if len(lengths) <= most), default=min(widths))
         # About half of its rows are spare, and the others are spared their reading.
         saved_s = width / 2 * (lengths * self._cost.key_s - self._rows.alone.row_s).sum()
-        return width if saved_s > self._device.mask_s and width <= free else 0
+        # Masks take the host longer, which shows in the steps' times once it cannot keep up.
+        pays = saved_s > max(0.0, self._bare_s - self._device.queued_step_s)
+        return width if pays and width <= free else 0
 
     def _pick(self) -> Array:
         self._terms[0]["last_step"] = self.steps.count

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -73,9 +74,9 @@ class DraftRunner:
         self._unread: collections.deque[tuple[Tensor, Tensor, Any]] = collections.deque()
         self._aliases: tuple[Array | None, Tensor] = None, torch.empty(0)
         candidates.warm_up(runner.device)
-        self.mask_s = 0.0
-        if width := min(self.masked_widths, default=0):
-            self.mask_s = max(0.0, self._time_steps(width, 1) - self._time_steps(width, 0))
+        # With masks too, so that their first use, which compiles kernels, stalls no request.
+        kinds = itertools.product(self.masked_widths, (0, 1))
+        self.queued_step_s = min(itertools.starmap(self._time_steps, kinds), default=0.0)
 
     def now(self) -> float:
         return self._ranks.share(time.monotonic())
