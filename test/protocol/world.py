@@ -116,6 +116,7 @@ class Device:
         self._reqs, self._model, self.lag, self.most_rows = reqs, model, lag, most_rows
         self.kv, self._lanes, self._results = {}, {}, collections.deque()
         self._last_tokens = self.last_step = None
+        self.masked_widths = {}
 
     def now(self):
         return 1.0

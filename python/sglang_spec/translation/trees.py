@@ -17,6 +17,7 @@ from sglang_spec.protocol.compiled import Ints, array_of, compiled, inner, recor
 from sglang_spec.translation.vocabulary import Vocabulary, starts_word
 
 _LONGEST_WORD = 64  # bytes. A text with no spaces is cut here, which bounds the work for a node.
+_FEW_TREES = 16
 _WORDS = 2**16  # that are kept
 _TEXT = -1  # what a tree's first word follows
 # It is the word `prefix` and then `token`. Its encoding stands from `start` to `end` in one list.
@@ -33,6 +34,7 @@ class Retokenizer:
         `covers_tails` spells that again in its first tokens, and any other follows it.
 
         A node is left out if its word is new, and the chance of reaching it is below `least`.
+        That bound rises with the number of trees, among which a verify has few rows for each.
         """
         self._source, self._into, self._covers_tails = source, into, covers_tails
         self._least = least
@@ -58,7 +60,11 @@ class Retokenizer:
         self._learn([b""] * len(new_tails) if self._covers_tails else new_tails)
         roots, texts = look_up(self._tails, list(tails)), self._texts
         known, tables = len(texts), (self._words, self._index, self._sizes)
-        terms = roots, self._covers_tails, self._least
+        terms = (
+            roots,
+            self._covers_tails,
+            self._least * float(np.clip(len(tails) / _FEW_TREES, 1, 4)),
+        )
         words, anchors, confidences, count = _name_words(*tables, known, *forest, *terms)
         new = self._words[known:count]
         spellings = self._source.spell_each(new["token"].tolist())

@@ -185,14 +185,15 @@ def _lay_out(
         for pick in group:
             shift = _shift(req, nodes, pick.node, token_counts)
             for _ in range(pick.rows):
-                token, position, rows[4, row] = texts[entry, req.cached], req.cached, take(kv)
+                slot = rows[4, row] = take(kv)
                 if pick.node:
                     node = nodes[pick.node]
-                    token, position, node.slot = node.token, cached + node.depth - 1, rows[4, row]
+                    token, position, node.slot = node.token, cached + node.depth - 1, slot
                     rows[2, row] = node.candidate if token == UNKNOWN else -1
                     req.outcomes_begun += node.level == 0 and not node.is_pending
                 else:
-                    slots[entry, position], req.cached = rows[4, row], position + 1
+                    token, position = texts[entry, req.cached], req.cached
+                    slots[entry, position], req.cached = slot, position + 1
                 # A target may have added tokens that this model lacks.
                 rows[1, row], rows[3, row] = token * (0 <= token < vocab_size), position + shift
                 rows[6, row], row = position + 1, row + 1

@@ -15,6 +15,7 @@ import numpy as np
 from sglang_spec.config.options import MAX_DRAFT_TOKENS, MAX_NUM_STEPS, Options
 from sglang_spec.policy.cost import MAX_ROWS, VERIFY_ROWS, CostModel, Profile, padded_widths
 from sglang_spec.policy.drafter.allowance import AIM
+from sglang_spec.policy.drafter.steps import MASKED_WIDTHS, MOST_ROWS
 from sglang_spec.policy.estimate.trees import MeanTree, choices, likeliest
 from sglang_spec.policy.target.compression import MIN_EXCERPT, ROWS_A_ROUND
 from sglang_spec.policy.target.wait import START_STEPS
@@ -55,6 +56,10 @@ class Scenario:
     host_s: float = 0.0  # that speculation adds to the gap, for each request
     tenants: int = 0  # steady users of each drafter
     interference: float = 0.0  # by which a drafter that works meanwhile slows a verify
+
+    @property
+    def is_packed(self) -> bool:
+        return self.backend in ("packed", "ragged")
 
 
 class MeanRound(NamedTuple):
@@ -174,8 +179,7 @@ class Drafted:
 
     def _widened(self, tree: MeanTree, ready: float) -> MeanTree:
         """In a packed step, the requests that have a tree get the rows of the others too."""
-        is_packed = self._scenario.backend in ("packed", "ragged")
-        if not is_packed or self._options.verify_budget != "auto":
+        if not self._scenario.is_packed or self._options.verify_budget != "auto":
             return tree
         size = round(tree.size / max(0.5, ready), 1)
         return likeliest(self._hit_rate, size, tree.depth, branches=self._target.branches)
@@ -196,7 +200,11 @@ class Drafted:
 
     def _draft_step_s(self, rows: int) -> float:
         """Rows ride in the step of the drafter's users, whose host is busy already."""
-        tenants = self._scenario.tenants
+        tenants, requests = self._scenario.tenants, min(rows, self._each)
+        if rows and not tenants and self._scenario.is_packed:  # in masked steps
+            steps = max(1.0, rows / min(MOST_ROWS, requests * max(MASKED_WIDTHS)))
+            contexts = np.full(min(requests, MOST_ROWS // min(MASKED_WIDTHS)), self._seen)
+            return steps * self._cost.time(contexts, np.full(len(contexts), min(MASKED_WIDTHS)))
         contexts = np.repeat([self._seen, self._scenario.lengths.context], [rows, tenants])
         device_s = self._cost.time(contexts, np.zeros(len(contexts))) if len(contexts) else 0.0
         return device_s + HOST_S * bool(rows and tenants)
