@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import limits
+import numpy as np
 from rig import Rig
 
 from sglang_spec.cli import models
@@ -52,9 +53,14 @@ def ablation(rig: Rig) -> None:
 
 
 def load(rig: Rig) -> None:
+    """Each user asks three times, for answers of differing lengths. With equal ones, plain decoding
+    would keep all users in step, which spares it prefills and has no last answer to wait for."""
     arms = [rig.baseline(), rig.arm("default")]
     for users, tokens in TOKENS_AT.items():
-        requests = short_prompts(rig, max(2, users), tokens)
+        requests = short_prompts(rig, 3 * users, tokens)
+        lengths = np.random.default_rng(0).integers(tokens // 2, 3 * tokens // 2 + 1, len(requests))
+        pairs = zip(requests, lengths.tolist(), strict=True)
+        requests = [dataclasses.replace(request, max_new_tokens=n) for request, n in pairs]
         rig.run(f"load-{users}", arms, requests, [Load(users)])
 
 

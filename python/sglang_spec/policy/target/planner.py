@@ -4,6 +4,7 @@ A round is `begin`, `choose`, `announce` and `account`. Only `choose` keeps the 
 """
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
@@ -30,6 +31,7 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 MIN_HIT_RATE = 0.1
+USUAL_ANSWER = 256  # tokens. Few requests use all that they may.
 PACED_STEPS = 3  # a drafter that rests for longer than so many plain steps is not waited for
 _BENEFIT_WEIGHT = 0.2
 _RECENT_ROUNDS = 5
@@ -249,7 +251,10 @@ class Planner:
             drafter.shortcoming = self._shortcoming(drafter, round_)
         useful = [drafter for drafter in drafters if not drafter.shortcoming]
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
-        placed = entries if useful else entries[requests.may_leave(entries)][: int(is_probe)]
+        if useful:
+            placed = self._repay_reading(useful, round_)
+        else:
+            placed = entries[requests.may_leave(entries)][: int(is_probe)]
         each = max(1.0, (len(round_.contexts) + queued) / max(1, len(useful)))  # drafter's requests
         time = TimeToRead(prefill_s + READING_ROUNDS * round_.plain_s, round_.plain_s / each)
         drafters.place(placed, round_.options.prompt_keep, time, self._network.now())
@@ -275,19 +280,28 @@ class Planner:
             return "slow_drafter"
         if self.drafters.hit_rate(drafter) < MIN_HIT_RATE:
             return "hit_rate"
-        is_shared = round_.options.mode == "auto" and not self._interference.pays
-        if is_shared and not self._repays_its_time(drafter, round_):
-            return "interference"
-        return ""
+        return "interference" if self._surplus_s(drafter, round_) < 0 else ""
 
-    def _repays_its_time(self, drafter: Drafter, round_: Round) -> bool:
-        """Of one that works on our own processor. One step for the whole batch must bring more
-        than it costs, with its part of the prompts that have yet to be read."""
-        link, batch, requests = drafter.link, len(round_.contexts), self.requests
-        unread = requests["length"][round_.entries] @ ~requests.is_ready(round_.entries)
-        tokens = batch * (2 + unread / max(1, requests.room(round_.entries).sum()))
-        gain = batch * (min(0.85, self.drafters.hit_rate(drafter)) - round_.price)
-        return bool(gain >= round_.rate * (link.step_s + tokens * link.prefill_s))
+    def _surplus_s(self, drafter: Drafter, round_: Round) -> float:
+        """What one draft step for the whole batch brings each request beyond its cost. Only a
+        drafter that works on our own processor costs anything."""
+        if round_.options.mode != "auto" or round_.share is not None or self._interference.pays:
+            return math.inf
+        link, batch = drafter.link, len(round_.contexts)
+        hoped = np.full((batch, 1), min(0.85, self.drafters.hit_rate(drafter)))
+        gain_s = round_.budget.choose(hoped).profit / round_.rate
+        return (gain_s - link.step_s) / batch - 2 * link.prefill_s
+
+    def _repay_reading(self, drafters: list[Drafter], round_: Round) -> Array:
+        """The round's requests that are with a drafter, or whose prompts are worth its time."""
+        entries, requests = round_.entries, self.requests
+        tokens = max(self._surplus_s(d, round_) / max(d.link.prefill_s, 1e-12) for d in drafters)
+        if tokens == math.inf:
+            return entries
+        rounds = np.minimum(requests.room(entries), USUAL_ANSWER) / 2
+        pays = requests["length"][entries] <= rounds * tokens
+        chosen: Array = entries[pays | (requests["link"][entries] != NO_LINK)]
+        return chosen
 
     def _grow(self, round_: Round, *, with_head: bool = True) -> Array:
         requests, entries = self.requests, round_.entries
