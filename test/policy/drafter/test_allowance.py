@@ -145,3 +145,13 @@ def test_drafting_makes_way_for_an_announced_user_but_not_for_ever():
     assert has_credit_at(1.0)
     allowance.is_user_announced = True
     assert [has_credit_at(now) for now in (5.0, 5.02, 5.04)] == [False, False, True]
+
+
+def test_targets_are_told_not_to_wait_while_a_user_may_come_straight_back():
+    allowance = Allowance(Options(), 0, 0.002)
+    allowance.is_user_announced = True
+    rests = []
+    for now in (1.0, 1.02, 1.04):
+        allowance.note_turn(now, False, None, is_asked=True)
+        rests.append(allowance.rest_s)
+    assert rests == pytest.approx([0.03, 0.01, 0])

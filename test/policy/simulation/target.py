@@ -35,7 +35,8 @@ class SimulatedNetwork:
     def send(self, next_step_s: float | None = None, due_s: float = 0.0) -> None:
         self._now += TICK_S  # updates are ordered by their times, so no two may share one
         for name, message in self._pool.outgoing(self._now, next_step_s, due_s):
-            self._drafters[name].send(message, self._now)
+            if name in self._drafters:  # any other is down
+                self._drafters[name].send(message, self._now)
 
     def receive(self, timeout_s: float = 0.0, *, promptly: bool = True) -> None:
         deadline, drafters = self._now + timeout_s + TICK_S, self._drafters

@@ -2,6 +2,9 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from policy.simulated import gpu_scenario, play, profile
+from policy.simulation.scenario import Workload
+from policy.simulation.target import Target
 
 from sglang_spec.policy.target.compression import (
     MIN_EXCERPT,
@@ -52,3 +55,15 @@ def test_a_drafter_with_little_time_for_each_request_gets_shorter_excerpts():
     sizes = [excerpt_size(5000, "auto", link, TimeToRead(1.0, s)) for s in (1.0, 1e-3, 1e-5)]
     assert sizes == pytest.approx([5000, 1000, MIN_EXCERPT], abs=1)
     assert excerpt_size(5000, 1.0, link, TimeToRead(1.0, 1e-5)) == 5000
+
+
+def test_a_drafter_gets_the_whole_of_each_text_once_its_users_have_left():
+    workload = Workload(16, ((1000, 600),))
+    dear_keys = profile([1, 1024], [0.0015, 0.003], per_key_s=6e-8)
+    target = Target(gpu_scenario(drafter=dear_keys, workload=workload, tenants=4))
+    skipped = target.planner.requests["skipped"]
+    play(target, 80)
+    assert (skipped > 500).all()
+    target.drafters["0"].users = target.drafters["0"].users[:0]
+    play(target, 40)
+    assert not skipped.any()

@@ -88,6 +88,7 @@ def test_on_a_shared_processor_a_prompt_is_sent_only_to_a_drafter_that_repays_it
     draft_step_s, lengths, is_sent
 ):
     target = Target(scenario(draft_step_s=draft_step_s, workload=Workload(1, (lengths,))))
+    target.planner.drafters.add("one that is down, and so has named no costs")
     target.planner._interference.pays = False
     target.planner._rounds = PROBE_ROUNDS  # a probe is sent in any case
     play(target, 3)

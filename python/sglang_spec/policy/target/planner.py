@@ -249,7 +249,7 @@ class Planner:
             return np.zeros(len(entries), bool)
         for drafter in drafters:
             drafter.shortcoming = self._shortcoming(drafter, round_)
-        useful = [drafter for drafter in drafters if not drafter.shortcoming]
+        useful = [drafter for drafter in drafters if drafter.link.up and not drafter.shortcoming]
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
         if useful:
             placed = self._repay_reading(useful, round_)
