@@ -2,7 +2,8 @@
 
 One rule decides which requests get drafts, how deep and how branched. A row is worth the chance
 that the target's text reaches its node, and costs the time that it adds to the step, at a *price*
-in tokens a second. Most of that time is for reading the text's KV.
+in tokens a second. Most of that time is for reading the text's KV. A masked step reads it once for
+all of a request's rows, which then share that cost by their worth.
 """
 
 from typing import Annotated

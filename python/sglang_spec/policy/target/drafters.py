@@ -12,7 +12,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target import compression
 from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.compression import TimeToRead
-from sglang_spec.policy.target.requests import RequestTable
+from sglang_spec.policy.target.requests import WINDOW, RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.link import Link
@@ -151,7 +151,7 @@ class Drafters:
             leaving = is_own & (held >= (link.max_context if link.room else 0))
             if keep == "auto" and link.accepts_more and not (link.rest_s or link.limit):
                 is_short = is_own & (held < SHORT * lengths) & (requests.room(entries) > LEAST_ROOM)
-                is_short &= lengths < compression.affordable(link, time)
+                is_short &= lengths < min(WINDOW, compression.affordable(link, time))
                 leaving[is_short.nonzero()[0][:REREAD]] = True
             for entry in entries[leaving].tolist():
                 link.close(entry)

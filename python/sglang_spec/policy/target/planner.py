@@ -31,7 +31,6 @@ PROBE_PERIOD, PROBE_ROUNDS = 100, 8
 READING_ROUNDS = 8
 DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it should be here
 MIN_HIT_RATE = 0.1
-HOPED = 0.85  # the most that a drafter's first choice is taken to be right
 USUAL_ANSWER = 256  # tokens. Few requests use all that they may.
 PACED_STEPS = 3  # a drafter that rests for longer than so many plain steps is not waited for
 _BENEFIT_WEIGHT = 0.2
@@ -119,7 +118,7 @@ class Planner:
         if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
             return True
         # Recent rounds say little after a drafter's rest, or about a batch that has just come.
-        return self._count_trees(round_) * (HOPED - round_.price) > self._gap_cost(round_)
+        return self._count_trees(round_) * (wait.HOPED - round_.price) > self._gap_cost(round_)
 
     def _count_trees(self, round_: Round) -> int:
         """The requests whose remote trees go beyond their texts."""
@@ -290,7 +289,7 @@ class Planner:
         if round_.options.mode != "auto" or round_.share is not None or self._interference.pays:
             return math.inf
         link, batch = drafter.link, len(round_.contexts)
-        hoped = np.full((batch, 1), min(HOPED, self.drafters.hit_rate(drafter)))
+        hoped = np.full((batch, 1), min(wait.HOPED, self.drafters.hit_rate(drafter)))
         gain_s = round_.budget.choose(hoped).profit / round_.rate
         return (gain_s - link.step_s) / batch - 2 * link.prefill_s
 

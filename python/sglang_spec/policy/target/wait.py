@@ -19,6 +19,7 @@ from sglang_spec.protocol.compiled import Bools, Ints, compiled
 from sglang_spec.protocol.remote_reqs import Facts, is_ready
 
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
+HOPED = 0.85  # the most that a drafter's first choice is taken to be right
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
 
 
@@ -50,7 +51,7 @@ def outlook(
         prompt = [drafters.by_number[n] for n in set(requests["link"][entries[awaited]].tolist())]
     step_s = max(drafter.link.step_s for drafter in prompt)
     start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
-    hit_rate = min(0.85, min(map(drafters.hit_rate, prompt)) + 0.05)
+    hit_rate = min(HOPED, min(map(drafters.hit_rate, prompt)) + 0.05)
     steps, left_s = round_.options.num_steps, max(0.0, start_s - (waited_s or 0.0))
     hopes = itertools.accumulate(unguessed * hit_rate ** (step + 1) for step in range(steps))
     if all(hope < round_.rate * (left_s + step_s * n) for n, hope in enumerate(hopes, 1)):

@@ -20,16 +20,17 @@ from sglang_spec.srt.step import plans
 from sglang_spec.srt.step.batches import bare_batch, to_forward
 from sglang_spec.srt.step.buffers import step_graphs
 from sglang_spec.srt.step.inputs import VerifyInput
-from sglang_spec.verify.device import send
+from sglang_spec.verify.device import is_asynchronous, send
 
-_BACKEND, _HEAD_SIZES = "flashinfer", (64, 128, 256)  # it masks cached tokens too
+_BACKEND = "flashinfer"  # the one whose mask covers cached tokens too
+_HEAD_SIZES = 64, 128, 256  # that it has kernels for
 
 
 def _takes_masks(runner: Any) -> bool:
     """Latent attention ignores a mask, and a sliding window would count a tree's nodes as text."""
     is_unusual = runner.use_mla_backend or runner.sliding_window_size or has_extra_inputs(runner)
-    if is_unusual or require_mlp_sync():
-        return False
+    if is_unusual or require_mlp_sync() or not is_asynchronous(runner.device):
+        return False  # and a CPU pays in full for each spare row
     backends = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
     has_graphs = runner.decode_cuda_graph_runner and not get_exec().graph.disable_cuda_graph_padding
     is_beside = backends <= {"fa3", _BACKEND} and runner.model_config.head_dim in _HEAD_SIZES
@@ -58,18 +59,14 @@ class MaskedSteps:
         """`inputs` are each request's lane and context, and each row's token and slot."""
         (lanes, contexts, tokens, slots), runner = inputs, self._runner
         counts = np.full_like(step.contexts, width := step.seen.shape[1])
+        positions, mode = send(step.lengths - 1, lanes.device), ForwardMode.TARGET_VERIFY
         with self._graphs.use(width):
-            graphs, positions = (
-                runner.decode_cuda_graph_runner,
-                send(step.lengths - 1, lanes.device),
-            )
+            graphs = runner.decode_cuda_graph_runner  # whose plan gets the mask from the host
             seen = positions[:0] if graphs else send(step.seen, lanes.device)
             info = VerifyInput(tokens, positions, step.contexts, counts, seen, masked=False)
             fields = {"input_ids": tokens, "out_cache_loc": slots, "seq_lens": contexts}
-            mode, adapters = ForwardMode.TARGET_VERIFY, adapters[::width]
-            batch = bare_batch(
-                runner, mode, lanes, step.contexts, adapters, spec_info=info, **fields
-            )
+            batch = bare_batch(runner, mode, lanes, step.contexts, adapters[::width], **fields)
+            batch.spec_info = info
             forward = to_forward(batch, runner)
             for finish in plans.load_ahead(graphs, forward) if graphs else ():
                 finish(plans.StepRows(step.contexts, counts, step.seen, graphs.seq_len_fill_value))

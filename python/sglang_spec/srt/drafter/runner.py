@@ -214,11 +214,8 @@ class DraftRunner:
 
     def _parts(self, step: Step) -> tuple[Array, ...]:
         rows, unknown = step.lanes + self._first_lane, (step.sources >= 0).nonzero()[0]
-        lanes = (
-            (rows[::width], step.contexts)
-            if (width := step.seen.shape[1])
-            else (rows, step.lengths)
-        )
+        width = step.seen.shape[1]
+        lanes = (rows[::width], step.contexts) if width else (rows, step.lengths)
         return *lanes, step.tokens, step.slots, unknown, step.sources[unknown], *step.cells
 
     def _decode(
