@@ -81,11 +81,11 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.22, 2.17, 1.65]),
-        (("--variant", "fa3:tree=off"), [2.71, 2.12, 1.65]),
-        (("--variant", "ahead:mode=parallel"), [2.89, 2.25, 1.67]),
-        (("--variant", "turns:mode=ordinary"), [2.90, 1.73, 1.22]),
-        (("--draft-users", 4), [2.47, 1.65, 1.13]),
+        ((), [3.32, 2.41, 1.73]),
+        (("--variant", "fa3:tree=off"), [2.74, 2.26, 1.80]),
+        (("--variant", "ahead:mode=parallel"), [2.96, 2.42, 1.75]),
+        (("--variant", "turns:mode=ordinary"), [2.87, 1.93, 1.37]),
+        (("--draft-users", 4), [2.43, 1.59, 1.10]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):

@@ -1,7 +1,8 @@
+import math
 import random
 
 import pytest
-from policy.simulated import play, scenario
+from policy.simulated import PLAIN_S, play, scenario
 from policy.simulation.scenario import Workload
 from policy.simulation.target import Target
 
@@ -93,3 +94,13 @@ def test_on_a_shared_processor_a_prompt_is_sent_only_to_a_drafter_that_repays_it
     target.planner._rounds = PROBE_ROUNDS  # a probe is sent in any case
     play(target, 3)
     assert (target.stats.counters["prompt_tokens", "sent"] > 0) == is_sent
+
+
+def test_a_drafter_that_takes_turns_is_waited_for_if_one_step_of_it_pays():
+    """Nothing else would bring drafts, or correct a step time that dates from a crowded moment."""
+    target = Target(scenario(draft_step_s=0.45 * PLAIN_S, options={"lookup": "off"}))
+    play(target, 30)
+    interference, planner = target.planner._interference, target.planner
+    interference.pays, interference._until_trial = False, 1000
+    planner._surplus_s = lambda *_: math.inf
+    assert play(target, 30)[1] > 0.5

@@ -50,7 +50,8 @@ def outlook(
     if len(prompt) > 1:
         prompt = [drafters.by_number[n] for n in set(requests["link"][entries[awaited]].tolist())]
     step_s = max(drafter.link.step_s for drafter in prompt)
-    start_s = max(drafter.link.round_trip_s for drafter in prompt) + START_STEPS * step_s
+    is_idle = round_.options.mode == "auto" and not round_.overlaps  # it has left us its processor
+    start_s = max(d.link.round_trip_s for d in prompt) + START_STEPS * step_s * (not is_idle)
     hit_rate = min(HOPED, min(map(drafters.hit_rate, prompt)) + 0.05)
     steps, left_s = round_.options.num_steps, max(0.0, start_s - (waited_s or 0.0))
     hopes = itertools.accumulate(unguessed * hit_rate ** (step + 1) for step in range(steps))
