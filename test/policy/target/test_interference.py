@@ -98,9 +98,10 @@ def test_on_a_shared_processor_a_prompt_is_sent_only_to_a_drafter_that_repays_it
 
 def test_a_drafter_that_takes_turns_is_waited_for_if_one_step_of_it_pays():
     """Nothing else would bring drafts, or correct a step time that dates from a crowded moment."""
-    target = Target(scenario(draft_step_s=0.45 * PLAIN_S, options={"lookup": "off"}))
+    target = Target(scenario(draft_step_s=0.4 * PLAIN_S, options={"lookup": "off"}))
     play(target, 30)
     interference, planner = target.planner._interference, target.planner
-    interference.pays, interference._until_trial = False, 1000
+    interference.pays, interference._until_trial = False, 1
+    interference.note_step = lambda *_: None
     planner._surplus_s = lambda *_: math.inf
     assert play(target, 30)[1] > 0.5
