@@ -170,7 +170,7 @@ def test_it_shows_each_target_gpu_and_all_gpus_and_labels_estimates(plan):
     ("argv", "verdict"),
     [
         (("--concurrency", 1), "remote on a spare GPU, else local drafter"),
-        (("--concurrency", 64), "local drafter"),
+        (("--concurrency", 64), "remote on a spare GPU, else local drafter"),
         (("--concurrency", 16, "--draft-users", 4), "local drafter"),
         (("--concurrency", 256), "plain decoding"),
         (("--concurrency", 1, "--tp-size", 8), "remote drafter"),

@@ -200,14 +200,19 @@ class Drafted:
 
     def _draft_step_s(self, rows: int) -> float:
         """Rows ride in the step of the drafter's users, whose host is busy already."""
-        tenants, requests = self._scenario.tenants, min(rows, self._each)
-        if rows and not tenants and self._scenario.is_packed:  # in masked steps
-            steps = max(1.0, rows / min(MOST_ROWS, requests * max(MASKED_WIDTHS)))
-            contexts = np.full(min(requests, MOST_ROWS // min(MASKED_WIDTHS)), self._seen)
-            return steps * self._cost.time(contexts, np.full(len(contexts), min(MASKED_WIDTHS)))
+        tenants = self._scenario.tenants
         contexts = np.repeat([self._seen, self._scenario.lengths.context], [rows, tenants])
         device_s = self._cost.time(contexts, np.zeros(len(contexts))) if len(contexts) else 0.0
+        if rows and not tenants and self._scenario.is_packed:
+            return min(device_s, self._masked_s(rows))
         return device_s + HOST_S * bool(rows and tenants)
+
+    def _masked_s(self, rows: int) -> float:
+        """For so many rows in masked steps, which read each request's text once."""
+        requests, narrow, wide = min(rows, self._each), *MASKED_WIDTHS
+        steps = max(1.0, rows / min(MOST_ROWS, requests * wide))
+        contexts = np.full(min(requests, MOST_ROWS // narrow), self._seen)
+        return steps * self._cost.time(contexts, np.full(len(contexts), narrow))
 
     def _rationed(self, drafted: MeanRound) -> MeanRound:
         """Plain rounds are mixed in until the drafter's users lose no more than is allowed."""
