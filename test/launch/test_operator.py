@@ -35,11 +35,8 @@ def is_sent(target, ask):
 
 
 def send(target, path, changes=None, **headers):
-    case = bad_values.case(target, path, changes or {})
-    response = target.post(
-        case.path, case.body, headers={f"X-{k}".replace("_", "-"): v for k, v in headers.items()}
-    )
-    assert response.ok, response.text
+    named = {f"X-{name}".replace("_", "-"): value for name, value in headers.items()}
+    bad_values.send_greedy(target, path, changes or {}, headers=named)
 
 
 def ask(target, tokens=12, fields=None, prompt="Hi", **custom):
@@ -142,15 +139,9 @@ def recalled(target, ask_once):
 @pytest.mark.parametrize("path", bad_values.BODIES)
 def test_every_route_takes_a_salt_from_the_header_or_the_body(target, path):
     own = {"cache_salt": f"body {path}"}
-    greedy = {
-        "/generate": "sampling_params.",
-        "/vertex_generate": "parameters.sampling_params.",
-        "/api/generate": "options.",
-        "/api/chat": "options.",
-    }.get(path, "") + "temperature"
 
     def recalls(changes, **headers):
-        return recalled(target, lambda: send(target, path, changes | {greedy: 0}, **headers))
+        return recalled(target, lambda: send(target, path, changes, **headers))
 
     with target.settings(remote="never"):
         assert [recalls({}), recalls({}), recalls(own), recalls(own)] == [False] * 3 + [True]

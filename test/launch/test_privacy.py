@@ -15,6 +15,7 @@ from families.answers import CHAINS
 from families.servers import SMALL_POOL
 from sglang_spec.cli.servers import HOST, free_port
 from support import bad_values
+from support.bad_values import send_greedy as send
 from support.served import ADMIN_KEY, TIMEOUT_S, Served, eventually, role
 
 OFF = {"custom_params": {"spectre": False}}
@@ -127,12 +128,6 @@ def test_it_lasts_after_a_response_that_was_stored_and_then_refused(target):
         eventually(lambda: responses.retrieve(refused).status == "failed")
     with kept_back(target):
         responses.create(**asked, previous_response_id=refused)
-
-
-def send(target, path, changes, **options):
-    case = bad_values.case(target, path, changes)
-    response = target.post(case.path, case.body, **options)
-    assert response.ok, response.text
 
 
 @pytest.mark.parametrize("path", bad_values.BODIES)

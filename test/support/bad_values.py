@@ -38,6 +38,12 @@ BODIES = {
     "/api/chat": {"messages": _MESSAGES, "stream": False, **_OLLAMA},
 }
 
+_SAMPLING_AT = {
+    "/generate": "sampling_params.",
+    "/vertex_generate": "parameters.sampling_params.",
+    "/api/generate": "options.",
+    "/api/chat": "options.",
+}
 _GENERATE = [field.name for field in dataclasses.fields(GenerateReqInput)]
 _GENERATE += [f"sampling_params.{name}" for name in SamplingParams.__struct_fields__]
 _OPTIONS = "temperature top_p top_k num_predict stop presence_penalty frequency_penalty seed"
@@ -69,3 +75,10 @@ def case(server, path, changes):
     if body.keys() & {"input_ids", "input_embeds"}:  # a text would take their place
         body.pop("text", None)
     return Case(path, body)
+
+
+def send_greedy(server, path, changes, **options):
+    """A sampled answer may end with its first token, and then no round takes place."""
+    greedy = case(server, path, {_SAMPLING_AT.get(path, "") + "temperature": 0} | changes)
+    response = server.post(greedy.path, greedy.body, **options)
+    assert response.ok, response.text
