@@ -33,9 +33,6 @@ class Run(NamedTuple):
     began_at: float  # the decoding, on `time.perf_counter`
     ended_at: float
 
-    def covers(self, moment: float) -> bool:
-        return self.began_at < moment < self.ended_at
-
 
 class Pair(NamedTuple):
     name: str  # empty for this checkout's

@@ -36,7 +36,9 @@ def measure(rig: Rig, args: argparse.Namespace) -> list[Point]:
         repeats = [
             users.beside(rig, pair.drafter, users.Users(count), run) for _ in range(args.repeats)
         ]
-        figures = zip(*((result.speedup, *slowdown) for result, slowdown in repeats), strict=True)
+        figures = zip(
+            *((result.speedup, *slowdown[:2]) for result, slowdown in repeats), strict=True
+        )
         points.append(Point(count, allowance, *map(statistics.median, figures)))
         say(msgspec.json.encode(points[-1]).decode(), stderr=True)
     drafter.configure(settings)

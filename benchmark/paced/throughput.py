@@ -59,6 +59,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     draft_step_ms: float | None = None  # of those that the drafter takes alone
     token_slowdowns: list[float] = []  # of the drafter's own users, in each repeat
     first_token_slowdowns: list[float] = []
+    busy_shares: list[float] = []
 
 
 class _Trial:
@@ -103,6 +104,7 @@ class _Trial:
             accept_length=statistics.mean(run.accept_length for run in self._runs),
             token_slowdowns=[slowdown.token for slowdown in self._slowdowns],
             first_token_slowdowns=[slowdown.first_token for slowdown in self._slowdowns],
+            busy_shares=[slowdown.busy_share for slowdown in self._slowdowns],
         )
         if self._case == "tenants":
             devices = rig.device, rig.small_device
@@ -154,7 +156,7 @@ def _enter(pair: Pair, case: str) -> None:
 def show(rows: list[Row]) -> None:
     header = ("Case", "Batch", "Over the device alone", "Local rival", "Over it", "Accept length")
     header += ("Verify, ms", "Gap, ms", "Wait, ms", "Rounds with drafts", "Draft step, ms")
-    header += ("Users: each token", "First token")
+    header += ("Users: each token", "First token", "Busy")
     lines = []
     for row in rows:
         figures = (row.rival, row.speedup / row.rival, row.accept_length, row.verify_ms)
@@ -166,6 +168,7 @@ def show(rows: list[Row]) -> None:
                 f"{row.speedup:.2f}x ({row.low:.2f}-{row.high:.2f})",
                 *("" if x is None else f"{x:.2f}" for x in figures),
                 *(f"{min(x):+.0%} to {max(x):+.0%}" if x else "" for x in slowdowns),
+                f"{statistics.mean(row.busy_shares):.0%}" if row.busy_shares else "",
             )
         )
     show_table("Decoding, over the simulated device", header, lines)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import statistics
 import threading
 import time
@@ -14,9 +15,10 @@ from sglang_spec.cli.servers import Server
 from .rig import Rig, Run, generate
 
 TOKENS = 256
-_STOCK_S, _LEAST_ANSWERS = 2.0, 6
+_STOCK_S, _LEAST_ANSWERS = 2.0, 10
 # The mean of each sixth of an exponential distribution, so that a short run has the busy share.
 _PAUSES = 1.41, 0.29, 0.88, 2.79, 0.09, 0.54
+_SHARE_ERROR = 0.04  # by which the users' busy share may be off while the target decodes
 
 
 class Users(NamedTuple):
@@ -31,7 +33,13 @@ class Waits(NamedTuple):
 
     first_token_s: float
     token_s: float
-    middle: float  # of the answer, on `time.perf_counter`
+    sent_at: float  # on `time.perf_counter`
+    ended_at: float
+
+    def during(self, runs: Sequence[Run]) -> float:
+        """Its seconds in which the target decoded."""
+        ends = ((max(self.sent_at, r.began_at), min(self.ended_at, r.ended_at)) for r in runs)
+        return sum(max(0.0, last - first) for first, last in ends)
 
 
 class Slowdown(NamedTuple):
@@ -39,6 +47,7 @@ class Slowdown(NamedTuple):
 
     first_token: float
     token: float
+    busy_share: float  # of the time in which the target decoded
 
 
 def _ask(rig: Rig, server: Server, count: int) -> Waits:
@@ -49,14 +58,16 @@ def _ask(rig: Rig, server: Server, count: int) -> Waits:
         first.setdefault(answer["index"], now)
         last[answer["index"]] = now
     began, ended = statistics.mean(first.values()), statistics.mean(last.values())
-    return Waits(began - sent_at, (ended - began) / (TOKENS - 1), (began + ended) / 2)
+    return Waits(began - sent_at, (ended - began) / (TOKENS - 1), sent_at, ended)
 
 
 @contextlib.contextmanager
 def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
     """The list grows meanwhile."""
     waits: list[Waits] = []
-    stop, pauses = threading.Event(), itertools.cycle(_PAUSES)
+    # In a fixed order, the long pause might always fall into the target's prefill.
+    stop, shuffled = threading.Event(), random.Random(0).sample
+    pauses = (pause for _ in itertools.count() for pause in shuffled(_PAUSES, len(_PAUSES)))
 
     def keep_asking() -> None:
         pause_s = 0.0
@@ -86,21 +97,29 @@ def _on_stock(rig: Rig, users: Users, answers: int = 0) -> list[Waits]:
 def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> tuple[Run, Slowdown]:
     """The stock server is timed just before and after, because the machine drifts.
 
-    The run is repeated until it has met several of the users' answers.
+    The run is repeated until it has met several of the users' answers, and their busy share.
     """
     before, pauses, runs, during = _on_stock(rig, users), users.busy_share < 1, list[Run](), []
     with asking(rig, drafter, users) as waits:
-        while len(during) < _LEAST_ANSWERS and len(runs) < 4 * _LEAST_ANSWERS:
+        while len(runs) < 4 * _LEAST_ANSWERS:
             runs.append(run())
             # While the target only reads its prompts, there is little to draft.
-            during = [n for n, w in enumerate(waits) if any(own.covers(w.middle) for own in runs)]
+            during = [n for n, w in enumerate(waits) if 2 * w.during(runs) > w.ended_at - w.sent_at]
+            is_off = pauses and abs(_busy_share(waits, runs) - users.busy_share) > _SHARE_ERROR
+            if len(during) >= _LEAST_ANSWERS and not is_off:
+                break
     after = _on_stock(rig, users, len(waits) * pauses)
     speedups, lengths, began, ended = zip(*runs, strict=True)
     result = Run(statistics.harmonic_mean(speedups), statistics.mean(lengths), began[0], ended[-1])
     # Any server is slower after a pause, so an answer is held against those after the same one.
     usual = [w for own in (before, after) for n, w in enumerate(own) if n in during or not pauses]
     ours, theirs = _medians([waits[n] for n in during]), _medians(usual)
-    return result, Slowdown(*(a / b - 1 for a, b in zip(ours, theirs, strict=True)))
+    first_token, token = (a / b - 1 for a, b in zip(ours, theirs, strict=True))
+    return result, Slowdown(first_token, token, _busy_share(waits, runs))
+
+
+def _busy_share(waits: Sequence[Waits], runs: Sequence[Run]) -> float:
+    return sum(w.during(runs) for w in waits) / sum(run.ended_at - run.began_at for run in runs)
 
 
 def _medians(waits: Sequence[Waits]) -> list[float]:

@@ -12,11 +12,11 @@ from sglang_spec.protocol.link import (
 )
 
 
-def reply(target, *trees, now=1.0, echo=1.0, held_s=0.0, step_s=0.01, lost=()):
+def reply(target, *trees, now=1.0, echo=1.0, held_s=0.0, step_s=0.01, lost=(), rest_s=0.0):
     """A tree is (req, length, nodes, done), and a node (parent, token, confidence)."""
     nodes = np.array([node for tree in trees for node in tree[2]]).reshape(-1, 3)
     records = [(req, length, len(own), done) for req, length, own, done in trees]
-    message = m.Trees(1, echo, held_s, step_s, 0.001, 4, 100, "", list(lost))
+    message = m.Trees(1, echo, held_s, step_s, 0.001, 4, 100, "", list(lost), rest_s=rest_s)
     message.trees = np.array(records, m.TREE).tobytes()
     message.parents = nodes[:, 0].astype(m.PARENT).tobytes()
     message.tokens = nodes[:, 1].astype(m.TOKEN).tobytes()
@@ -204,3 +204,13 @@ def test_a_late_word_from_an_earlier_session_changes_nothing(target):
     target.receive(m.Trees(0, 1.0, 0.0, 0.01, 0.001, 4, 100, "", [0]), 1.0)
     assert target.link.up
     assert target.is_open(entry)
+
+
+@pytest.mark.parametrize("rest_s", [0.0, 0.03])
+def test_a_request_that_is_passed_over_stays_ready_only_if_that_was_for_a_rest(target, rest_s):
+    entry = opened(target, [0])
+    reply(target, (0, 1, [(0, 5, 0.5)], True))
+    commit(target, entry, 1)
+    target.link.outgoing(1.1, 10)
+    reply(target, (0, 2, [], True), now=1.1, echo=1.1, rest_s=rest_s)
+    assert target.reqs.is_ready(np.array([entry])).all() == (rest_s > 0)

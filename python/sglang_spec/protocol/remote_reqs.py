@@ -99,7 +99,8 @@ class RemoteReqs(Arena):
     def take_trees(self, entries: Array, trees: Array, message: m.Trees) -> None:
         """`entries` has the request of each of the message's `trees`, or -1 for one to ignore."""
         forest = Forest.read(trees["nodes"], message.parents, message.tokens, message.confidences)
-        self.plant(REMOTE, entries, _acknowledge(self.facts, entries, trees, message.echo), forest)
+        lengths = _acknowledge(self.facts, entries, trees, message.echo, message.rest_s > 0)
+        self.plant(REMOTE, entries, lengths, forest)
         self.arrivals += 1
 
     def write_asks(self, entries: Array, update: m.TreeUpdate) -> None:
@@ -200,7 +201,7 @@ def _plant(
 
 
 @compiled
-def _acknowledge(facts: Facts, entries: Ints, trees: Trees, echo: float) -> Array:
+def _acknowledge(facts: Facts, entries: Ints, trees: Trees, echo: float, rests: bool) -> Array:
     """Returns the trees' lengths, and takes those that are stale or premature out of `entries`."""
     lengths = np.empty(len(trees), np.int64)
     for place, tree in enumerate(trees):
@@ -213,7 +214,7 @@ def _acknowledge(facts: Facts, entries: Ints, trees: Trees, echo: float) -> Arra
             req.tree_length = lengths[place]
         if lengths[place] >= req.asked_length and not req.is_unsent and req.asked_at <= echo:
             req.is_done = tree.done > 0
-            if req.is_done and req.depth and req.tree_length < req.asked_length:
+            if req.is_done and req.depth and req.tree_length < req.asked_length and not rests:
                 req.tree_length = 0  # the drafter has passed it over, so it is not to be waited for
     return lengths
 

@@ -155,3 +155,25 @@ def test_targets_are_told_not_to_wait_while_a_user_may_come_straight_back():
         allowance.note_turn(now, False, None, is_asked=True)
         rests.append(allowance.rest_s)
     assert rests == pytest.approx([0.03, 0.01, 0])
+
+
+def test_a_slower_host_leaves_less_of_the_allowance_to_drafts():
+    def slowdown(look_s):
+        loop = Loop(tenant_slowdown=0.1)
+        loop.allowance.note_look(look_s)
+        return loop.run(20_000, 0.001, step_s=0.002)
+
+    assert slowdown(1e-4) == pytest.approx(0.08, abs=0.002)
+    assert slowdown(3e-4) == pytest.approx(0.06, abs=0.002)
+
+
+def test_quick_users_who_leave_and_come_back_cost_no_credit_and_no_pause():
+    loop = Loop(tenant_slowdown=0.1)
+    loop.run(500, 0.0, step_s=0.002)
+    allowance, credit_s = loop.allowance, loop.allowance.credit_s
+    allowance.note_work(0.001)
+    allowance.note_turn(loop.now + 0.01, False, 4, is_asked=True)
+    assert allowance.has_credit
+    allowance.note_work(0.01)
+    allowance.note_turn(loop.now + 0.02, True, None, is_asked=True)
+    assert allowance.credit_s == pytest.approx(credit_s, abs=1e-3)

@@ -62,8 +62,11 @@ def test_a_drafter_gets_the_whole_of_each_text_once_its_users_have_left():
     dear_keys = profile([1, 1024], [0.0015, 0.003], per_key_s=6e-8)
     target = Target(gpu_scenario(drafter=dear_keys, workload=workload, tenants=4))
     skipped = target.planner.requests["skipped"]
-    play(target, 80)
+    play(target, 40)
+    early = skipped[:8].tolist()  # of the requests that outlast these rounds
+    play(target, 40)
     assert (skipped > 500).all()
+    assert skipped[:8].tolist() == early
     target.drafters["0"].users = target.drafters["0"].users[:0]
     play(target, 40)
     assert not skipped.any()

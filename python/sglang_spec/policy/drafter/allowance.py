@@ -23,11 +23,13 @@ PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
 _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
-PRESENCE_S = 3e-5  # about what a turn costs the host with nothing to draft, so no pause shows it
+# Even with nothing to draft, each turn costs the host something that no pause can show. On a slow
+# host as on a fast one, that is about this share of a turn that looks for work and finds none.
+PRESENCE = 0.2
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
 SHORT, RESTED, OVERDRAFT, LEAST_PASS = 0.75, 0.4, 0.5, 0.15  # of a full bank
-RETURN_S = 0.03  # within this, a client asks again or its announced request comes
+RETURN_S = 0.03  # within this, an announced request comes, or a client asks again
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
 
@@ -44,10 +46,12 @@ class Allowance:
         self.busy_share = self._long_share = 0.0
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
-        self.credit_s = 0.0
+        self.riding_s = 0.0  # of the host, that rows add to their step however few they are
+        self.credit_s = self._look_s = 0.0
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
+        self._kept_s = 0.0  # for which the server is still kept free for a user who is about to ask
         self._last_prefill_s = 0.0  # the last turn, if it was one
         self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
         self._size: int | None = None
@@ -61,7 +65,7 @@ class Allowance:
 
     @property
     def _net_share(self) -> float:
-        return max(self.share / 2, self.share - PRESENCE_S / self.step_s)
+        return max(self.share / 2, self.share - PRESENCE * self._look_s / self.step_s)
 
     @property
     def is_quick(self) -> bool:
@@ -86,12 +90,12 @@ class Allowance:
 
     @property
     def is_short(self) -> bool:
-        return self.has_users and self.fullness < SHORT
+        return (self.has_users or self._idle_s < RETURN_S) and self.fullness < SHORT
 
     @property
     def has_credit(self) -> bool:
         if not self.has_users:
-            return self.credit_s >= 0 and self._idle_s >= RETURN_S
+            return self.credit_s >= 0 and not self._kept_s
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
         least_s = -OVERDRAFT * self.bank_s * self.is_quick  # a target may ignore the rests
         return self.credit_s > least_s and self.share > 0 and self._since_baseline < period
@@ -101,7 +105,7 @@ class Allowance:
         if not (self.is_quick and self.share):
             return 0.0
         if not self.has_users:
-            return max(0.0, RETURN_S - self._idle_s)
+            return self._kept_s
         return max(0.0, RESTED * self.bank_s - self.credit_s) / self._net_share
 
     @property
@@ -157,6 +161,15 @@ class Allowance:
         self._recent_work_s += seconds
         self._disturbed_turns = self._lag + 1
 
+    def note_ride(self, host_s: float, device_s: float) -> None:
+        """Rows have been launched inside a step of the users."""
+        self.note_work(host_s + device_s)
+        self.riding_s = blend(self.riding_s, min(host_s, 4 * self.riding_s or math.inf), 0.1)
+
+    def note_look(self, seconds: float) -> None:
+        """A turn has looked for work beside the users, and found none."""
+        self._look_s = blend(self._look_s, min(seconds, 2 * self._look_s or math.inf), 0.1)
+
     def note_turn(
         self, now: float, has_users: bool, decoded: int | None, *, is_asked: bool, turns: int = 1
     ) -> None:
@@ -168,7 +181,8 @@ class Allowance:
         self.busy_share += min(1.0, turn_s / BUSY_MEMORY_S) * (self.has_users - self.busy_share)
         self._long_share += min(1.0, turn_s / LONG_MEMORY_S) * (self.has_users - self._long_share)
         if self.has_users:
-            lost_s = self._measure(turn_s, turns, decoded)
+            # Ending their requests takes time that is not ours.
+            lost_s = self._measure(turn_s, turns, decoded) if has_users else self._worked_s / 2
             self.users_s += turn_s - lost_s
             self._spend(lost_s, earned_s=self._net_share * (turn_s - lost_s))
             fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
@@ -178,14 +192,18 @@ class Allowance:
                 drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)
                 price = self._usual_price * math.exp(drift * (0.5 - self.fullness))
                 self._usual_price = min(max(price, _PRICES[0]), _PRICES[1])
-        elif has_users:  # they arrived at some time during the last turn's work
-            self._spend(self._worked_s / 2, earned_s=0.0)
+        elif has_users:  # they arrived during the last turn's work, unless that is over too soon
+            self._spend(self._worked_s / 2 * (not self.is_quick), earned_s=0.0)
+            self._size, self._recent_work_s = None, self._worked_s
         else:
             self.credit_s = min(self.credit_s + turn_s, max(0.0, self.credit_s))
         self._disturbed_turns = max(0, self._disturbed_turns - turns)
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
-        self._idle_s = 0.0 if self.has_users or self.is_user_announced else self._idle_s + turn_s
+        self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
+        # Quick steps are out of the way by the time that an announced request comes.
+        is_expected = self.is_user_announced or (self.has_users and not self.is_quick)
+        self._kept_s = RETURN_S if is_expected else max(0.0, self._kept_s - turn_s)
         self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 
     def _spend(self, lost_s: float, earned_s: float) -> None:

@@ -100,10 +100,8 @@ class DraftScheduler:
         self._has_launched = False  # the device's latest step has rows of ours
         self._slots = 0  # that the chosen rows' pass may take
         self._has_collected = False  # in this turn
-        self._read_at = self._weighed_at = -math.inf
-        self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
+        self._read_at = self._weighed_at = self._limited_at = -math.inf
         self._rows_s = 0.0  # of the device, that the latest rows took
-        self._limited_at: dict[str, float] = {}
 
     @property
     def is_asked(self) -> bool:
@@ -168,10 +166,11 @@ class DraftScheduler:
         self._sessions.capacity.rest_s = rest_s = allowance.rest_s
         if rest_s and (self._has_collected or not allowance.has_users):
             _end_asks(self._reqs.facts)
+        if allowance.is_short and (self.is_asked or rest_s):
             self.note_limit("users", now)
+        elif allowance.is_quick and allowance.share and not allowance.is_short:
+            self._lift_limit("users")  # targets ask for less while it holds
         if not (allowance.has_credit and self.is_asked):
-            if allowance.has_users and allowance.credit_s <= 0 and self.is_asked:
-                self.note_limit("users", now)
             return
         if users != 0 and allowance.owes_first_token:
             return
@@ -198,7 +197,7 @@ class DraftScheduler:
             return
         terms, bare_s = self._terms[0], self._bare_s if self._is_alone else allowance.step_s
         terms["price"], terms["step_s"] = allowance.price, bare_s
-        terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
+        terms["fixed_s"] = bare_s if self._is_alone else allowance.riding_s
         room, terms["row_s"], _ = self._rows.alone if self._is_alone else riders
         terms["width"] = width = 0 if has_users else self._masked_width(free)
         room = width * self._device.masked_widths[width] if width else min(MOST_ROWS, room)
@@ -214,8 +213,6 @@ class DraftScheduler:
         self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
         self._device.borrow(int(self._slots))
         self._is_readers_turn = True
-        if allowance.is_short:
-            self.note_limit("users", now)
 
     def _masked_width(self, free: int) -> int:
         """0 for plain rows."""
@@ -296,10 +293,6 @@ class DraftScheduler:
         while self._unlaunched:
             self._device.launch(self._next_step("alone")[0])
 
-    def note_ride(self, host_s: float) -> None:
-        """Launching a step's rows took the host so long."""
-        self._riding_s = blend(self._riding_s, min(host_s, 4 * self._riding_s or math.inf), 0.1)
-
     def note_users_step(self) -> None:
         self._streak, self._has_launched = 0, False
 
@@ -351,7 +344,11 @@ class DraftScheduler:
         self.steps.forget_lanes()
 
     def note_limit(self, cause: str, now: float) -> None:
-        self._limited_at[cause] = now
+        self._limited_at, self._sessions.capacity.limit = now, cause
+
+    def _lift_limit(self, cause: str) -> None:
+        if self._sessions.capacity.limit == cause:
+            self._sessions.capacity.limit = ""
 
     def describe(self, now: float) -> None:
         """Brings up to date what targets are told."""
@@ -374,12 +371,7 @@ class DraftScheduler:
         if len(reqs) >= capacity.requests:
             self.note_limit("cap" if capacity.requests else "paused", now)
         else:
-            self._limited_at.pop("paused", None)
-        # Targets ask for less while this one holds, and beside quick steps credit soon comes back.
-        if allowance.is_quick and allowance.share and not allowance.is_short:
-            self._limited_at.pop("users", None)
-        recent = [cause for cause, at in self._limited_at.items() if now - at < MEMORY_S]
-        capacity.limit = max(recent, key=self._limited_at.__getitem__, default="")
+            self._lift_limit("paused" if now - self._limited_at < MEMORY_S else capacity.limit)
 
 
 @compiled

@@ -52,6 +52,11 @@ class Step(NamedTuple):
     seen: Array
     number: int
 
+    @property
+    def width(self) -> int:
+        """The rows of each request in a masked step, and otherwise 0."""
+        return int(self.seen.shape[1])
+
 
 class Prefill(NamedTuple):
     entries: Array  # one value for each request, like the next three

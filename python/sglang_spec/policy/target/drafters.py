@@ -53,6 +53,7 @@ class Drafter:
     address: str
     link: Link
     shortcoming: str = ""  # why the latest round had no use for it
+    surplus_s: float = math.inf  # see `Planner._surplus_s`
     breaker: Breaker = dataclasses.field(default_factory=Breaker)
     # For PARSE. A drafter may miss a round's few milliseconds and still outpace the target.
     whole_breaker: Breaker = dataclasses.field(default_factory=Breaker)
@@ -146,11 +147,12 @@ class Drafters:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests, lengths = self.requests, self.requests["length"][entries]
         held = lengths - requests["skipped"][entries]
+        is_cut = (held < SHORT * lengths) & (keep == "auto")
         for link in (drafter.link for drafter in self):
             is_own = requests["link"][entries] == link.number
             leaving = is_own & (held >= (link.max_context if link.room else 0))
-            if keep == "auto" and link.accepts_more and not (link.rest_s or link.limit):
-                is_short = is_own & (held < SHORT * lengths) & (requests.room(entries) > LEAST_ROOM)
+            if is_cut.any() and link.accepts_more and not (link.rest_s or link.limit):
+                is_short = is_own & is_cut & (requests.room(entries) > LEAST_ROOM)
                 is_short &= lengths < min(WINDOW, compression.affordable(link, time))
                 leaving[is_short.nonzero()[0][:REREAD]] = True
             for entry in entries[leaving].tolist():

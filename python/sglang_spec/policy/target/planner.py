@@ -249,6 +249,7 @@ class Planner:
         if not (round_.wants_drafts and drafters.by_address):
             return np.zeros(len(entries), bool)
         for drafter in drafters:
+            drafter.surplus_s = self._surplus_s(drafter, round_)
             drafter.shortcoming = self._shortcoming(drafter, round_)
         useful = [drafter for drafter in drafters if drafter.link.up and not drafter.shortcoming]
         is_probe = self._rounds % PROBE_PERIOD < PROBE_ROUNDS
@@ -281,7 +282,7 @@ class Planner:
             return "slow_drafter"
         if self.drafters.hit_rate(drafter) < MIN_HIT_RATE:
             return "hit_rate"
-        return "interference" if self._surplus_s(drafter, round_) < 0 else ""
+        return "interference" if drafter.surplus_s < 0 else ""
 
     def _surplus_s(self, drafter: Drafter, round_: Round) -> float:
         """What one draft step for the whole batch brings each request beyond its cost. Only a
@@ -296,7 +297,7 @@ class Planner:
     def _repay_reading(self, drafters: list[Drafter], round_: Round) -> Array:
         """The round's requests that are with a drafter, or whose prompts are worth its time."""
         entries, requests = round_.entries, self.requests
-        tokens = max(self._surplus_s(d, round_) / max(d.link.prefill_s, 1e-12) for d in drafters)
+        tokens = max(d.surplus_s / max(d.link.prefill_s, 1e-12) for d in drafters)
         if tokens == math.inf:
             return entries
         rounds = np.minimum(requests.room(entries), USUAL_ANSWER) / 2

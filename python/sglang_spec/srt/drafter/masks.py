@@ -58,7 +58,7 @@ class MaskedSteps:
     ) -> Tensor:
         """`inputs` are each request's lane and context, and each row's token and slot."""
         (lanes, contexts, tokens, slots), runner = inputs, self._runner
-        counts = np.full_like(step.contexts, width := step.seen.shape[1])
+        counts = np.full_like(step.contexts, width := step.width)
         positions, mode = send(step.lengths - 1, lanes.device), ForwardMode.TARGET_VERIFY
         with self._graphs.use(width):
             graphs = runner.decode_cuda_graph_runner  # whose plan gets the mask from the host

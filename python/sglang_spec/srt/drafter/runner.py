@@ -92,7 +92,7 @@ class DraftRunner:
     def launch(self, step: Step) -> None:
         with self._alone():
             adapters, inputs = self.adapters.ids_of(step.entries), self._inputs(step)
-            if len(step.contexts):
+            if step.width:
                 return self._rank(step, self._masked.forward(step, inputs, adapters))
             batch = self._decode(step.lengths, *inputs, adapters=adapters)
             self._rank(step, self.model_runner.forward(batch).logits_output.next_token_logits)
@@ -214,8 +214,7 @@ class DraftRunner:
 
     def _parts(self, step: Step) -> tuple[Array, ...]:
         rows, unknown = step.lanes + self._first_lane, (step.sources >= 0).nonzero()[0]
-        width = step.seen.shape[1]
-        lanes = (rows[::width], step.contexts) if width else (rows, step.lengths)
+        lanes = (rows[:: step.width], step.contexts) if step.width else (rows, step.lengths)
         return *lanes, step.tokens, step.slots, unknown, step.sources[unknown], *step.cells
 
     def _decode(

@@ -98,25 +98,30 @@ class DraftService:
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
         now, rides = self._ranks.share((time.monotonic(), self._rides))
-        for host_s, device_s in rides:
-            allowance.note_work(host_s + device_s)
-            self._drafts.note_ride(host_s)
+        for ride in rides:
+            allowance.note_ride(*ride)
         is_asked = self._drafts.is_asked
         allowance.note_turn(now, bool(users), self._decoded, is_asked=is_asked, turns=self._turns)
         self._decoded, self._rides, self._turns, self.is_between_steps = None, [], 0, False
+        has_worked = False
         with survived(self._stats, lambda: self.flush("error")):
-            if self._serve(users, now):
+            if has_worked := self._serve(users, now):
                 while self._drafts.keeps_turn:
                     self._serve(users, self._runner.now())
                 allowance.note_work(self._runner.now() - now + self._drafts.queued_s)
-        has_work = self._drafts.is_working or (self._drafts.is_asked and allowance.has_credit)
+            elif users:
+                allowance.note_look(self._runner.now() - now)
+        # An ask that waits for credit would otherwise cost the users a look in every turn.
+        may_go_on = (has_worked or allowance.owes_first_token) and allowance.has_credit
+        has_work = self._drafts.is_working or self._drafts.has_riders
+        has_work = has_work or (may_go_on and self._drafts.is_asked)
         self._quiet_turns = 0 if has_work else allowance.quiet_turns
         self._deaf_turns = allowance.rest_s / allowance.step_s if allowance.has_credit else math.inf
 
     def _is_quiet(self) -> bool:
         """The same users decode, and there is nothing for us to decide."""
-        scheduler, turns = self._scheduler, self._turns
-        if scheduler.waiting_queue or len(scheduler.running_batch.reqs) != self._decoded:
+        scheduler, turns, decoded = self._scheduler, self._turns, self._decoded
+        if not decoded or scheduler.waiting_queue or len(scheduler.running_batch.reqs) != decoded:
             return False
         if turns <= self._quiet_turns:
             return turns < self._deaf_turns or not self._network.has_mail()
