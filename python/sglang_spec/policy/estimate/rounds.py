@@ -18,6 +18,7 @@ from sglang_spec.policy.drafter.allowance import AIM
 from sglang_spec.policy.drafter.steps import MASKED_WIDTHS, MOST_ROWS
 from sglang_spec.policy.estimate.trees import MeanTree, choices, likeliest
 from sglang_spec.policy.target.compression import MIN_EXCERPT, ROWS_A_ROUND
+from sglang_spec.policy.target.interference import MOST_SLOWDOWN
 from sglang_spec.policy.target.wait import START_STEPS
 
 HIT_RATE = 0.74  # SmolLM2-135M's for SmolLM2-1.7B
@@ -60,6 +61,11 @@ class Scenario:
     @property
     def is_packed(self) -> bool:
         return self.backend in ("packed", "ragged")
+
+    @property
+    def takes_turns(self) -> bool:
+        """The two servers have one processor."""
+        return self.interference > MOST_SLOWDOWN
 
 
 class MeanRound(NamedTuple):
@@ -131,6 +137,9 @@ class Drafted:
         unseen = 1 - self._seen / scenario.lengths.context
         self._hit_rate = scenario.hit_rate * (1 - FORGETTING * unseen**2)
         self._step_s = functools.cache(self._draft_step_s)
+        # Of the drafter, for each token of the answers: its part of reading their prompts.
+        prompt_s = self._cost.time([0], [int(min(self._seen, scenario.lengths.prompt))])
+        self._reading_s = self._each * prompt_s / scenario.lengths.answer
 
     def best(self) -> MeanRound:
         options, target = self._options, self._target
@@ -167,8 +176,11 @@ class Drafted:
                 rows = math.ceil(self._each * (1 - foreseen)) * math.ceil(tree.size / tree.depth)
                 chance = 1 - foreseen**self._served  # that some request has rolled back
                 pass_s, more_s = self._pass(rows, tree.depth)
-                wait_s = chance * (START_STEPS * self._step_s(rows) + pass_s)
                 tokens, cost_s = self._tokens(tree, ready=1.0), cost_s + chance * more_s
+                if scenario.takes_turns:  # it starts at once, but reads prompts in our time
+                    wait_s = chance * pass_s + tokens * self._reading_s
+                else:
+                    wait_s = chance * (START_STEPS * self._step_s(rows) + pass_s)
                 yield self._rationed(MeanRound(tokens, verify_s + wait_s, wait_s, cost_s))
 
     def _ready(self, tree: MeanTree, guesses: int) -> float:
@@ -219,9 +231,7 @@ class Drafted:
         if not (self._scenario.tenants and drafted.drafter_s):
             return drafted
         # In either kind of round, the drafter must read each new token, and its part of a prompt.
-        prompt_s = self._cost.time([0], [int(min(self._seen, self._scenario.lengths.prompt))])
-        token_s = self._step_s(self._each) - self._step_s(0) - HOST_S
-        token_s += self._each * prompt_s / self._scenario.lengths.answer
+        token_s = self._step_s(self._each) - self._step_s(0) - HOST_S + self._reading_s
         drafted = drafted._replace(drafter_s=drafted.drafter_s + drafted.tokens * token_s)
         plain = self._target.plain._replace(drafter_s=token_s)
         allowed = 1 - 1 / (1 + AIM * self._options.tenant_slowdown)  # of all time
