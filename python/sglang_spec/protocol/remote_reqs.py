@@ -74,6 +74,10 @@ class RemoteReqs(Arena):
     def is_ready(self, entries: Array) -> Array:
         return _are_ready(self.facts, entries)
 
+    def count_trees(self, entries: Array) -> int:
+        """The requests whose remote trees go beyond their texts."""
+        return _count_trees(self.facts, self.nodes, entries)
+
     def detach(self, entries: Array | int, *, lost: bool) -> None:
         for fact in ("link", "depth", "tree_length", "skipped", "is_unsent"):
             self[fact][entries] = 0
@@ -118,6 +122,11 @@ def is_ready(req: Record) -> bool:
 @compiled
 def _are_ready(facts: Facts, entries: Ints) -> Array:
     return np.array([is_ready(facts[entry]) for entry in entries], np.bool_)
+
+
+@compiled
+def _count_trees(facts: Facts, arena: Nodes, entries: Ints) -> int:
+    return sum([arena[entry, facts[entry].cursors[REMOTE]].child != NO_NODE for entry in entries])
 
 
 @inner

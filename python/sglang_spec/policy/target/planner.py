@@ -23,7 +23,7 @@ from sglang_spec.policy.target.round import Block, Plan, Round, Times
 from sglang_spec.policy.target.round_stats import RoundStats
 from sglang_spec.protocol.arena import Forest
 from sglang_spec.protocol.arrays import Array
-from sglang_spec.protocol.remote_reqs import GRAMMAR, HEAD, NO_LINK, NO_NODE, REMOTE
+from sglang_spec.protocol.remote_reqs import GRAMMAR, HEAD, NO_LINK, NO_NODE
 
 # A drafter that has been no use drafts for one request, for a few rounds in every so many.
 PROBE_PERIOD, PROBE_ROUNDS = 100, 8
@@ -118,12 +118,8 @@ class Planner:
         if insists or self._benefit is None or self._benefit > self._gap_cost(round_):
             return True
         # Recent rounds say little after a drafter's rest, or about a batch that has just come.
-        return self._count_trees(round_) * (wait.HOPED - round_.price) > self._gap_cost(round_)
-
-    def _count_trees(self, round_: Round) -> int:
-        """The requests whose remote trees go beyond their texts."""
-        cursors = self.requests["cursors"][round_.entries, REMOTE]
-        return int(np.count_nonzero(self.requests.nodes["child"][round_.entries, cursors]))
+        hoped = self.requests.count_trees(round_.entries) * (wait.HOPED - round_.price)
+        return hoped > self._gap_cost(round_)
 
     def listen(self, round_: Round, until: float) -> None:
         """Takes in trees while the device works, for as long as any are to come."""
@@ -160,7 +156,7 @@ class Planner:
                 requests.plant(HEAD, head.entries, head.lengths, head.forest)
                 self.head.seconds = head.seconds
             self.known.propose(entries, round_.options)
-            ahead = self._count_trees(round_)
+            ahead = requests.count_trees(entries)
             verifies = has_gap and round_.options.state == "on"
             plan = self._wait(self._plan(round_, grammars), grammars, may_wait=verifies)
             verified = plan.choice.counts if verifies else none
@@ -333,7 +329,7 @@ class Planner:
             seen = None
         if not (seen and may_wait):
             forgone = max(0.0, seen.gain - round_.rate * seen.wait_s) if seen else 0.0
-            is_paced = self.is_paced and self._count_trees(round_) > 0
+            is_paced = self.is_paced and requests.count_trees(round_.entries) > 0
             self._note_benefit(0.0 if is_paced else plan.choice.profit + forgone)
             return plan
         started_at = improved_at = network.now()

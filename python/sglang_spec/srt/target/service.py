@@ -40,7 +40,7 @@ from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous
 
 # The host stops listening to drafters this long before a step should end, so as not to be late.
-EARLY_SHARE, EARLY_S = 0.05, 0.0005
+EARLY_SHARE, EARLY_S = 0.01, 0.0001
 BLOCKING_SHARE = 0.25  # of a step. A launch that takes longer is the step itself, as on a CPU.
 
 
