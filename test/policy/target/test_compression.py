@@ -70,3 +70,15 @@ def test_a_drafter_gets_the_whole_of_each_text_once_its_users_have_left():
     target.drafters["0"].users = target.drafters["0"].users[:0]
     play(target, 40)
     assert not skipped.any()
+
+
+@pytest.mark.parametrize("tenants", [0, 4])
+def test_a_long_answer_is_cut_again_only_for_a_drafter_whose_users_stay(tenants):
+    dear_keys = profile([1, 1024], [0.0015, 0.003], per_key_s=6e-8)
+    workload = Workload(16, ((200, 2000),))
+    target = Target(gpu_scenario(drafter=dear_keys, workload=workload, tenants=tenants))
+    requests = target.planner.requests
+    play(target, 300)
+    lengths, skipped = requests["length"][:16], requests["skipped"][:16]
+    assert lengths.max() > 1500
+    assert (lengths - skipped).max() < 700 if tenants else not skipped.any()

@@ -21,9 +21,10 @@ from sglang_spec.protocol.remote_reqs import NO_LINK
 MAX_PAUSE_ROUNDS = 256
 MIN_LEASE_S, LEASE_STEPS = 10.0, 4
 RETRY_S, MAX_RETRY_S = 0.05, 4.0
-# A drafter whose users have left gets the whole text of so many requests a round: of those that it
-# has less than that share of, and whose answers may have more than so many tokens to come.
-REREAD, SHORT, LEAST_ROOM = 2, 0.75, 64
+# So many requests a round are handed over afresh, with more or less of their text. That pays only
+# for answers that may have some tokens to come, and for a drafter whose users have come to stay.
+REREAD, LEAST_ROOM, STAYING_ROUNDS = 2, 64, 50
+SHORT, LONG = 0.75, 2.0  # such a request's excerpt, over what it would now be given
 
 
 class Breaker:
@@ -54,9 +55,16 @@ class Drafter:
     link: Link
     shortcoming: str = ""  # why the latest round had no use for it
     surplus_s: float = math.inf  # see `Planner._surplus_s`
+    crowded: int = 0  # rises in rounds in which its users limit it, and falls in the others
     breaker: Breaker = dataclasses.field(default_factory=Breaker)
     # For PARSE. A drafter may miss a round's few milliseconds and still outpace the target.
     whole_breaker: Breaker = dataclasses.field(default_factory=Breaker)
+
+    def note_round(self) -> None:
+        self.breaker.note_round()
+        self.whole_breaker.note_round()
+        change = 1 if self.link.limit == "users" else -1
+        self.crowded = min(max(0, self.crowded + change), 2 * STAYING_ROUNDS)
 
     def runs(self, model: str | None) -> bool:
         return model is None or is_same_model(self.link.model, model)
@@ -147,14 +155,18 @@ class Drafters:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests, lengths = self.requests, self.requests["length"][entries]
         held = lengths - requests["skipped"][entries]
-        is_cut = (held < SHORT * lengths) & (keep == "auto")
-        for link in (drafter.link for drafter in self):
+        is_cut = (held < SHORT * lengths).any()
+        for drafter in self:
+            link, is_crowded = drafter.link, drafter.crowded > STAYING_ROUNDS
             is_own = requests["link"][entries] == link.number
             leaving = is_own & (held >= (link.max_context if link.room else 0))
-            if is_cut.any() and link.accepts_more and not (link.rest_s or link.limit):
-                is_short = is_own & is_cut & (requests.room(entries) > LEAST_ROOM)
-                is_short &= lengths < min(WINDOW, compression.affordable(link, time))
-                leaving[is_short.nonzero()[0][:REREAD]] = True
+            if keep == "auto" and link.accepts_more and (is_cut or is_crowded):
+                size = max(compression.MIN_EXCERPT, compression.affordable(link, time))
+                is_off = (held > LONG * size) & is_crowded
+                if not (link.rest_s or link.limit):
+                    is_off |= (held < SHORT * lengths) & (lengths < min(WINDOW, size))
+                is_off &= is_own & (requests.room(entries) > LEAST_ROOM)
+                leaving[is_off.nonzero()[0][:REREAD]] = True
             for entry in entries[leaving].tolist():
                 link.close(entry)
         for req in (requests.facts[entry] for entry in entries[requests["is_lost"][entries]]):

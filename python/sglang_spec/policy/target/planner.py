@@ -87,8 +87,7 @@ class Planner:
         round_ = self.latest = self._new_round(entries, self.requests["length"][entries], kv_limits)
         self._rounds += 1
         for drafter in self.drafters:
-            drafter.breaker.note_round()
-            drafter.whole_breaker.note_round()
+            drafter.note_round()
         self._wanted = self._assign(round_)
         if round_.wants_drafts:
             self.known.take_in(entries, round_.options)
