@@ -52,3 +52,15 @@ def queue(tensor: torch.Tensor | None) -> None:
     """Changes the tensor itself, because others may hold it. A parameter is left as it is."""
     if type(tensor) in (torch.Tensor, Pending):
         tensor.__class__, tensor.ready_at = Pending, Pending.queue_ends_at
+
+
+class Event(torch.cpu.Event):
+    """It has passed once the device has done all that was queued before it."""
+
+    _passes_at = 0.0
+
+    def record(self, stream: object = None) -> None:
+        self._passes_at = Pending.queue_ends_at
+
+    def query(self) -> bool:
+        return time.perf_counter() >= self._passes_at

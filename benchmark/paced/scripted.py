@@ -11,7 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .backends import BACKENDS, graph_rows, readings
 from .language import Language
 from .model import Model
-from .pending import Pending, queue, wait_until
+from .pending import Event, Pending, queue, wait_until
 
 _MASKS = "sglang_spec.srt.drafter.masks"
 
@@ -90,7 +90,7 @@ def _plan_on_device(original: Any, backend: Any, batch: Any) -> None:
 
 def install(model: Model) -> None:
     # The CPU platform keeps the overlap scheduler by itself, under SGLANG_SPEC_CPU_AS_GPU.
-    scripted = ScriptedForward(model)
+    scripted, torch.cpu.Event = ScriptedForward(model), Event
     path = "sglang.srt.models.qwen3.Qwen3ForCausalLM.forward"
     HookRegistry.register(path, scripted.forward, HookType.AROUND)
     path = "sglang_spec.srt.target.runner.abilities_of"

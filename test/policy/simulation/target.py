@@ -105,7 +105,7 @@ class Target(PlainTarget):
         round_ = planner.begin(entries, np.full(len(entries), MAX_COUNT))
         if self.scenario.is_asynchronous and self.true_cost.widths:
             round_ = planner.stage(round_)
-        planner.listen(round_, self.ends_at)
+        planner.listen(round_, self.ends_at, lambda: True)
         has_gap = not self.scenario.is_asynchronous or planner.is_worth_a_gap(round_)
         network.sleep_until(self.ends_at)
         plan = planner.choose(round_, self._in_flight(), has_gap=has_gap)

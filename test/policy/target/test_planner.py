@@ -95,6 +95,15 @@ def test_the_switch_follows_the_round_trip_there_and_back():
     assert far < 0.05
 
 
+def test_trees_are_listened_for_until_the_device_has_ended_its_step_and_no_longer():
+    target = Target(gpu_scenario(round_trip_s=10 * GPU_PLAIN_S))
+    play(target, 60)
+    now, round_ = target.network.now, target.planner.latest
+    ends_at = now() + GPU_PLAIN_S / 10
+    target.planner.listen(round_, now(), lambda: now() >= ends_at)
+    assert now() == pytest.approx(ends_at, abs=1e-4)
+
+
 def test_the_fixed_modes_never_wait_and_always_wait():
     assert play(Target(scenario(options={"mode": "parallel"})), 40)[1] == 0
     assert play(Target(scenario(options={"mode": "ordinary"})), 40)[1] > 0.8

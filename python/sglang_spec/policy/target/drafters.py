@@ -161,10 +161,12 @@ class Drafters:
             is_own = requests["link"][entries] == link.number
             leaving = is_own & (held >= (link.max_context if link.room else 0))
             if keep == "auto" and link.accepts_more and (is_cut or is_crowded):
-                size = max(compression.MIN_EXCERPT, compression.affordable(link, time))
-                is_off = (held > LONG * size) & is_crowded
+                # What has been read already costs only the rows that read it again.
+                size = compression.affordable(link, time._replace(prompt_s=math.inf))
+                is_off = (held > LONG * max(compression.MIN_EXCERPT, size)) & is_crowded
                 if not (link.rest_s or link.limit):
-                    is_off |= (held < SHORT * lengths) & (lengths < min(WINDOW, size))
+                    size = min(WINDOW, compression.affordable(link, time))
+                    is_off |= (held < SHORT * lengths) & (lengths < size)
                 is_off &= is_own & (requests.room(entries) > LEAST_ROOM)
                 leaving[is_off.nonzero()[0][:REREAD]] = True
             for entry in entries[leaving].tolist():

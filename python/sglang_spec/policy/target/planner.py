@@ -5,7 +5,7 @@ A round is `begin`, `choose`, `announce` and `account`. Only `choose` keeps the 
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +33,7 @@ DUE_SHARE = 0.97  # of a step, after which the trees that were drafted during it
 MIN_HIT_RATE = 0.1
 USUAL_ANSWER = 256  # tokens. Few requests use all that they may.
 PACED_STEPS = 3  # a drafter that rests for longer than so many plain steps is not waited for
+_GLANCE_S = 2e-5  # at the network, while the step may end at any moment
 _BENEFIT_WEIGHT = 0.2
 _RECENT_ROUNDS = 5
 Grammars = Mapping[int, grammar.Grammar]  # by the request's place in the batch
@@ -120,13 +121,13 @@ class Planner:
         hoped = self.requests.count_trees(round_.entries) * (wait.HOPED - round_.price)
         return hoped > self._gap_cost(round_)
 
-    def listen(self, round_: Round, until: float) -> None:
+    def listen(self, round_: Round, busy_until: float, has_ended: Callable[[], bool]) -> None:
         """Takes in trees while the device works, for as long as any are to come."""
         requests, entries = self.requests, round_.entries
-        while (left_s := until - self._network.now()) > 0:
+        while (left_s := busy_until - self._network.now()) > 0 or not has_ended():
             if not ((requests["depth"][entries] > 0) & ~requests["is_done"][entries]).any():
                 break
-            self._network.receive(left_s)
+            self._network.receive(max(left_s, _GLANCE_S))
 
     def commit(self, entries: Array, block: Block) -> None:
         requests, tallies = self.requests, self.drafters.calibration.tallies

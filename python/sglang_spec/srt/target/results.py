@@ -65,6 +65,10 @@ class StepInFlight:
         result.speculative_output_stride = result.speculative_num_draft_tokens = 1
         return cls(reqs, result, {place: judged.get(place, []) for place in range(len(reqs))})
 
+    def has_ended(self) -> bool:
+        """It waits for nothing."""
+        return self.result.copy_done is None or bool(self.result.copy_done.query())
+
     def read(self) -> Block:
         """Waits for the copy that the scheduler has started. This is the round's one read."""
         if self._block is None:

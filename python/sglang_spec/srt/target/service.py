@@ -39,8 +39,8 @@ from sglang_spec.translation.describe import describe_tokenizer
 from sglang_spec.verify.accept import Accepted
 from sglang_spec.verify.device import is_asynchronous
 
-# The host stops listening to drafters this long before a step should end, so as not to be late.
-EARLY_SHARE, EARLY_S = 0.01, 0.0001
+# From this long before a step should end, the host keeps asking the device whether it has.
+EARLY_SHARE, EARLY_S = 0.05, 0.0005
 BLOCKING_SHARE = 0.25  # of a step. A launch that takes longer is the step itself, as on a CPU.
 
 
@@ -194,7 +194,7 @@ class TargetService:
             if round_ := self._round:
                 if last and not self._launch_blocks and self._may_have_gap(round_, last):
                     early_s = EARLY_SHARE * (last.ends_at - last.started_at) + EARLY_S
-                    self._planner.listen(round_, last.ends_at - early_s)
+                    self._planner.listen(round_, last.ends_at - early_s, last.has_ended)
                 has_gap = self._must_read(last) or self._planner.is_worth_a_gap(round_)
         return self._ranks.share(has_gap)
 
