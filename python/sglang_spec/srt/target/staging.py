@@ -83,12 +83,13 @@ class StagedStep:
         rows, counts, seen = layout.in_step(self.width, self.reach)
         is_planned = not forward.needs_forward_metadata_init()
         rows[3] += self.reach * rows[2]  # each row's place among the slots
-        forward.input_ids, forward.positions, owners, places = send(rows, batch.device).unbind()
+        inputs, *mask = upload([rows] if is_planned else [rows, seen], batch.device)
+        forward.input_ids, forward.positions, owners, places = inputs.unbind()
         batch.input_ids = forward.input_ids
         if self.reach > self.width:
             batch.out_cache_loc = forward.out_cache_loc = self._slots.take(places)
         if not is_planned:
-            parts = forward.input_ids, forward.positions, contexts, counts, send(seen, batch.device)
+            parts = forward.input_ids, forward.positions, contexts, counts, mask[0].bool()
             forward.spec_info = VerifyInput(*parts, masked=self._verify.needs_mask)
             set_lengths(forward, contexts, forward.seq_lens)
         elif self.reach > self.width:
