@@ -167,13 +167,20 @@ def test_a_slower_host_leaves_less_of_the_allowance_to_drafts():
     assert slowdown(3e-4) == pytest.approx(0.06, abs=0.002)
 
 
-def test_quick_users_who_leave_and_come_back_cost_no_credit_and_no_pause():
+def test_quick_users_who_leave_and_come_back_cost_no_credit():
     loop = Loop(tenant_slowdown=0.1)
     loop.run(500, 0.0, step_s=0.002)
     allowance, credit_s = loop.allowance, loop.allowance.credit_s
     allowance.note_work(0.001)
     allowance.note_turn(loop.now + 0.01, False, 4, is_asked=True)
-    assert allowance.has_credit
     allowance.note_work(0.01)
     allowance.note_turn(loop.now + 0.02, True, None, is_asked=True)
     assert allowance.credit_s == pytest.approx(credit_s, abs=1e-3)
+
+
+def test_drafting_makes_way_until_an_announced_user_has_had_time_for_a_first_token():
+    loop = Loop(tenant_slowdown=0.1)
+    loop.run(500, 0.0, step_s=0.002)
+    loop.allowance.is_user_announced = True
+    assert loop.run(14, 0.001, step_s=0.002) == 0
+    assert loop.run(14, 0.001, step_s=0.002) > 0

@@ -29,7 +29,7 @@ PRESENCE = 0.2
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
 SHORT, RESTED, OVERDRAFT, LEAST_PASS = 0.75, 0.4, 0.5, 0.15  # of a full bank
-RETURN_S = 0.03  # within this, an announced request comes, or a client asks again
+RETURN_S = 0.03  # within this, a client asks again, or an announced request has its first token
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
 
@@ -51,7 +51,7 @@ class Allowance:
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
-        self._kept_s = 0.0  # for which the server is still kept free for a user who is about to ask
+        self._kept_s = 0.0  # for which the server is still kept free for a user who is expected
         self._last_prefill_s = 0.0  # the last turn, if it was one
         self._undisturbed_s: dict[int, float] = {}  # a turn, by the class of its decode step
         self._size: int | None = None
@@ -90,11 +90,11 @@ class Allowance:
 
     @property
     def is_short(self) -> bool:
-        return (self.has_users or self._idle_s < RETURN_S) and self.fullness < SHORT
+        return (self.has_users or self._kept_s > 0) and self.fullness < SHORT
 
     @property
     def has_credit(self) -> bool:
-        if not self.has_users:
+        if self._kept_s or not self.has_users:
             return self.credit_s >= 0 and not self._kept_s
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
         least_s = -OVERDRAFT * self.bank_s * self.is_quick  # a target may ignore the rests
@@ -106,12 +106,12 @@ class Allowance:
             return 0.0
         if not self.has_users:
             return self._kept_s
-        return max(0.0, RESTED * self.bank_s - self.credit_s) / self._net_share
+        return max(self._kept_s, (RESTED * self.bank_s - self.credit_s) / self._net_share)
 
     @property
     def quiet_turns(self) -> int:
         """That need not be noted one by one. Beside quick steps even that costs some percent."""
-        if not (self.is_quick and self.has_users and self._size is not None):
+        if self._kept_s or not (self.is_quick and self.has_users and self._size is not None):
             return 0
         if self._disturbed_turns:
             return self._disturbed_turns - 1
@@ -201,8 +201,7 @@ class Allowance:
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
-        # Quick steps are out of the way by the time that an announced request comes.
-        is_expected = self.is_user_announced or (self.has_users and not self.is_quick)
+        is_expected = self.is_user_announced or (self.has_users and not has_users)
         self._kept_s = RETURN_S if is_expected else max(0.0, self._kept_s - turn_s)
         self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 
