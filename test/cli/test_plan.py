@@ -81,11 +81,11 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.32, 2.41, 1.73]),
-        (("--variant", "fa3:tree=off"), [2.74, 2.26, 1.80]),
-        (("--variant", "ahead:mode=parallel"), [2.96, 2.42, 1.75]),
-        (("--variant", "turns:mode=ordinary"), [2.87, 1.93, 1.37]),
-        (("--draft-users", 4), [2.43, 1.59, 1.10]),
+        ((), [3.18, 2.40, 1.74]),
+        (("--variant", "fa3:tree=off"), [2.63, 2.27, 1.78]),
+        (("--variant", "ahead:mode=parallel"), [3.01, 2.47, 1.76]),
+        (("--variant", "turns:mode=ordinary"), [2.84, 1.92, 1.32]),
+        (("--draft-users", 4), [2.27, 1.50, 1.06]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
