@@ -174,7 +174,7 @@ class VerifyRunner:
 
     def keep(self, batch: Any, layout: Layout, accepted: Accepted) -> None:
         """Makes the KV of each accepted path the end of its request's cached text."""
-        if (layout.depths == np.arange(layout.width))[layout.real].all():
+        if layout.width <= 2 or (layout.depths == np.arange(layout.width))[layout.real].all():
             return  # in a chain it is so already
         # The kernel ignores strides, so each list of slots must be contiguous.
         to, source = (batch.out_cache_loc[r].flatten() for r in (accepted.places, accepted.rows))
