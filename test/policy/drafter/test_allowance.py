@@ -178,9 +178,9 @@ def test_quick_users_who_leave_and_come_back_cost_no_credit():
     assert allowance.credit_s == pytest.approx(credit_s, abs=1e-3)
 
 
-def test_drafting_makes_way_until_an_announced_user_has_had_time_for_a_first_token():
+def test_drafting_makes_way_until_an_announced_user_has_a_first_token_and_no_longer():
     loop = Loop(tenant_slowdown=0.1)
     loop.run(500, 0.0, step_s=0.002)
     loop.allowance.is_user_announced = True
-    assert loop.run(14, 0.001, step_s=0.002) == 0
-    assert loop.run(14, 0.001, step_s=0.002) > 0
+    assert loop.run(5, 0.001, batch=0, step_s=0.002) == 0
+    assert loop.run(1, 0.001, step_s=0.002) > 0

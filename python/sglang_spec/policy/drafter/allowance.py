@@ -202,7 +202,9 @@ class Allowance:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
         is_expected = self.is_user_announced or (self.has_users and not has_users)
-        self._kept_s = RETURN_S if is_expected else max(0.0, self._kept_s - turn_s)
+        # It ends with their first token, or short answers would leave no time for drafts.
+        left_s = 0.0 if decoded else max(0.0, self._kept_s - turn_s)
+        self._kept_s = RETURN_S if is_expected else left_s
         self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
