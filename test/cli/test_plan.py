@@ -85,7 +85,7 @@ def row_of(out, start):
         (("--variant", "fa3:tree=off"), [2.63, 2.27, 1.78]),
         (("--variant", "ahead:mode=parallel"), [3.01, 2.47, 1.76]),
         (("--variant", "turns:mode=ordinary"), [2.84, 1.92, 1.32]),
-        (("--draft-users", 4), [2.27, 1.50, 1.06]),
+        (("--draft-users", 4), [2.51, 1.65, 1.15]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):

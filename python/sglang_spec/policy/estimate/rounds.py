@@ -14,7 +14,7 @@ import numpy as np
 
 from sglang_spec.config.options import MAX_DRAFT_TOKENS, MAX_NUM_STEPS, Options
 from sglang_spec.policy.cost import MAX_ROWS, VERIFY_ROWS, CostModel, Profile, padded_widths
-from sglang_spec.policy.drafter.allowance import AIM, PRESENCE
+from sglang_spec.policy.drafter.allowance import AIM
 from sglang_spec.policy.drafter.steps import MASKED_WIDTHS, MOST_ROWS
 from sglang_spec.policy.estimate.trees import MeanTree, choices, likeliest
 from sglang_spec.policy.target.compression import MIN_EXCERPT, ROWS_A_ROUND
@@ -234,9 +234,7 @@ class Drafted:
         token_s = self._step_s(self._each) - self._step_s(0) - HOST_S + self._reading_s
         drafted = drafted._replace(drafter_s=drafted.drafter_s + drafted.tokens * token_s)
         plain = self._target.plain._replace(drafter_s=token_s)
-        share = AIM * self._options.tenant_slowdown
-        share -= min(share / 2, PRESENCE * HOST_S / self._step_s(0))
-        allowed = 1 - 1 / (1 + share)  # of all time
+        allowed = 1 - 1 / (1 + AIM * self._options.tenant_slowdown)  # of all time
         saved_s = allowed * plain.seconds - plain.drafter_s
         overdrawn_s = drafted.drafter_s - allowed * drafted.seconds
         if overdrawn_s <= 0:
