@@ -94,8 +94,10 @@ class Allowance:
 
     @property
     def has_credit(self) -> bool:
-        if self._kept_s or not self.has_users:
-            return self.credit_s >= 0 and not self._kept_s
+        if self._kept_s:
+            return False
+        if not self.has_users:
+            return self.credit_s >= 0
         period = _BASELINE_PERIOD if self._size in self._undisturbed_s else 1
         least_s = -OVERDRAFT * self.bank_s * self.is_quick  # a target may ignore the rests
         return self.credit_s > least_s and self.share > 0 and self._since_baseline < period

@@ -163,13 +163,15 @@ class DraftScheduler:
     def choose(self, now: float, users: int | None) -> None:
         """`users` is the size of their next step if rows can join that, or 0 for a prefill."""
         allowance, options = self.allowance, self.allowance.options
-        self._sessions.capacity.rest_s = rest_s = allowance.rest_s
+        capacity = self._sessions.capacity
+        capacity.rest_s = rest_s = allowance.rest_s
         if rest_s and (self._has_collected or not allowance.has_users):
             _end_asks(self._reqs.facts)
         if allowance.is_short and (self.is_asked or rest_s):
             self.note_limit("users", now)
-        elif allowance.is_quick and allowance.share and not allowance.is_short:
-            self._lift_limit("users")  # targets ask for less while it holds
+        elif capacity.limit == "users" and allowance.is_quick and allowance.share:
+            # Targets ask for less while it holds, and beside quick steps credit soon comes back.
+            capacity.limit = "users" if allowance.is_short else ""
         if not (allowance.has_credit and self.is_asked):
             return
         if users != 0 and allowance.owes_first_token:
@@ -346,10 +348,6 @@ class DraftScheduler:
     def note_limit(self, cause: str, now: float) -> None:
         self._limited_at, self._sessions.capacity.limit = now, cause
 
-    def _lift_limit(self, cause: str) -> None:
-        if self._sessions.capacity.limit == cause:
-            self._sessions.capacity.limit = ""
-
     def describe(self, now: float) -> None:
         """Brings up to date what targets are told."""
         capacity, allowance, reqs = self._sessions.capacity, self.allowance, self._reqs
@@ -370,8 +368,8 @@ class DraftScheduler:
         capacity.backlog = int(BACKLOG_S / prefill_s) + 1
         if len(reqs) >= capacity.requests:
             self.note_limit("cap" if capacity.requests else "paused", now)
-        else:
-            self._lift_limit("paused" if now - self._limited_at < MEMORY_S else capacity.limit)
+        elif capacity.limit == "paused" or now - self._limited_at >= MEMORY_S:
+            capacity.limit = ""
 
 
 @compiled
