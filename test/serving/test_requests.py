@@ -137,7 +137,7 @@ def test_the_drafter_shares_the_noise_even_if_it_reads_only_part_of_the_prompt(t
 def test_what_cannot_be_sped_up_decodes_plainly_and_is_counted(
     target, plain, reason, params, fields
 ):
-    with target.counting() as counters:
+    with target.settings(verify_budget="full"), target.counting() as counters:
         same([s.generate(COUNTING, 8, fields, custom_params=params) for s in (target, plain)])
     assert counters[f"fallbacks.{reason}"] == counters["rounds.plain"] == 7
     assert counters["prompt_tokens.sent"] == 0

@@ -136,13 +136,14 @@ def test_a_least_length_with_every_token_a_stop_is_refused(drafter):
 @pytest.mark.parametrize("stream", [False, True], ids=("whole", "streamed"))
 @pytest.mark.parametrize("path", BODIES)
 def test_a_prompt_can_be_kept_from_drafters_on_every_route(target, path, stream):
-    def rise(custom):
-        with target.counting() as counters:
-            assert send(target, path, {"stream": stream, "custom_params": custom}).ok
-        return counters
+    def ask(custom):
+        bad_values.send_greedy(target, path, {"stream": stream, "custom_params": custom})
 
-    assert rise({})["prompt_tokens.sent"] > 0
-    counters = rise({"spectre": "false"})
+    # Left to choose, a target sends nothing to a drafter that a busy CPU has made slow.
+    with target.settings(verify_budget="full"):
+        target.repeat_until(lambda risen: risen["prompt_tokens.sent"], lambda: ask({}))
+        with target.counting() as counters:
+            ask({"spectre": "false"})
     assert counters["prompt_tokens.sent"] == 0
     assert counters["fallbacks.opt_out"] > 0
     with target.allowing_tracebacks():
