@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 GROUP = 8  # of the large model's heads, that share a key
+CASCADE_S = 64 * 4 * 3e-6  # four more small kernels in each layer
 
 
 class Backend(NamedTuple):
     trees: bool  # it takes a mask
     packs: bool
+    tree_width: int = 1  # above 1, only steps this wide take a mask, and they run as cascades
 
     def restrict(self, original: Any, runner: Any) -> Any:
         """The CPU's own backend can do everything, so it can stand in for one that does less."""
         own, wanted = original(runner), self._asdict() | {"ragged": False}
+        wanted["trees"] &= self.tree_width == 1 or hasattr(own, "tree_width")  # another checkout
         return dataclasses.replace(own, **{k: v for k, v in wanted.items() if hasattr(own, k)})
 
 
@@ -51,6 +54,6 @@ def _captured(requests: int) -> int:
 
 BACKENDS = {
     "flashinfer": Backend(trees=True, packs=True),
-    "fa3": Backend(trees=False, packs=True),
+    "fa3": Backend(trees=True, packs=True, tree_width=16),
     "triton": Backend(trees=True, packs=False),
 }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from .backends import BACKENDS, graph_rows, readings
+from .backends import BACKENDS, CASCADE_S, graph_rows, readings
 from .language import Language
 from .model import Model
 from .pending import Event, Pending, queue, wait_until
@@ -39,7 +39,11 @@ class ScriptedForward:
         from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
         mode, device, launch_s = batch.forward_mode, self._device, self._device.launch_s
-        if mode.is_target_verify() and self.backend.trees:
+        is_cascade = not self._is_small and 1 < self.backend.tree_width <= self._width(batch)
+        is_cascade = is_cascade and bool(batch.spec_info.custom_mask.numel())
+        if is_cascade:  # its graph is loaded only now, with some thirty small kernels
+            launch_s += 2 * device.mask_s
+        elif mode.is_target_verify() and (self._is_small or self.backend.tree_width == 1):
             launch_s += device.mask_s
             if not self._has_own_plans:  # FlashInfer's plan for a mask reads the device
                 wait_until(Pending.queue_ends_at)
@@ -59,7 +63,7 @@ class ScriptedForward:
             if mode.is_target_verify() and not self._is_small:
                 keys = lengths * readings(batch.spec_info.counts)
         logits = torch.from_numpy(self._logits(tokens, places))
-        step_s = device.step_s(rows, int(keys.sum()))
+        step_s = device.step_s(rows, int(keys.sum())) + is_cascade * device.scale * CASCADE_S
         Pending.queue_ends_at = (
             max(time.perf_counter(), launched_at, Pending.queue_ends_at) + step_s
         )

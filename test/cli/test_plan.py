@@ -82,7 +82,7 @@ def row_of(out, start):
     ("argv", "recorded"),
     [
         ((), [3.18, 2.40, 1.74]),
-        (("--variant", "fa3:tree=off"), [2.63, 2.27, 1.78]),
+        (("--variant", "chains:tree=off"), [2.63, 2.27, 1.78]),
         (("--variant", "ahead:mode=parallel"), [3.01, 2.47, 1.76]),
         (("--variant", "turns:mode=ordinary"), [2.84, 1.92, 1.32]),
         (("--draft-users", 4), [2.51, 1.65, 1.15]),

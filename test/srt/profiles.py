@@ -39,7 +39,9 @@ def _gpu(noise):
         mock.patch.object(profile._Profiler, "_run", run),
         mock.patch.object(rig.runner, "decode_cuda_graph_runner", mock.Mock(capture_bs=sizes)),
     ):
-        yield types.SimpleNamespace(model_runner=rig.runner, width=32, widths=WIDTHS)
+        yield types.SimpleNamespace(
+            model_runner=rig.runner, width=32, usual_width=32, widths=WIDTHS
+        )
 
 
 def forecasts(folder, steps):

@@ -13,14 +13,25 @@ import numpy as np
 import torch
 
 
+def _for_each_head(part, q):
+    return part.double().repeat_interleave(q.shape[1] // part.shape[1], 1)
+
+
+def scores(q, keys, allowed, scale):
+    products = torch.einsum("qhd,khd->hqk", q.double(), _for_each_head(keys, q))
+    return (products * scale).masked_fill(~allowed, -torch.inf)
+
+
 def attend(q, keys, values, allowed, scale):
     """q: [rows, heads, size]; keys, values: [length, kv_heads, size]; allowed: [rows, length]."""
-    keys, values = (
-        t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (keys, values)
-    )
-    scores = torch.einsum("qhd,khd->hqk", q.double(), keys) * scale
-    weights = scores.masked_fill(~allowed, -torch.inf).softmax(2)
-    return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)
+    weights = scores(q, keys, allowed, scale).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, _for_each_head(values, q)).to(q.dtype)
+
+
+def merge_states(first, first_sums, second, second_sums):
+    """Attention over two sets of keys, from each set's result and its log-sum-exp."""
+    share = (first_sums - second_sums).sigmoid()[..., None]
+    return share * first + (1 - share) * second, torch.logaddexp(first_sums, second_sums)
 
 
 def causal(rows, length):
@@ -146,20 +157,19 @@ def flash_attention(real):
 
     def flash_attn_with_kvcache(*args, **kwargs):
         call = bind(real, *args, **kwargs)
-        assert call.causal
         assert call.window_size == (-1, -1)
         output = torch.full_like(call.q, torch.nan)
+        sums = torch.full(call.q.shape[:2], torch.nan)
         spans = itertools.pairwise(call.cu_seqlens_q.tolist())
         for (first, last), pages, length in zip(
             spans, call.page_table, call.cache_seqlens.tolist(), strict=True
         ):
             assert last - first <= call.max_seqlen_q
-            cache = (call.k_cache, call.v_cache)
+            cache, q = (call.k_cache, call.v_cache), call.q[first:last]
             keys, values = (part[pages[:length]].flatten(0, 1)[:length] for part in cache)
-            allowed = causal(last - first, length)
-            output[first:last] = attend(
-                call.q[first:last], keys, values, allowed, call.softmax_scale
-            )
-        return output
+            allowed = causal(last - first, length) | (not call.causal)
+            output[first:last] = attend(q, keys, values, allowed, call.softmax_scale)
+            sums[first:last] = scores(q, keys, allowed, call.softmax_scale).logsumexp(2).T
+        return (output, sums.T) if call.return_softmax_lse else output
 
     return flash_attn_with_kvcache

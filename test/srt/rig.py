@@ -83,7 +83,9 @@ class _Graphs:
         return False  # so SGLang loads the batch itself
 
     def capture_one(self, key, forward, **_options):
-        self._captured[key] = forward, copy.copy(self._runner.attn_backend.forward_metadata)
+        own = vars(self._runner.attn_backend)
+        plans = {name: copy.copy(own[name]) for name in own if name.startswith("forward_metadata")}
+        self._captured[key] = forward, plans
         self._weights = _addresses()
 
     def cleanup(self):
@@ -91,7 +93,8 @@ class _Graphs:
 
     def replay(self, key, _batch):
         assert self._weights == _addresses()
-        forward, self._runner.attn_backend.forward_metadata = self._captured[key]
+        forward, plans = self._captured[key]
+        vars(self._runner.attn_backend).update(plans)
         output = forward()
         replays.append(len(output.next_token_logits))
         return output
@@ -107,6 +110,7 @@ def _install_backends(patch):
     patch(verify_mask, "default_tree_mask_mode", lambda: verify_mask.TreeMaskMode.FULL_MASK)
     kernel = references.flash_attention(flash_attn_with_kvcache)
     patch(flashattention_backend, "flash_attn_with_kvcache", kernel)
+    patch(flashattention_backend, "merge_state_v2", references.merge_states)
     patch(flashinfer_backend, "BatchPrefillWithPagedKVCacheWrapper", references.PagedPrefill)
     patch(flashinfer_backend, "BatchPrefillWithRaggedKVCacheWrapper", references.RaggedPrefill)
     patch(flashinfer_backend, "BatchDecodeWithPagedKVCacheWrapper", references.Decode)
@@ -162,7 +166,7 @@ def _patch(stack, owner, attribute, value):
 
 
 @contextlib.contextmanager
-def _on_gpu(name, graphs):
+def _on_gpu(name, graphs, before_capture=lambda: None):
     from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 
     with contextlib.ExitStack() as stack:
@@ -174,18 +178,22 @@ def _on_gpu(name, graphs):
         backends = attention_backend_setup.build_attention_backends(model_runner=runner)
         patch(runner, "attn_backend", backends.attn_backend)
         _drop_tape()
+        made = before_capture()
         if graphs:
             _capture(patch, GRAPH_SIZES if graphs is True else graphs)
-        yield
+        yield made
 
 
 @contextlib.contextmanager
-def target(name, *, graphs=False):
+def target(name, *, graphs=False, cascades_from=WIDTH + 1):
     """Yields the `VerifyRunner` of a target with that backend. `graphs` may list their sizes."""
+    from sglang_spec.srt.target import backends
     from sglang_spec.srt.target.runner import VerifyRunner
 
-    with _on_gpu(name, graphs):
-        verify = VerifyRunner(runner)
+    with (
+        mock.patch.object(backends, "CASCADE_WIDTH", cascades_from),
+        _on_gpu(name, graphs, lambda: VerifyRunner(runner)) as verify,
+    ):
         verify.capture()
         yield verify
 

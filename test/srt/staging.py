@@ -26,7 +26,8 @@ def _answers():
 
 def _drafts(texts, progress, rng, width, verify):
     """Each is right for a random number of tokens. In a tree, a wrong token comes first."""
-    reach, trees, requests = verify.reaches.get(width, width), verify.takes_trees, progress.reqs
+    reach, requests = verify.reaches.get(width, width), progress.reqs
+    trees = verify.takes_trees and width >= verify.tree_width
     (contexts, _), drafts = progress.ends("cpu"), np.zeros((len(requests), reach), DRAFT)
     drafts["parent"][:, 1 + trees :] = [0, *range(1 + trees, reach - 1)][: reach - 1 - trees]
     counts, left = np.zeros(len(requests), np.int64), len(requests) * (width - 1)
@@ -48,7 +49,7 @@ def _spoil_unwritten_kv(progress):
             values[table[req.kv.req_pool_idx, start : req.kv.kv_allocated_len].long()] = torch.nan
 
 
-def compare(name, *, graphs=True, context_len=None):
+def compare(name, *, graphs=True, context_len=None, **options):
     """Returns whether the answers are the plain ones, and for each step: whether its graph had been
     loaded ahead, if it was packed, and if it had the staged width. Every fourth has another."""
     service, worker, rng = rig.scheduler.spectre, rig.scheduler.draft_worker, random.Random(0)
@@ -67,7 +68,7 @@ def compare(name, *, graphs=True, context_len=None):
         patch(service, "listen", lambda _last: True)
         patch(service, "choose", lambda progress, has_gap: progress.read() and None)
         plain = _answers()
-        verify = stack.enter_context(rig.target(name, graphs=True))
+        verify = stack.enter_context(rig.target(name, graphs=True, **options))
         if not graphs:
             patch(type(rig.runner.decode_cuda_graph_runner), "can_run_graph", lambda *_: False)
         if context_len:

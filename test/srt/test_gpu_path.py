@@ -26,6 +26,28 @@ def test_a_step_is_padded_to_the_least_width_that_holds_it(rig, backend, kind, g
     assert [step["mode"] for step in steps] == ["DECODE", *["TARGET_VERIFY"] * 4]
 
 
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+def test_wide_steps_of_flash_attention_take_trees_and_narrow_ones_chains(rig, graphs):
+    options = {"graphs": graphs, "cascades_from": 6}
+    wide = rig("verifies:compare", "fa3", "trees", [[8, 2, 5], [6, 4, 1], [5], [7]], **options)
+    assert checked(wide) == ([24, 18, 6, 8], [32, 24, 6, 8] if graphs else [None] * 4)
+    checked(rig("verifies:compare", "fa3", "chains", BATCHES, **options))
+
+
+def test_what_a_cascade_would_get_wrong_keeps_to_chains(rig):
+    assert rig("verifies:takes_cascades")
+    assert not rig("verifies:takes_cascades", kv_cache_dtype="fp8")
+    assert not rig("verifies:takes_cascades", sliding_window_size=64)
+    assert not rig("verifies:takes_cascades", "attn_backend", has_local_attention=True)
+
+
+def test_staged_cascades_and_packed_chains_may_take_turns(rig):
+    is_same, steps = rig("staging:compare", "fa3", cascades_from=4)
+    assert is_same
+    kinds = {(as_staged, loaded_ahead) for loaded_ahead, _, as_staged in steps}
+    assert kinds == {(True, False), (False, True)}
+
+
 @pytest.mark.parametrize(("backend", "packs"), [("flashinfer", 1), ("fa3", 1), ("triton", 0)])
 def test_steps_that_are_staged_before_their_lengths_are_known_change_no_answer(rig, backend, packs):
     is_same, steps = rig("staging:compare", backend)

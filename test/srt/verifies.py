@@ -1,5 +1,6 @@
 """In the rig's process: verify steps on a GPU's backends, beside the same steps on ours."""
 
+import contextlib
 import random
 from unittest import mock
 
@@ -81,3 +82,13 @@ def refusal(name, window=None, **options):
             return None
     except ConfigError as error:
         return str(error)
+
+
+def takes_cascades(owner=None, **values):
+    """With those values in place of the runner's, or of its backend's."""
+    from sglang_spec.srt.target.backends import abilities_of
+
+    with rig.target("fa3", cascades_from=6), contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            rig.patcher(stack)(getattr(rig.runner, owner) if owner else rig.runner, name, value)
+        return abilities_of(rig.runner).trees

@@ -14,6 +14,9 @@ FORMAT_VERSION = 1
 MAX_ROWS = 2**24
 # Each row has a vocabulary of logits, and long before so many a GPU is bound by compute.
 VERIFY_ROWS = 512
+# FlashAttention takes a tree in two passes, which only a step this wide repays.
+CASCADE_WIDTH = 16
+_NEARLY_FREE = 1.2  # of a plain step: the most that a step may take for the sake of its trees
 _MOST_INVERSION = 1.25
 
 
@@ -82,13 +85,15 @@ class CostModel:
         widths: Sequence[int] = (),
         most_rows: int = MAX_ROWS,
         reaches: Sequence[int] = (),
+        tree_width: int = 1,
     ) -> None:
         """With `widths`, a step has one of those numbers of rows for each request.
 
-        With `reaches`, the requests share those rows out. See `reach_of`.
+        With `reaches`, the requests share those rows out. See `reach_of`. A step that is narrower
+        than `tree_width` takes only chains.
         """
         self.profile, self.widths, self._most_rows = profile, tuple(widths), most_rows
-        self.reaches = tuple(reaches or widths)
+        self.reaches, self.tree_width = tuple(reaches or widths), tree_width
         self._rows = np.array(profile.rows, np.float64)
         self._seconds = np.array(profile.seconds)
         self._scale = 1.0
@@ -129,6 +134,12 @@ class CostModel:
         """That the mean one of so many requests has room for in one step."""
         rows = max(1, self._most_rows // requests)
         return max((width for width in self.widths if width <= rows), default=rows) - 1
+
+    def affords_trees(self, contexts: Array) -> bool:
+        if (rows := self.tree_width * len(contexts)) == len(contexts):
+            return True
+        plain_s, wide_s = self._times(contexts, np.array([len(contexts), rows])).tolist()
+        return bool(rows <= self._most_rows and wide_s < _NEARLY_FREE * plain_s)
 
     def _padded(self, drafts: ArrayLike) -> Array:
         drafts = np.asarray(drafts)

@@ -82,6 +82,16 @@ def test_a_forecast_adds_a_token_below_each_awaited_tip_in_every_step():
     assert free.forecast(drafts, np.array([1]), 0.5, 2) == pytest.approx([0.8, 1.2, 1.2])
 
 
+@pytest.mark.parametrize(
+    ("requests", "branches", "sizes"),
+    [(8, True, [0, 15, 31]), (8, False, [0, 3, 7, 15, 31]), (16, True, [0, 3, 7, 15, 31])],
+)
+def test_where_only_wide_steps_take_trees_a_round_with_trees_is_wide(requests, branches, sizes):
+    cost = CostModel(profile([1, 128, 512], [0.02, 0.021, 0.08]), (1, 4, 8, 16, 32), tree_width=16)
+    budget = Budget(cost, np.full(requests, 100), 1.0, 31, branches=branches)
+    assert (budget.branches, budget.sizes.tolist()) == (len(sizes) == 3, sizes)
+
+
 def test_padded_rows_that_are_paid_for_are_filled():
     measured = profile([1, 8, 32, 64], [0.01, 0.01, 0.04, 0.08], 0.002, 1e-6, 1e-6)
     survivals, contexts = np.array([[0.9, 0.1, 0.05]] * 4), np.full(4, 100)

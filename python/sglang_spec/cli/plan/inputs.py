@@ -11,7 +11,7 @@ from sglang_spec.cli.plan.recording import Measurement, drafter_profile, read_me
 from sglang_spec.config.declare import ConfigError, number
 from sglang_spec.config.live import changed
 from sglang_spec.config.options import DEFAULT_NUM_STEPS, MAX_DRAFT_TOKENS, Options
-from sglang_spec.policy.cost import Profile, read_profile
+from sglang_spec.policy.cost import CASCADE_WIDTH, Profile, read_profile
 from sglang_spec.policy.estimate.predict import Sides, fit_hit_rate
 from sglang_spec.policy.estimate.profiles import linear, scaled
 from sglang_spec.policy.estimate.rounds import HIT_RATE, Alone, Backend, Lengths, Scenario
@@ -38,11 +38,14 @@ class Inputs:
         self.drafter = (given := self._drafter()) or self._named.drafter(1)
         self._local_drafter = given or self._named.drafter(self.gpus)
         width = self._from_key("width", DEFAULT_NUM_STEPS + 1, 2, MAX_DRAFT_TOKENS)
+        is_cascade = args.profile and not args.backend and attention == "fa3"
+        self._tree_width = CASCADE_WIDTH if is_cascade and width >= CASCADE_WIDTH else 1
+        has_trees = args.backend or attention in _TREE_ATTENTION or self._tree_width > 1
         self._options = Options(
             role="target",
             num_steps=min(DEFAULT_NUM_STEPS, width - 1),
             num_draft_tokens=width,
-            tree="on" if args.backend or attention in _TREE_ATTENTION else "off",
+            tree="on" if has_trees else "off",
             max_batch_size=args.draft_batch_size,
             tenant_slowdown=args.spectre_tenant_slowdown,
         )
@@ -80,7 +83,7 @@ class Inputs:
         scenario = Scenario(self.target, self.drafter, options, self.backend, batch, self.lengths)
         scenario = replace(scenario, drafters=self._args.drafters, host_s=self._args.host_us / 1e6)
         interference = max((m.interference for m in self.measurements), default=0.0)
-        return replace(scenario, interference=interference)
+        return replace(scenario, interference=interference, tree_width=self._tree_width)
 
     def _fit(self, lookup: str) -> tuple[float, float]:
         """The hit rate, and lookup's share of the hits."""

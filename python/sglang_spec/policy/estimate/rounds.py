@@ -50,6 +50,7 @@ class Scenario:
     backend: Backend
     batch: int
     lengths: Lengths
+    tree_width: int = 1  # as in `CostModel`
     hit_rate: float = HIT_RATE  # how often the target's token is the drafter's first choice
     lookup_share: float = 0.0  # of those tokens, the share that lookup proposes too
     drafters: int = 1
@@ -84,11 +85,13 @@ class Alone:
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, batch = scenario, scenario.batch
-        self._cost = CostModel(scenario.target)
+        self._cost = CostModel(scenario.target, tree_width=scenario.tree_width)
         self._context = scenario.lengths.context
-        self._times = self._cost.times(np.full(batch, self._context), batch * MAX_DRAFT_TOKENS)
+        contexts = np.full(batch, self._context)
+        self._times = self._cost.times(contexts, batch * MAX_DRAFT_TOKENS)
         self.plain = MeanRound(1.0, self.verify_s(0))
         self.branches = scenario.options.tree == "on" and scenario.backend != "ragged"
+        self.branches = self.branches and self._cost.affords_trees(contexts)
         widths = padded_widths(scenario.options.num_draft_tokens)
         sizes: list[float] = [width - 1 for width in widths]
         if scenario.backend == "cpu":  # some requests can have a draft while others have none

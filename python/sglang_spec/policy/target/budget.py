@@ -29,11 +29,15 @@ class Choice(NamedTuple):
 class Budget:
     """For one batch. It is made while the device works, so that choosing is quick."""
 
-    def __init__(self, cost: CostModel, contexts: Array, rate: float, size: int) -> None:
+    def __init__(
+        self, cost: CostModel, contexts: Array, rate: float, size: int, *, branches: bool = True
+    ) -> None:
         """`size` is the most draft tokens of a request, where the batch leaves room for them."""
         mean = min(size, cost.most_drafts(len(contexts)))
+        self.branches = branches and cost.affords_trees(contexts)
+        widths = {1, *range(cost.tree_width if self.branches else 1, mean + 2)}
         pairs = zip(cost.widths, cost.reaches, strict=True)
-        shapes = [(w - 1, min(size, reach - 1)) for w, reach in pairs if w <= mean + 1]
+        shapes = [(w - 1, min(size, reach - 1)) for w, reach in pairs if w in widths]
         # For each width: the drafts of the mean request, and the most of any.
         self._shapes = np.array(shapes, np.int64).reshape(-1, 2)
         self.sizes, self.size = self._shapes[:, 0], shapes[-1][1] if shapes else mean

@@ -231,7 +231,8 @@ class Planner:
 
     def _new_round(self, entries: Array, contexts: Array, kv_limits: Array) -> Round:
         options, (plain_s, rate) = self.options, self._pace(contexts)
-        budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1)
+        branches = (options.tree, options.verify_budget) == ("on", "auto")
+        budget = Budget(self.cost, contexts, rate, options.num_draft_tokens - 1, branches=branches)
         overlaps = options.mode != "ordinary" or options.state == "shadow"
         if (options.mode, options.state) == ("auto", "on"):
             overlaps = self._interference.in_next_round

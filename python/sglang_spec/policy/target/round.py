@@ -48,7 +48,7 @@ class Round(NamedTuple):
 
     @property
     def branches(self) -> bool:
-        return self.share is None and self.options.tree == "on"
+        return self.budget.branches
 
     @property
     def wants_drafts(self) -> bool:

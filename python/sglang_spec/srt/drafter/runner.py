@@ -40,7 +40,7 @@ _TIMED_CHUNKS, _REPEATS = (MIN_CHUNK, 128, 256, 512, 1024, MAX_CHUNK), 4
 class DraftRunner:
     """The `Device` of the drafter's scheduler."""
 
-    width = 1  # for the cost profile
+    width = usual_width = 1  # for the cost profile
     widths: tuple[int, ...] = ()
 
     def __init__(

@@ -23,10 +23,10 @@ class BufferedStepGraphs(StepGraphs):
         super().__init__(runner)
         self._buffers: dict[int, Attributes] = {}
 
-    def add(self, width: int, reach: int) -> None:
+    def add(self, width: int, reach: int, topk: int = 1) -> None:
         own = self._buffers[width] = _adapters(self._runner) + _row_states(self._runner, width)
         with _all_swapped(own):
-            super().add(width, reach)
+            super().add(width, reach, topk)
             for owner, values in own:  # a capture replaces some
                 values |= {name: getattr(owner, name) for name in values}
 

@@ -87,6 +87,8 @@ def recapture(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Non
 
 def _tables(owner: Any, name: str = "") -> Iterator[tuple[Any, Tensor]]:
     """Those of a backend and of its parts, each with its kind."""
+    if str(name).endswith("_expand"):
+        return  # a cascade reads these tables and the others in the same step
     if isinstance(owner, AttentionBackend | dict):
         for key, part in (owner if isinstance(owner, dict) else vars(owner)).items():
             yield from _tables(part, key)
@@ -106,7 +108,7 @@ class StepGraphs:
         """Call before `add`, for another attention backend than the server's."""
         self._by_width[width] = {f"{k}_attention_backend_str": name for k in ("prefill", "decode")}
 
-    def add(self, width: int, reach: int) -> None:
+    def add(self, width: int, reach: int, topk: int = 1) -> None:
         """One request may have `reach` rows. A width of 1 gives stock's decode steps."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
         # A drafter has no algorithm of its own.
@@ -115,7 +117,7 @@ class StepGraphs:
             "speculative_algorithm": algorithm,
             "speculative_num_draft_tokens": algorithm and width,
             "speculative_num_steps": algorithm and max(1, width - 1),
-            "speculative_eagle_topk": algorithm and 1,
+            "speculative_eagle_topk": algorithm and topk,
         }
         own, self._reaches[width] = self._by_width.setdefault(width, {}), reach
         own["spec_algorithm"] = SpeculativeAlgorithm.from_string(algorithm)

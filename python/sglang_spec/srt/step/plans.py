@@ -70,10 +70,12 @@ def can_pack(backend: Any) -> bool:
     """Whether its verify graphs can be planned in two parts, of which the second has the rows."""
     graphs = list(getattr(backend, "prefill_cuda_graph_metadata", {}).values())
     is_ours = bool(graphs) and len(graphs[0]) == 1 and isinstance(graphs[0][0], _VerifyPlans)
-    return _is_flash_attention(backend) or (is_ours and backend.prefill_backend == "fa2")
+    if is_flash_attention(backend):
+        return bool(backend.topk <= 1)  # a cascade is planned from the mask
+    return is_ours and backend.prefill_backend == "fa2"
 
 
-def _is_flash_attention(backend: Any) -> bool:
+def is_flash_attention(backend: Any) -> bool:
     return type(backend).__name__ == "FlashAttentionBackend" and not backend.needs_cpu_seq_lens
 
 
@@ -82,7 +84,7 @@ def load_ahead(graphs: Any, forward: Any) -> list[Finish]:
     with swapped(_VerifyPlans, unfinished=(unfinished := list[Finish]())):
         graphs.load_batch(forward)
     forward.mark_forward_metadata_ready()
-    if _is_flash_attention(backend := graphs.attn_backend):
+    if is_flash_attention(backend := graphs.attn_backend):
         unfinished.append(functools.partial(_set_rows, backend.target_verify_metadata[graphs.bs]))
     return unfinished
 
@@ -96,7 +98,7 @@ def _set_rows(metadata: Any, rows: StepRows) -> None:
 
 def reaching(backend: Any, reach: int) -> contextlib.AbstractContextManager[None]:
     """Around a capture. FlashAttention's graph fixes the most rows that a request can have."""
-    if reach == 1 or not _is_flash_attention(backend):
+    if reach == 1 or not is_flash_attention(backend):
         return contextlib.nullcontext()
     plan = backend.init_forward_metadata_out_graph
 

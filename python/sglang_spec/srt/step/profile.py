@@ -37,6 +37,7 @@ class StepRunner(Protocol):
     model_runner: Any
     width: int  # the most rows of a request
     widths: tuple[int, ...]  # that it pads requests to, if it does
+    usual_width: int  # the widest whose attention is that of a large batch's steps
 
     def trial(self, layout: Layout, rows: torch.Tensor) -> torch.Tensor: ...
 
@@ -145,7 +146,7 @@ class _Profiler:
         self._runner, self._step, self._ranks = steps.model_runner, steps, ranks
         table = self._runner.req_to_token_pool.req_to_token
         self._most_requests = min(self._runner.req_to_token_pool.size, 512)
-        self._most_rows = min(most_rows, steps.width * self._most_requests)
+        self._most_rows = min(most_rows, steps.usual_width * self._most_requests)
         self._slots = self._runner.max_total_num_tokens
         limit = min(table.shape[1], self._runner.model_config.context_len, self._slots)
         self._long = max(1, min(LONG_CONTEXT, limit - self._step.width - 1))
@@ -203,8 +204,8 @@ class _Profiler:
 
     def _spread(self, rows: int) -> Shape:
         """So many rows, in as few requests as will hold them."""
-        whole, rest = divmod(rows, self._step.width)
-        return (self._step.width,) * whole + (rest,) * bool(rest), 1
+        whole, rest = divmod(rows, self._step.usual_width)
+        return (self._step.usual_width,) * whole + (rest,) * bool(rest), 1
 
     def _pick(self, logits: torch.Tensor) -> torch.Tensor:
         """What a served step does with its logits. Over a large vocabulary that counts."""

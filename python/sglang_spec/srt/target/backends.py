@@ -6,9 +6,11 @@ from typing import Any
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_schedule, get_spec
 
 from sglang_spec.config.declare import ConfigError
+from sglang_spec.policy.cost import CASCADE_WIDTH
 from sglang_spec.srt.cpu.platform import ATTENTION_BACKEND
-from sglang_spec.srt.models import is_recurrent
+from sglang_spec.srt.models import has_extra_inputs, is_recurrent
 from sglang_spec.srt.releases.current import is_gfx95_supported, require_mlp_sync
+from sglang_spec.srt.step.plans import is_flash_attention
 
 _MASKED = ("flashinfer", "triton", "aiter")
 _CAUSAL = ("fa3", "fa4", "trtllm_mha", "trtllm_mla", "cutedsl_mla", "flashmla", "dsa", "nsa")
@@ -23,6 +25,7 @@ class Abilities:
     ragged: bool = False  # a step may have any number of rows
     packs: bool = False  # only attention cares whose rows are whose. See `staging.py`.
     fixed_width: bool = True  # it is made for one width of step, so others need their own
+    tree_width: int = 1  # narrower steps take only chains. Above 1, the others are cascades.
 
 
 def verify_backend(runner: Any) -> str:
@@ -77,5 +80,24 @@ def abilities_of(runner: Any) -> Abilities:
     chains_only = chains_only or name == "aiter" or is_gfx95_supported()
     # Routed experts are kept by KV slot, and would stay behind when a tree's KV is moved.
     chains_only = chains_only or get_exec().features.enable_return_routed_experts
-    masked = name in _MASKED
-    return Abilities(masked and not chains_only, needs_mask=masked, packs=not (padded or is_split))
+    masked, packs = name in _MASKED, not (padded or is_split)
+    if name == "fa3" and packs and not chains_only and _can_cascade(runner):
+        return Abilities(True, needs_mask=False, packs=True, tree_width=CASCADE_WIDTH)
+    return Abilities(masked and not chains_only, needs_mask=masked, packs=packs)
+
+
+def _can_cascade(runner: Any) -> bool:
+    """In a cascade each row attends to the text, and then to its ancestors as a request of its own.
+
+    That has no place for the scales of quantized KV, and adds up in another order than a decode.
+    """
+    is_exact = get_exec().deterministic.enable_deterministic_inference
+    is_unusual = is_exact or runner.kv_cache_dtype != runner.dtype or has_extra_inputs(runner)
+    is_wide = get_spec().speculative_num_draft_tokens >= CASCADE_WIDTH
+    backend = runner.attn_backend
+    return (
+        is_wide
+        and not is_unusual
+        and is_flash_attention(backend)
+        and not backend.has_local_attention
+    )

@@ -25,6 +25,7 @@ from sglang_spec.verify.device import is_asynchronous, send, upload
 from sglang_spec.verify.layout import Layout
 
 _KV_MOVE_CHUNK = 256  # the most slots that SGLang moves in one launch
+CASCADE_TOPK = 2  # FlashAttention's backend takes trees with any `topk` above 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,27 +64,41 @@ class VerifyRunner:
         self.model_runner, self._abilities = runner, abilities_of(runner)
         self._graphs = step_graphs(runner)
         self.width: int = get_spec().speculative_num_draft_tokens
-        self.takes_trees, self.needs_mask = self._abilities.trees, self._abilities.needs_mask
+        self.takes_trees, self.tree_width = self._abilities.trees, self._abilities.tree_width
+        if self.is_cascade(self.width):  # SGLang captures this width itself, after this
+            runner.attn_backend.topk = CASCADE_TOPK
         # Ranks that exchange tokens in each layer must all take the same kind of step.
         self.may_differ = not require_mlp_sync()
         narrower = padded_widths(self.width)[:-1] if self.may_differ else ()
         # A step's rows for each request. There are none if each may have any number.
         self.widths = () if self._abilities.ragged else (*narrower, self.width)
+        self.usual_width = max(w for w in self.widths or [self.width] if not self.is_cascade(w))
         self.most_rows = most_verify_rows(runner)  # of a step that has drafts
         is_unusual = has_extra_inputs(runner) or is_recurrent(runner.model_config)
         self.can_stage = len(self.widths) > 1 and not is_unusual  # see `staging.py`
         self.takes_any_rows = not self._abilities.fixed_width
         self.reaches: dict[int, int] = {}  # by width, if steps are packed
 
+    def is_cascade(self, width: int) -> bool:
+        return 1 < self.tree_width <= width
+
+    def needs_mask(self, width: int) -> bool:
+        return self._abilities.needs_mask or self.is_cascade(width)
+
     def capture(self) -> None:
         """Call once SGLang has its own graphs, which are for the full width."""
         graphs, full = self.model_runner.decode_cuda_graph_runner, self.width
-        is_able = self.takes_any_rows or (graphs and plans.can_pack(graphs.attn_backend))
+        is_able = graphs and (self.tree_width > 1 or plans.can_pack(graphs.attn_backend))
+        is_able = is_able or self.takes_any_rows
         if self._abilities.packs and self.can_stage and is_able:
-            self.reaches = {w: reach_of(w, full, trees=self.takes_trees) for w in self.widths}
+            trees = self.takes_trees and self.tree_width == 1
+            self.reaches = {
+                w: w if self.is_cascade(w) else reach_of(w, full, trees=trees) for w in self.widths
+            }
         if self._abilities.fixed_width and self.may_differ:
             for width in self.widths[:-1] or (1,):
-                self._graphs.add(width, self.reaches.get(width, width))
+                topk = CASCADE_TOPK if self.is_cascade(width) else 1
+                self._graphs.add(width, self.reaches.get(width, width), topk)
         if self.takes_trees:
             self._compile_kv_moves()
 
@@ -129,9 +144,8 @@ class VerifyRunner:
         is_short = (contexts + counts > allocated).any()
         cells = batch.req_pool_indices[whose], columns
         slots = slots_at(batch, cells, ends if is_short else None)
-        info = VerifyInput(
-            tokens, positions, contexts, counts, send(seen, batch.device), masked=self.needs_mask
-        )
+        inputs = tokens, positions, contexts, counts, send(seen, batch.device)
+        info = VerifyInput(*inputs, masked=self.needs_mask(width))
         batch.forward_mode, batch.spec_info = ForwardMode.TARGET_VERIFY, info
         batch.input_ids, batch.out_cache_loc = info.draft_token, slots
         set_lengths(batch, contexts, lengths)

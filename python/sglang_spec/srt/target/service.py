@@ -73,7 +73,8 @@ class TargetService:
         drafters = Drafters(requests, hello, markers, self._stats, seed=secrets.randbits(64))
         self._telemetry = Telemetry(self._stats, options, leader=leads)
         self._network = DrafterNetwork(options, drafters, self._telemetry, leader=leads)
-        cost = CostModel(profile, runner.widths, runner.most_rows, [*runner.reaches.values()])
+        shapes = runner.widths, runner.most_rows, [*runner.reaches.values()], runner.tree_width
+        cost = CostModel(profile, *shapes)
         self._planner = Planner(options, cost, drafters, self._network)
         self._entries: dict[Any, int] = {}  # in the table, by SGLang's request
         self._parse: ParseRunner | None = None

@@ -68,7 +68,7 @@ class StagedStep:
         if not (self._graphs and self._graphs.can_run_graph(self.forward)):
             return False
         backend = self._graphs.attn_backend
-        needs_host = backend.needs_cpu_seq_lens or self._verify.needs_mask
+        needs_host = backend.needs_cpu_seq_lens or self._verify.needs_mask(self.width)
         return plans.can_pack(backend) or not needs_host
 
     def for_layout(self, layout: Layout) -> "StagedStep":
@@ -90,7 +90,7 @@ class StagedStep:
             batch.out_cache_loc = forward.out_cache_loc = self._slots.take(places)
         if not is_planned:
             parts = forward.input_ids, forward.positions, contexts, counts, mask[0].bool()
-            forward.spec_info = VerifyInput(*parts, masked=self._verify.needs_mask)
+            forward.spec_info = VerifyInput(*parts, masked=self._verify.needs_mask(self.width))
             set_lengths(forward, contexts, forward.seq_lens)
         elif self.reach > self.width:
             self._graphs.buffers.out_cache_loc[: len(owners)] = forward.out_cache_loc

@@ -28,7 +28,7 @@ class Judge:
         hidden_states: HiddenStateCapture,
         suffix: judging.Suffix,
     ) -> None:
-        if not verify.takes_trees:
+        if not verify.takes_trees or verify.tree_width > 1:
             raise ConfigError(
                 "PARSE needs a custom mask of any size: use --attention-backend flashinfer, and a "
                 "model with neither latent attention nor sliding windows."
