@@ -15,7 +15,9 @@ from sglang_spec.cli.servers import Server
 from .rig import Rig, Run, generate
 
 TOKENS = 256
-_STOCK_S, _LEAST_ANSWERS = 2.0, 10
+_STOCK_S, _MOST_RUNS = 2.0, 60
+# A first token's time varies by a tenth, so a median needs many. Pauses make each of them dear.
+_STEADY_ANSWERS, _PAUSED_ANSWERS = 30, 10
 # The mean of each sixth of an exponential distribution, so that a short run has the busy share.
 _PAUSES = 1.41, 0.29, 0.88, 2.79, 0.09, 0.54
 _SHARE_ERROR = 0.04  # by which the users' busy share may be off while the target decodes
@@ -99,16 +101,18 @@ def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> t
 
     The run is repeated until it has met several of the users' answers, and their busy share.
     """
-    before, pauses, runs, during = _on_stock(rig, users), users.busy_share < 1, list[Run](), []
+    pauses, runs, during = users.busy_share < 1, list[Run](), []
+    least, on_stock = (_PAUSED_ANSWERS, 0) if pauses else (_STEADY_ANSWERS, _STEADY_ANSWERS // 2)
+    before = _on_stock(rig, users, on_stock)
     with asking(rig, drafter, users) as waits:
-        while len(runs) < 4 * _LEAST_ANSWERS:
+        while len(runs) < _MOST_RUNS:
             runs.append(run())
             # While the target only reads its prompts, there is little to draft.
             during = [n for n, w in enumerate(waits) if 2 * w.during(runs) > w.ended_at - w.sent_at]
             is_off = pauses and abs(_busy_share(waits, runs) - users.busy_share) > _SHARE_ERROR
-            if len(during) >= _LEAST_ANSWERS and not is_off:
+            if len(during) >= least and not is_off:
                 break
-    after = _on_stock(rig, users, len(waits) * pauses)
+    after = _on_stock(rig, users, len(waits) if pauses else on_stock)
     speedups, lengths, began, ended = zip(*runs, strict=True)
     result = Run(statistics.harmonic_mean(speedups), statistics.mean(lengths), began[0], ended[-1])
     # Any server is slower after a pause, so an answer is held against those after the same one.

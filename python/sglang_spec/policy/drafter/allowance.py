@@ -46,7 +46,6 @@ class Allowance:
         self.busy_share = self._long_share = 0.0
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
-        self.riding_s = 0.0  # of the host, that rows add to their step however few they are
         self.credit_s = self._look_s = 0.0
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
@@ -162,11 +161,6 @@ class Allowance:
         self._worked_s += seconds
         self._recent_work_s += seconds
         self._disturbed_turns = self._lag + 1
-
-    def note_ride(self, host_s: float, device_s: float) -> None:
-        """Rows have been launched inside a step of the users."""
-        self.note_work(host_s + device_s)
-        self.riding_s = blend(self.riding_s, min(host_s, 4 * self.riding_s or math.inf), 0.1)
 
     def note_look(self, seconds: float) -> None:
         """A turn has looked for work beside the users, and found none."""

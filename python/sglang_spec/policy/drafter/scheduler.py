@@ -88,6 +88,7 @@ class DraftScheduler:
         self.steps = Steps(sessions.reqs)
         self._least_step_s = self._step_s = cost.time([0], [0])
         self._bare_s = self._step_s  # of that, what its rows do not account for
+        self._riding_s = 0.0  # of the host, that rows add to the users' step however few they are
         self._terms = np.zeros(1, choice.TERMS)
         self._terms[0]["key_s"] = cost.key_s
         self._rows = RowCosts(cost, device.most_rows, prefills or {})
@@ -199,7 +200,7 @@ class DraftScheduler:
             return
         terms, bare_s = self._terms[0], self._bare_s if self._is_alone else allowance.step_s
         terms["price"], terms["step_s"] = allowance.price, bare_s
-        terms["fixed_s"] = bare_s if self._is_alone else allowance.riding_s
+        terms["fixed_s"] = bare_s if self._is_alone else self._riding_s
         room, terms["row_s"], _ = self._rows.alone if self._is_alone else riders
         terms["width"] = width = 0 if has_users else self._masked_width(free)
         room = width * self._device.masked_widths[width] if width else min(MOST_ROWS, room)
@@ -344,6 +345,11 @@ class DraftScheduler:
         self._unlaunched = []
         self._has_launched, self._picks, self._prefill = False, self._none, None
         self.steps.forget_lanes()
+
+    def note_ride(self, host_s: float, device_s: float) -> None:
+        """Rows have been launched inside a step of the users."""
+        self.allowance.note_work(host_s + device_s)
+        self._riding_s = blend(self._riding_s, min(host_s, 4 * self._riding_s or math.inf), 0.1)
 
     def note_limit(self, cause: str, now: float) -> None:
         self._limited_at, self._sessions.capacity.limit = now, cause

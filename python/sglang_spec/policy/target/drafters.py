@@ -12,7 +12,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.policy.target import compression
 from sglang_spec.policy.target.calibration import Calibrator
 from sglang_spec.policy.target.compression import TimeToRead
-from sglang_spec.policy.target.requests import WINDOW, RequestTable
+from sglang_spec.policy.target.requests import RequestTable
 from sglang_spec.protocol import messages as m
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.link import Link
@@ -21,10 +21,7 @@ from sglang_spec.protocol.remote_reqs import NO_LINK
 MAX_PAUSE_ROUNDS = 256
 MIN_LEASE_S, LEASE_STEPS = 10.0, 4
 RETRY_S, MAX_RETRY_S = 0.05, 4.0
-# So many requests a round are handed over afresh, with more or less of their text. That pays only
-# for answers that may have some tokens to come, and for a drafter whose users have come to stay.
-REREAD, LEAST_ROOM, STAYING_ROUNDS = 2, 64, 50
-SHORT, LONG = 0.75, 2.0  # such a request's excerpt, over what it would now be given
+STAYING_ROUNDS = 50  # in which its users have limited a drafter, after which they count as staying
 
 
 class Breaker:
@@ -155,20 +152,15 @@ class Drafters:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests, lengths = self.requests, self.requests["length"][entries]
         held = lengths - requests["skipped"][entries]
-        is_cut = (held < SHORT * lengths).any()
+        is_cut = (held < compression.SHORT * lengths).any()
         for drafter in self:
             link, is_crowded = drafter.link, drafter.crowded > STAYING_ROUNDS
             is_own = requests["link"][entries] == link.number
             leaving = is_own & (held >= (link.max_context if link.room else 0))
             if keep == "auto" and link.accepts_more and (is_cut or is_crowded):
-                # What has been read already costs only the rows that read it again.
-                size = compression.affordable(link, time._replace(prompt_s=math.inf))
-                is_off = (held > LONG * max(compression.MIN_EXCERPT, size)) & is_crowded
-                if not (link.rest_s or link.limit):
-                    size = min(WINDOW, compression.affordable(link, time))
-                    is_off |= (held < SHORT * lengths) & (lengths < size)
-                is_off &= is_own & (requests.room(entries) > LEAST_ROOM)
-                leaving[is_off.nonzero()[0][:REREAD]] = True
+                is_off = compression.misfits(held, lengths, link, time, is_crowded=is_crowded)
+                is_off &= is_own & (requests.room(entries) > compression.LEAST_ROOM)
+                leaving[is_off.nonzero()[0][: compression.REREAD]] = True
             for entry in entries[leaving].tolist():
                 link.close(entry)
         for req in (requests.facts[entry] for entry in entries[requests["is_lost"][entries]]):

@@ -99,7 +99,7 @@ class DraftService:
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
         now, rides = self._ranks.share((time.monotonic(), self._rides))
         for ride in rides:
-            allowance.note_ride(*ride)
+            self._drafts.note_ride(*ride)
         is_asked = self._drafts.is_asked
         allowance.note_turn(now, bool(users), self._decoded, is_asked=is_asked, turns=self._turns)
         self._decoded, self._rides, self._turns, self.is_between_steps = None, [], 0, False
