@@ -1,13 +1,15 @@
 import itertools
 
 import numpy as np
+import pytest
 from policy.simulated import play, scenario
 from policy.simulation.target import Target
 from policy.target.planted import commit, plant
 
+from sglang_spec.policy.target.compression import TimeToRead
 from sglang_spec.policy.target.drafters import Breaker
 from sglang_spec.policy.target.requests import TargetReq
-from sglang_spec.protocol.messages import MAX_COUNT
+from sglang_spec.protocol.messages import MAX_COUNT, Sampling
 from sglang_spec.protocol.remote_reqs import REMOTE
 
 
@@ -128,3 +130,12 @@ def test_a_drafter_that_reconnects_is_judged_afresh():
     assert pool.hit_rate(drafter) < 0.01
     pool.reset("0", "disconnected")
     assert pool.hit_rate(drafter) == 1
+
+
+@pytest.mark.parametrize(("is_whole_answer", "temperature"), [(False, 0.6), (True, 0.9)])
+def test_only_guesses_are_drawn_at_a_lower_temperature(is_whole_answer, temperature):
+    pool, sampling = pool_of(1), Sampling(7, 0.9, 20, 0.95, 0)
+    request = TargetReq(np.arange(9), 9, 99, sampling=sampling, is_whole_answer=is_whole_answer)
+    pool.place(np.array([pool.requests.admit(request)]), "auto", TimeToRead(1, 1), now=0)
+    ((_, message),) = pool.outgoing(0)
+    assert message.opens[0].sampling == Sampling(7, pytest.approx(temperature), 20, 0.95, 0)

@@ -6,6 +6,7 @@ import random
 from collections.abc import Collection, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from sglang_spec.config.parse import is_same_model
 from sglang_spec.policy.stats import Stats
@@ -178,7 +179,11 @@ class Drafters:
         request, text = self.requests.arrived_as[entry], self.requests.text(entry)
         if (size := compression.excerpt_size(len(text), keep, link, time)) > 0:
             excerpt = compression.excerpt(text, request.prompt_length, size, self._markers)
-            link.open(entry, excerpt, request.sampling, request.salt)
+            sampling = request.sampling
+            if sampling and not request.is_whole_answer:
+                # A guess is right more often with less noise. An answer for PARSE is no guess.
+                sampling = replace(sampling, temperature=sampling.temperature / m.SHARPNESS)
+            link.open(entry, excerpt, sampling, request.salt)
             self.requests.accounts.rows["drafter"][entry] = drafter.address
             self.stats.count("prompt_tokens", "sent", by=size)
             self.stats.count("prompt_tokens", "skipped", by=int(self.requests["skipped"][entry]))
