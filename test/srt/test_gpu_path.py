@@ -32,6 +32,7 @@ def test_wide_steps_of_flash_attention_take_trees_and_narrow_ones_chains(rig, gr
     wide = rig("verifies:compare", "fa3", "trees", [[8, 2, 5], [6, 4, 1], [5], [7]], **options)
     assert checked(wide) == ([24, 18, 6, 8], [32, 24, 6, 8] if graphs else [None] * 4)
     checked(rig("verifies:compare", "fa3", "chains", BATCHES, **options))
+    assert checked(rig("verifies:compare", "fa3", "trees", [[4, 4, 4]], **options))[0] == [3 * 6]
 
 
 def test_what_a_cascade_would_get_wrong_keeps_to_chains(rig):

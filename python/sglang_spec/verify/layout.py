@@ -63,6 +63,10 @@ class Layout:
         tokens[:, : self.width], parents[:, : self.width] = self.tokens * self.real, self.parents
         return Layout(tokens, parents, self.counts, self.contexts)
 
+    @property
+    def is_chains(self) -> bool:
+        return self.width <= 2 or bool((self.depths == np.arange(self.width))[self.real].all())
+
     def in_step(self, width: int, reach: int) -> InStep:
         """Spare rows bring the mean request up to `width`. None may have more than `reach`."""
         tokens, parents = np.ascontiguousarray(self.tokens), np.ascontiguousarray(self.parents)

@@ -116,7 +116,10 @@ class VerifyRunner:
         return self._graphs.use(width)
 
     def width_for(self, layout: Layout) -> int:
-        return next(width for width in self.widths if width >= layout.width)
+        return next(w for w in self.widths if w >= layout.width and self.can_mask(layout, w))
+
+    def can_mask(self, layout: Layout, width: int) -> bool:
+        return width >= self.tree_width or layout.is_chains
 
     def load(
         self,
@@ -188,7 +191,7 @@ class VerifyRunner:
 
     def keep(self, batch: Any, layout: Layout, accepted: Accepted) -> None:
         """Makes the KV of each accepted path the end of its request's cached text."""
-        if layout.width <= 2 or (layout.depths == np.arange(layout.width))[layout.real].all():
+        if layout.is_chains:
             return  # in a chain it is so already
         # The kernel ignores strides, so each list of slots must be contiguous.
         to, source = (batch.out_cache_loc[r].flatten() for r in (accepted.places, accepted.rows))

@@ -72,8 +72,8 @@ class StagedStep:
         return plans.can_pack(backend) or not needs_host
 
     def for_layout(self, layout: Layout) -> "StagedStep":
-        """This one, unless it cannot be packed after all and so is too narrow."""
-        if layout.width <= self.reach:
+        """This one, unless it is too narrow for a tree, or cannot be packed after all."""
+        if layout.width <= self.reach and self._verify.can_mask(layout, self.width):
             return self
         return StagedStep(self._verify, self._batch, self._progress, self._verify.width_for(layout))
 
