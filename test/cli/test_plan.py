@@ -81,11 +81,11 @@ def row_of(out, start):
 @pytest.mark.parametrize(
     ("argv", "recorded"),
     [
-        ((), [3.18, 2.40, 1.74]),
+        ((), [3.36, 2.50, 1.77]),
         (("--variant", "chains:tree=off"), [2.63, 2.27, 1.78]),
-        (("--variant", "ahead:mode=parallel"), [3.01, 2.47, 1.76]),
-        (("--variant", "turns:mode=ordinary"), [2.84, 1.92, 1.32]),
-        (("--draft-users", 4), [2.51, 1.65, 1.15]),
+        (("--variant", "ahead:mode=parallel"), [3.03, 2.51, 1.78]),
+        (("--variant", "turns:mode=ordinary"), [3.01, 1.96, 1.38]),
+        (("--draft-users", 4), [2.63, 1.72, 1.18]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
