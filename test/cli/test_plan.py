@@ -82,7 +82,7 @@ def row_of(out, start):
     ("argv", "recorded"),
     [
         ((), [3.36, 2.50, 1.77]),
-        (("--variant", "chains:tree=off"), [2.63, 2.27, 1.78]),
+        (("--variant", "chains:tree=off"), [2.50, 2.22, 1.72]),
         (("--variant", "ahead:mode=parallel"), [3.03, 2.51, 1.78]),
         (("--variant", "turns:mode=ordinary"), [3.01, 1.96, 1.38]),
         (("--draft-users", 4), [2.63, 1.72, 1.18]),
