@@ -80,7 +80,7 @@ def test_a_user_of_an_idle_drafter_is_announced_before_the_first_step(drafter):
     with drafter.probing("calls") as notes:
         drafter.generate(CHATS[0], 2)
     calls = [name for name, _ in notes if name != "turn"]
-    assert calls[0] == "expect_user"
+    assert calls[0] == "announced"
     assert set(calls[1:]) == {"forward"}
 
 

@@ -55,6 +55,10 @@ def _counted(part, original, *args, **kwargs):
         notes.close()
 
 
+def _announced(take):
+    return take() and _counted("announced", lambda: True)
+
+
 def _counted_fill(step, original, layout):
     return _counted("fill", original, step, layout)
 
@@ -69,7 +73,9 @@ def _padded(original, runner):
 def _run(original, scheduler):
     if service := getattr(scheduler, "spectre", None):
         parts = [(service, "turn"), (service, "forward")]
-        parts += [(service, "expect_user")] * (service.options.role == "draft")
+        if service.options.role == "draft":
+            announcements = service._announcements
+            announcements.take = functools.partial(_announced, announcements.take)
         if service.options.role == "draft" and not get_schedule().disable_overlap_schedule:
             # As on a GPU, its users' steps count as quick, so a pass has several.
             from sglang_spec.policy.drafter import allowance

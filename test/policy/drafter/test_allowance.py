@@ -147,14 +147,32 @@ def test_drafting_makes_way_for_an_announced_user_but_not_for_ever():
     assert [has_credit_at(now) for now in (5.0, 5.02, 5.04)] == [False, False, True]
 
 
-def test_targets_are_told_not_to_wait_while_a_user_may_come_straight_back():
+@pytest.mark.parametrize(("step_s", "goes_on"), [(0.002, True), (0.02, False)])
+def test_only_slow_steps_make_way_for_users_who_may_come_straight_back(step_s, goes_on):
+    loop = Loop(tenant_slowdown=0.1)
+    loop.run(500, 0.0, step_s=step_s)
+    loop.allowance.note_turn(loop.now + step_s, False, 4, is_asked=True)
+    assert loop.allowance.has_credit == goes_on
+
+
+def test_a_user_who_asks_for_one_token_holds_drafting_up_only_until_it_has_come():
     allowance = Allowance(Options(), 0, 0.002)
     allowance.is_user_announced = True
-    rests = []
-    for now in (1.0, 1.02, 1.04):
-        allowance.note_turn(now, False, None, is_asked=True)
-        rests.append(allowance.rest_s)
-    assert rests == pytest.approx([0.03, 0.01, 0])
+    allowance.note_turn(1.0, True, None, is_asked=True)
+    assert not allowance.has_credit
+    allowance.note_turn(1.005, False, 0, is_asked=True)
+    assert allowance.has_credit
+
+
+def test_the_wait_for_an_announced_first_token_neither_rests_targets_nor_earns_credit():
+    loop = Loop(tenant_slowdown=0.1)
+    loop.run(40, 0.0, step_s=0.002)
+    loop.allowance.is_user_announced = True
+    loop.run(1, 0.0, batch=0, step_s=0.002)
+    credit_s = loop.allowance.credit_s
+    assert 0 < credit_s < loop.allowance.bank_s
+    loop.run(5, 0.0, batch=0, step_s=0.002)
+    assert (loop.allowance.credit_s, loop.allowance.rest_s) == (credit_s, 0)
 
 
 def test_a_slower_host_leaves_less_of_the_allowance_to_drafts():

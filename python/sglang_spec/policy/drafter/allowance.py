@@ -89,7 +89,7 @@ class Allowance:
 
     @property
     def is_short(self) -> bool:
-        return (self.has_users or self._kept_s > 0) and self.fullness < SHORT
+        return self.has_users and self.fullness < SHORT
 
     @property
     def has_credit(self) -> bool:
@@ -103,11 +103,9 @@ class Allowance:
 
     @property
     def rest_s(self) -> float:
-        if not (self.is_quick and self.share):
+        if not (self.is_quick and self.share and self.has_users):
             return 0.0
-        if not self.has_users:
-            return self._kept_s
-        return max(self._kept_s, (RESTED * self.bank_s - self.credit_s) / self._net_share)
+        return max(0.0, (RESTED * self.bank_s - self.credit_s) / self._net_share)
 
     @property
     def quiet_turns(self) -> int:
@@ -180,7 +178,9 @@ class Allowance:
             # Ending their requests takes time that is not ours.
             lost_s = self._measure(turn_s, turns, decoded) if has_users else self._worked_s / 2
             self.users_s += turn_s - lost_s
-            self._spend(lost_s, earned_s=self._net_share * (turn_s - lost_s))
+            # Their later tokens must not pay for what their wait for the first one has earned.
+            earned_s = 0.0 if self._kept_s else self._net_share * (turn_s - lost_s)
+            self._spend(lost_s, earned_s)
             fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
             self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s
             # A high price ends every ask at once, so it must be able to fall without any.
@@ -197,9 +197,11 @@ class Allowance:
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
-        is_expected = self.is_user_announced or (self.has_users and not has_users)
+        have_left = self.has_users and not has_users
+        # A quick step ends in time if it is the last before a client's next announcement.
+        is_expected = self.is_user_announced or (have_left and not self.is_quick)
         # It ends with their first token, or short answers would leave no time for drafts.
-        left_s = 0.0 if decoded else max(0.0, self._kept_s - turn_s)
+        left_s = 0.0 if decoded or have_left else max(0.0, self._kept_s - turn_s)
         self._kept_s = RETURN_S if is_expected else left_s
         self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 

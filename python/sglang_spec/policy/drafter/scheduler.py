@@ -166,7 +166,7 @@ class DraftScheduler:
         allowance, options = self.allowance, self.allowance.options
         capacity = self._sessions.capacity
         capacity.rest_s = rest_s = allowance.rest_s
-        if rest_s and (self._has_collected or not allowance.has_users):
+        if rest_s and self._has_collected:
             _end_asks(self._reqs.facts)
         if allowance.is_short and (self.is_asked or rest_s):
             self.note_limit("users", now)

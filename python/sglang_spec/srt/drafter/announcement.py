@@ -1,14 +1,13 @@
 """The HTTP process's word that a user is coming, which stops drafting before the request comes.
 
-It travels as an abort, which SGLang does not answer. No client can set an abort's message.
+It is a new date on the file in shared memory through which SGLang's scheduler reports its load.
+A message would wake the scheduler, which then takes the core from the user's request.
 """
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
-
-from sglang.srt.managers.io_struct import AbortReq
-
-MARK = "spectre-user"
 
 
 async def send(original: Callable[..., Any], request: Any) -> Any:
@@ -16,12 +15,18 @@ async def send(original: Callable[..., Any], request: Any) -> Any:
 
     manager = _global_state.tokenizer_manager
     if not manager.rid_to_state and not hasattr(request, "_json"):  # a route may read it twice
-        manager._dispatch_to_scheduler(AbortReq(rid=MARK, abort_message=MARK))
+        with contextlib.suppress(OSError):  # SGLang also serves without that file
+            os.utime(getattr(manager.load_snapshot_reader, "path", ""))
     return await original(request)
 
 
-def take(original: Callable[..., Any], scheduler: Any, request: Any) -> None:
-    if request.abort_message == MARK:
-        scheduler.spectre.expect_user()
-    else:
-        original(scheduler, request)
+class Announcements:
+    def __init__(self, scheduler: Any) -> None:
+        self._file: int | None = getattr(scheduler.load_snapshot_writer, "fd", None)
+        self._dated = 0
+        self.take()
+
+    def take(self) -> bool:
+        """Whether there has been one since the last call."""
+        before, self._dated = self._dated, os.fstat(self._file).st_mtime_ns if self._file else 0
+        return self._dated != before

@@ -25,6 +25,7 @@ from sglang_spec.policy.stats import Stats
 from sglang_spec.protocol.messages import MAX_PATH
 from sglang_spec.protocol.sessions import Capacity, DraftSessions
 from sglang_spec.srt.drafter import tenants
+from sglang_spec.srt.drafter.announcement import Announcements
 from sglang_spec.srt.drafter.network import TargetNetwork, is_only_asks
 from sglang_spec.srt.drafter.runner import DraftRunner
 from sglang_spec.srt.drafter.slots import BorrowedSlots
@@ -61,6 +62,7 @@ class DraftService:
         )
         self._telemetry = Telemetry(self._stats, options, leader=self._ranks.is_leader)
         self._network = TargetNetwork(options, sessions, self._ranks, self._telemetry)
+        self._announcements = Announcements(scheduler)
         self._decoded: int | None = None  # the size of the users' last step
         # What drafts have added to their steps since: the host's time, and the device's.
         self._rides: list[tuple[float, float]] = []
@@ -89,15 +91,13 @@ class DraftService:
         yield
         self._runner.adapters.assign(self.options.draft_adapter, self._telemetry)
 
-    def expect_user(self) -> None:
-        self._allowance.is_user_announced = True
-
     def turn(self) -> None:
         self._turns += 1
         if self._is_quiet():
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
-        now, rides = self._ranks.share((time.monotonic(), self._rides))
+        seen = time.monotonic(), self._rides, self._announcements.take()
+        now, rides, allowance.is_user_announced = self._ranks.share(seen)
         for ride in rides:
             self._drafts.note_ride(*ride)
         is_asked = self._drafts.is_asked
