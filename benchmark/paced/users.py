@@ -15,9 +15,8 @@ from sglang_spec.cli.servers import Server
 from .rig import Rig, Run, generate
 
 TOKENS = 256
-_STOCK_S, _MOST_RUNS = 2.0, 60
-# A first token's time varies by a tenth, so a median needs many. Pauses make each of them dear.
-_STEADY_ANSWERS, _PAUSED_ANSWERS = 30, 10
+_MOST_RUNS = 60
+_ANSWERS = 30  # a first token's time varies by a tenth, so a median needs many
 # The mean of each sixth of an exponential distribution, so that a short run has the busy share.
 _PAUSES = 1.41, 0.29, 0.88, 2.79, 0.09, 0.54
 _SHARE_ERROR = 0.04  # by which the users' busy share may be off while the target decodes
@@ -88,11 +87,10 @@ def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
         asked.result()
 
 
-def _on_stock(rig: Rig, users: Users, answers: int = 0) -> list[Waits]:
+def _on_stock(rig: Rig, users: Users) -> list[Waits]:
     with asking(rig, rig.small, users) as waits:
-        time.sleep(_STOCK_S)
-        for _ in range(10 * answers):  # not for ever, since the asking may have failed
-            time.sleep(_STOCK_S / 4 * (len(waits) < answers))
+        for _ in range(10 * _ANSWERS):  # not for ever, since the asking may have failed
+            time.sleep(0.5 * (len(waits) < _ANSWERS // 2))
     return waits
 
 
@@ -101,23 +99,20 @@ def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> t
 
     The run is repeated until it has met several of the users' answers, and their busy share.
     """
-    pauses, runs, during = users.busy_share < 1, list[Run](), []
-    least, on_stock = (_PAUSED_ANSWERS, 0) if pauses else (_STEADY_ANSWERS, _STEADY_ANSWERS // 2)
-    before = _on_stock(rig, users, on_stock)
+    pauses, runs, during = users.busy_share < 1, list[Run](), list[Waits]()
+    usual = _on_stock(rig, users)
     with asking(rig, drafter, users) as waits:
         while len(runs) < _MOST_RUNS:
             runs.append(run())
             # While the target only reads its prompts, there is little to draft.
-            during = [n for n, w in enumerate(waits) if 2 * w.during(runs) > w.ended_at - w.sent_at]
+            during = [w for w in waits if 2 * w.during(runs) > w.ended_at - w.sent_at]
             is_off = pauses and abs(_busy_share(waits, runs) - users.busy_share) > _SHARE_ERROR
-            if len(during) >= least and not is_off:
+            if len(during) >= _ANSWERS and not is_off:
                 break
-    after = _on_stock(rig, users, len(waits) if pauses else on_stock)
+    usual += _on_stock(rig, users)
     speedups, lengths, began, ended = zip(*runs, strict=True)
     result = Run(statistics.harmonic_mean(speedups), statistics.mean(lengths), began[0], ended[-1])
-    # Any server is slower after a pause, so an answer is held against those after the same one.
-    usual = [w for own in (before, after) for n, w in enumerate(own) if n in during or not pauses]
-    ours, theirs = _medians([waits[n] for n in during]), _medians(usual)
+    ours, theirs = _medians(during), _medians(usual)
     first_token, token = (a / b - 1 for a, b in zip(ours, theirs, strict=True))
     return result, Slowdown(first_token, token, _busy_share(waits, runs))
 
