@@ -147,21 +147,15 @@ def test_drafting_makes_way_for_an_announced_user_but_not_for_ever():
     assert [has_credit_at(now) for now in (5.0, 5.02, 5.04)] == [False, False, True]
 
 
-@pytest.mark.parametrize(("step_s", "goes_on"), [(0.002, True), (0.02, False)])
-def test_only_slow_steps_make_way_for_users_who_may_come_straight_back(step_s, goes_on):
+@pytest.mark.parametrize(("step_s", "pause_s"), [(0.002, 0.012), (0.02, 0.03)])
+def test_drafting_makes_way_briefly_for_users_who_may_come_straight_back(step_s, pause_s):
     loop = Loop(tenant_slowdown=0.1)
     loop.run(500, 0.0, step_s=step_s)
-    loop.allowance.note_turn(loop.now + step_s, False, 4, is_asked=True)
-    assert loop.allowance.has_credit == goes_on
-
-
-def test_a_user_who_asks_for_one_token_holds_drafting_up_only_until_it_has_come():
-    allowance = Allowance(Options(), 0, 0.002)
-    allowance.is_user_announced = True
-    allowance.note_turn(1.0, True, None, is_asked=True)
-    assert not allowance.has_credit
-    allowance.note_turn(1.005, False, 0, is_asked=True)
-    assert allowance.has_credit
+    allowance, credits = loop.allowance, []
+    for share, decoded in ((0, 4), (0.9, None), (1.1, None)):
+        allowance.note_turn(loop.now + share * pause_s, False, decoded, is_asked=True)
+        credits.append(allowance.has_credit)
+    assert credits == [False, False, True]
 
 
 def test_the_wait_for_an_announced_first_token_neither_rests_targets_nor_earns_credit():

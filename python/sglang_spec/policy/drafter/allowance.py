@@ -29,7 +29,8 @@ PRESENCE = 0.2
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
 SHORT, RESTED, OVERDRAFT, LEAST_PASS = 0.75, 0.4, 0.5, 0.15  # of a full bank
-RETURN_S = 0.03  # within this, a client asks again, or an announced request has its first token
+ARRIVAL_S = 0.03  # within this, an announced request has its first token
+RETURN_STEPS = 6  # after its answer, for which a client that asks again at once is waited for
 _BASELINE_PERIOD = 48  # turns, after which drafting pauses to show what a step costs without it
 
 
@@ -197,12 +198,12 @@ class Allowance:
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
-        have_left = self.has_users and not has_users
-        # A quick step ends in time if it is the last before a client's next announcement.
-        is_expected = self.is_user_announced or (have_left and not self.is_quick)
-        # It ends with their first token, or short answers would leave no time for drafts.
-        left_s = 0.0 if decoded or have_left else max(0.0, self._kept_s - turn_s)
-        self._kept_s = RETURN_S if is_expected else left_s
+        if self.is_user_announced:
+            self._kept_s = ARRIVAL_S
+        elif self.has_users and not has_users:
+            self._kept_s = min(ARRIVAL_S, RETURN_STEPS * self.step_s)
+        else:  # it ends with their first token, or short answers would leave no time for drafts
+            self._kept_s = 0.0 if decoded else max(0.0, self._kept_s - turn_s)
         self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
