@@ -16,7 +16,7 @@ import math
 from sglang_spec.config.options import Options
 from sglang_spec.policy.stats import blend
 
-AIM = 0.9  # of the allowance, which leaves room for the error of measuring
+AIM = 0.95  # of the allowance, which leaves room for the error of measuring
 BANK_S, BANK_STEPS = 0.15, 16  # credit is saved up over so much of the users' time
 # The price's logarithm: between a full bank and an empty one, and its drift over a bank's time.
 PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
