@@ -9,7 +9,7 @@ from policy.simulation.scenario import Workload
 from policy.simulation.target import Target
 
 from sglang_spec.policy.target.round_stats import RoundStats
-from sglang_spec.policy.target.wait import MAX_WAIT_STEPS, Outlook
+from sglang_spec.policy.target.wait import MAX_WAIT_STEPS, Outlook, due_s
 
 ALWAYS_WAITS = {"mode": "ordinary", "verify_budget": "full", "lookup": "off"}
 
@@ -31,6 +31,12 @@ def test_a_quick_drafter_is_waited_for_and_a_distant_one_is_not():
         for seconds in (0.0, 3 * PLAIN_S)
     )
     assert near > 0.1 > far
+
+
+@pytest.mark.parametrize(("crowded", "expected_s"), [(0, 0.006), (9, 0.008)])
+def test_only_a_drafter_with_users_has_a_step_of_slack_for_its_trees(crowded, expected_s):
+    drafter = SimpleNamespace(link=SimpleNamespace(step_s=0.002), crowded=crowded)
+    assert due_s(Outlook(1.0, 0.006, None, [drafter], True)) == pytest.approx(expected_s)
 
 
 def test_a_drafters_prefill_is_never_waited_for():

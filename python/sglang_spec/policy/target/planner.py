@@ -339,7 +339,7 @@ class Planner:
         asked[seen.awaited] = True
         self._ask(round_, round_.entries[asked], ahead=False)
         patience_s = wait.patience_s(seen)
-        network.send(due_s=seen.wait_s)
+        network.send(due_s=wait.due_s(seen))
         while seen and self._is_worth_waiting(round_, seen):
             deadline = min(latest, improved_at + patience_s)
             if (left_s := deadline - network.now()) <= 0:

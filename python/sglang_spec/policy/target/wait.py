@@ -78,6 +78,12 @@ def _gaps(
     return places[:count], total, any_empty
 
 
+def due_s(seen: Outlook) -> float:
+    """A drafter with users reports their step's time, to which our rows add. It begins no step
+    that would end late, and so needs some slack to take as many as we wait for."""
+    return seen.wait_s + max(d.link.step_s * (d.crowded > 0) for d in seen.drafters)
+
+
 def patience_s(seen: Outlook) -> float:
     """For which a wait goes on without its drafts getting any better."""
     return seen.wait_s + 2 * max(d.link.round_trip_s + d.link.step_s for d in seen.drafters)
