@@ -148,6 +148,20 @@ def test_no_slow_step_is_queued_behind_another_where_a_user_may_come(step_s, had
     assert (drafter.scheduler.passes_to_collect == 0) == queues
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_an_announced_user_does_not_wait_for_our_last_step_to_be_read(lag):
+    drafter = ToyDrafter(lag=lag)
+    [target] = connected(drafter, [2])
+    target.ask()
+    assert drafter.turn()
+    drafter.allowance.is_user_announced = True
+    for drafter.users in (0, 1):
+        assert not drafter.turn()
+        assert len(drafter.device.unread) == lag
+    drafter.run_all()
+    assert len(target.trees) == 2
+
+
 def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in_them():
     drafter, target = with_users(1, length=60, profile=flat_until(4, 0.012, 0.003))
     rides = [work for work in drafter.device.work if hasattr(work, "sources")][:40]

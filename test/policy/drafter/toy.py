@@ -214,7 +214,7 @@ class ToyDrafter:
         device.clock += 1e-6
         now, users = device.clock, self.users
         self.allowance.note_turn(now, users > 0, self.decoded, is_asked=drafts.is_asked)
-        if not (drafts.is_unfinished and users and self.users_join):
+        if not ((drafts.is_unfinished and users and self.users_join) or drafts.leaves_unread):
             drafts.finish_pass()
             drafts.collect()
             self.deliver()

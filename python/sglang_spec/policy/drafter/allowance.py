@@ -16,7 +16,7 @@ import math
 from sglang_spec.config.options import Options
 from sglang_spec.policy.stats import blend
 
-AIM = 0.95  # of the allowance, which leaves room for the error of measuring
+AIM = 0.9  # of the allowance, which leaves room for the error of measuring
 BANK_S, BANK_STEPS = 0.15, 16  # credit is saved up over so much of the users' time
 # The price's logarithm: between a full bank and an empty one, and its drift over a bank's time.
 PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
@@ -89,12 +89,17 @@ class Allowance:
         return max(0.0, self.credit_s / self.bank_s) if self.bank_s else 0.0
 
     @property
+    def makes_way(self) -> bool:
+        """For a user who is about to come, or who has just come."""
+        return self._kept_s > 0
+
+    @property
     def is_short(self) -> bool:
         return self.has_users and self.fullness < SHORT
 
     @property
     def has_credit(self) -> bool:
-        if self._kept_s:
+        if self.makes_way:
             return False
         if not self.has_users:
             return self.credit_s >= 0
@@ -111,7 +116,7 @@ class Allowance:
     @property
     def quiet_turns(self) -> int:
         """That need not be noted one by one. Beside quick steps even that costs some percent."""
-        if self._kept_s or not (self.is_quick and self.has_users and self._size is not None):
+        if self.makes_way or not (self.is_quick and self.has_users and self._size is not None):
             return 0
         if self._disturbed_turns:
             return self._disturbed_turns - 1
@@ -180,7 +185,7 @@ class Allowance:
             lost_s = self._measure(turn_s, turns, decoded) if has_users else self._worked_s / 2
             self.users_s += turn_s - lost_s
             # Their later tokens must not pay for what their wait for the first one has earned.
-            earned_s = 0.0 if self._kept_s else self._net_share * (turn_s - lost_s)
+            earned_s = 0.0 if self.makes_way else self._net_share * (turn_s - lost_s)
             self._spend(lost_s, earned_s)
             fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
             self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s

@@ -123,6 +123,12 @@ class DraftScheduler:
         return self._has_launched and bool(self._unlaunched or is_running)
 
     @property
+    def leaves_unread(self) -> bool:
+        """A user's prefill can be prepared while our last steps run, if we do not wait for them."""
+        is_running = self._device.lag and any(own.launched_at for own in self._in_flight)
+        return bool(is_running and self.allowance.makes_way)
+
+    @property
     def passes_to_collect(self) -> int:
         # A user who arrives would wait for both steps, and beside a slow one the host hides little.
         is_slow = self._least_step_s >= QUICK_S and not self.allowance.has_users
@@ -298,6 +304,8 @@ class DraftScheduler:
 
     def note_users_step(self) -> None:
         self._streak, self._has_launched = 0, False
+        if self.leaves_unread:  # the users' time must not count as that of our steps
+            self._read_at = self._device.now()
 
     def ride(self, users: int) -> tuple[Step, float] | None:
         """For the users' step that is about to be launched, with the time that it adds to that."""

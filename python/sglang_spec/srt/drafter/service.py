@@ -133,7 +133,7 @@ class DraftService:
         drafts, is_due = self._drafts, self._telemetry.is_due(now)
         has_worked = self._obey_owner(now)
         is_short = self._reserve_for(users)
-        if drafts.is_unfinished and users and not (is_due or is_short):
+        if ((drafts.is_unfinished and users) or drafts.leaves_unread) and not (is_due or is_short):
             return has_worked
         drafts.finish_pass()
         if drafts.collect():
@@ -256,6 +256,8 @@ class DraftService:
         )
 
     def wakers(self) -> list[Any] | None:
+        if self._drafts.leaves_unread:
+            return []
         if self._drafts.is_working or (self._drafts.is_asked and self._allowance.has_credit):
             return None
         return [] if self._drafts.is_asked else self._network.wakers()
