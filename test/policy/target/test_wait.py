@@ -33,10 +33,13 @@ def test_a_quick_drafter_is_waited_for_and_a_distant_one_is_not():
     assert near > 0.1 > far
 
 
-@pytest.mark.parametrize(("crowded", "expected_s"), [(0, 0.006), (9, 0.008)])
-def test_only_a_drafter_with_users_has_a_step_of_slack_for_its_trees(crowded, expected_s):
+@pytest.mark.parametrize(
+    ("crowded", "batch", "slack_s"), [(0, 64, 0), (9, 16, 0.0005), (9, 256, 0.002)]
+)
+def test_a_drafter_with_users_has_up_to_a_step_of_slack_for_our_rows(crowded, batch, slack_s):
     drafter = SimpleNamespace(link=SimpleNamespace(step_s=0.002), crowded=crowded)
-    assert due_s(Outlook(1.0, 0.006, None, [drafter], True)) == pytest.approx(expected_s)
+    seen = Outlook(1.0, 0.006, range(batch), [drafter], True)
+    assert due_s(seen) == pytest.approx(0.006 + slack_s)
 
 
 def test_a_drafters_prefill_is_never_waited_for():

@@ -21,6 +21,7 @@ from sglang_spec.protocol.remote_reqs import Facts, is_ready
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
 HOPED = 0.85  # the most that a drafter's first choice is taken to be right
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
+SLACK_REQUESTS = 64  # whose rows take about as long as a step of a drafter's users
 
 
 class Outlook(NamedTuple):
@@ -81,7 +82,8 @@ def _gaps(
 def due_s(seen: Outlook) -> float:
     """A drafter with users reports their step's time, to which our rows add. It begins no step
     that would end late, and so needs some slack to take as many as we wait for."""
-    return seen.wait_s + max(d.link.step_s * (d.crowded > 0) for d in seen.drafters)
+    step_s = max(d.link.step_s * (d.crowded > 0) for d in seen.drafters)
+    return seen.wait_s + step_s * min(1.0, len(seen.awaited) / SLACK_REQUESTS)
 
 
 def patience_s(seen: Outlook) -> float:
