@@ -23,7 +23,8 @@ class Loop(service.DraftService):
         self._drafts = SimpleNamespace(is_asked=True, **idle)
         self._network = SimpleNamespace(has_mail=lambda: False)
         self._runner = SimpleNamespace(now=lambda: self.now)
-        self._ranks = SimpleNamespace(share=lambda told: (self.now, told[1]))
+        self._ranks = SimpleNamespace(share=lambda told: (self.now, *told[1:]))
+        self._announcements = SimpleNamespace(take=lambda: False)
         self._rides, self._decoded, self._turns, self._quiet_turns = [], None, 0, 0
 
     def _serve(self, _users, _now):
