@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from . import contents
+from . import contents, flash_attention
 
-PART_BYTES = 60 * 2**20
+PART_BYTES = 50 * 2**20
 
 
 def packages(python: str, scratch: Path) -> list[metadata.Distribution]:
@@ -27,6 +27,13 @@ def packages(python: str, scratch: Path) -> list[metadata.Distribution]:
         subprocess.run([*pip, *pins], check=True)
     fetched = metadata.distributions(path=[str(scratch)])
     return [*map(metadata.distribution, contents.ENGINES), *kept, *fetched]
+
+
+def download(wheel: str, scratch: Path) -> Path:
+    print(f"Fetching {wheel}", flush=True)
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", str(scratch)]
+    subprocess.run([*pip, wheel], check=True)
+    return next(scratch.glob("*.whl"))
 
 
 def pack(
@@ -66,6 +73,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = [f for p in packages(args.python, Path(scratch)) for f in contents.files_of(p)]
         files += contents.project_files()
+        kernels = Path(scratch, "kernels")
+        files += flash_attention.files(download(flash_attention.WHEEL, kernels), kernels)
         print(f"Compressing {len(files)} files, which takes minutes", flush=True)
         for part in pack(files, args.output, args.python):
             print(f"{part}: {part.stat().st_size / 2**20:.1f} MiB")

@@ -25,11 +25,11 @@ ROOT = Path(__file__).parents[2]
 FORMAT_VERSION = 2
 GRACE_S = 10  # for an interrupted stage to write its report
 SAVE_PERIOD_S = 5
-NOT_RUN = {"test/gpu/test_servers.py": "FlashAttention 3 and MoE models need all of sgl_kernel."}
+NOT_RUN = {"test/gpu/test_servers.py": "MoE models need all of sgl_kernel."}
 _PAIR = "test/gpu/test_pair.py"
 TESTS = {
     "kernels": ["test/gpu", *(f"--ignore={file}" for file in (_PAIR, *NOT_RUN))],
-    **{f"pair-{backend}": [_PAIR, "-k", backend] for backend in ("flashinfer", "triton", "cpu")},
+    **{f"pair-{name}": [_PAIR, "-k", name] for name in ("flashinfer", "fa3", "triton", "cpu")},
 }
 # The paced rig's arguments: the models that run on the GPU, and the cases.
 SPEEDS = {

@@ -70,7 +70,8 @@ def _parse_arguments() -> argparse.Namespace:
     add("--prompt", checked(number(int, 2, 6000)), 1000, "Tokens.")
     add("--scale", positive, 1, "Slows both devices, so that the host counts for less.")
     add("--device", checked(_target_device), "{}", "JSON that changes the target's costs.")
-    add("--backend", _one_of(*BACKENDS), "flashinfer", f"The target's: {', '.join(BACKENDS)}.")
+    backend = f"The target's, and with --gpu the drafter's: {', '.join(BACKENDS)}."
+    add("--backend", _one_of(*BACKENDS), "flashinfer", backend)
     add("--target-flags", checked(shlex.split), "", "More flags for the target.")
     add("--drafter-flags", checked(shlex.split), "", "More flags for the drafter.")
     add("--beside", listed(Path), (), "Other checkouts, whose servers take turns with ours.")

@@ -24,7 +24,7 @@ from .language import FIRST_WORD, VOCABULARY, Language
 
 READY = "The servers are ready."
 _SIMULATED = "--max-total-tokens 400000 --max-running-requests 256"
-_REAL = "--attention-backend flashinfer --mem-fraction-static 0.95 --sleep-on-idle"
+_REAL = "--mem-fraction-static 0.95 --sleep-on-idle"
 
 
 class Run(NamedTuple):
@@ -90,6 +90,7 @@ class Rig:
             most = batch or max(args.batches) + is_small * max(args.users)
             tokens = most * (args.prompt + args.tokens + 64) + 8192
             sizes = f"{_REAL} --max-running-requests {most} --max-total-tokens {tokens}"
+            sizes += f" --attention-backend {args.backend}"
             if is_small:
                 sizes += " --cuda-graph-max-bs-prefill 2048"
                 flags = [*flags, *["--spectre-draft-kv-share=0.9"] * ("draft" in flags)]

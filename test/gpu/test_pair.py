@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from gpu import random_pair
+from gpu import cheap_rows, random_pair
 
 from families.answers import CHAINS, TREES
 from families.servers import drafter_of, target_flags
@@ -24,6 +24,7 @@ from support.served import Served, eventually
 ROUNDING = 0.5  # of a logprob. Two bf16 implementations of these models differ by up to 0.2.
 LEAST_AGREEMENT = 0.9  # the share of tokens that are the same, while all before them were
 BATCH, TOKENS = 16, 32  # the largest graph is for this batch
+JUDGING = "flashinfer", "cpu"  # the backends that PARSE takes
 SAMPLINGS = {
     "temperature": {"temperature": 1.5},
     "top-k": {"temperature": 1.5, "top_k": 20},
@@ -38,20 +39,22 @@ class Servers(NamedTuple):
     backend: str
 
 
-@pytest.fixture(scope="module", params=["flashinfer", "triton", "cpu"])
+@pytest.fixture(scope="module", params=["flashinfer", "fa3", "triton", "cpu"])
 def servers(request, tmp_path_factory):
     backend, folder = request.param, tmp_path_factory.mktemp(request.param)
     flags = ["--dtype", "bfloat16", "--max-total-tokens", "4096"]
     flags += ["--max-running-requests", str(BATCH)]
     if backend != "cpu":
         request.getfixturevalue("device")
+        if backend == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
+            pytest.skip("FlashAttention 3 needs an Ampere, Ada or Hopper GPU")
         flags += ["--attention-backend", backend, "--cuda-graph-max-bs-decode", str(BATCH)]
         flags += ["--cuda-graph-max-bs-prefill", "64"]
     elif torch.cuda.is_available() or not is_asynchronous("cpu"):
         pytest.skip("a rehearsal, for a machine with no GPU and SGLANG_SPEC_CPU_AS_GPU=1")
     model, draft_model = random_pair.models(folder)
     ours = ["--spectre-dspark-path", tiny_models.head_for(model, folder / "head")]
-    if backend != "triton":
+    if backend in JUDGING:
         ours += ["--spectre-parse", "request", "--spectre-parse-gap", "8"]
     env = plugins.environment(folder, "gpu.cheap_rows")
     drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags, env=env)
@@ -166,6 +169,16 @@ def test_trees(servers, compare, count):
         compare(count, branched)
 
 
+@pytest.mark.parametrize("count", [5, BATCH], ids=["padded-batch", "full-batch"])
+@pytest.mark.parametrize("settings", [CHAINS, TREES], ids=["chains", "trees"])
+def test_packed_steps(servers, compare, count, settings):
+    if servers.backend == "triton":
+        pytest.skip("its steps are padded")
+    beyond = f"position_tokens.{cheap_rows.SHARED_WIDTH}."
+    with servers.target.settings(**settings, num_steps=cheap_rows.SHARING_STEPS):
+        compare(count, lambda counters: drafted(counters) and total(counters, beyond))
+
+
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_seeded_sampling(servers, compare, sampling):
     with servers.target.settings(**CHAINS):
@@ -180,7 +193,7 @@ def test_an_untrained_dspark_head(servers, compare):
 @pytest.fixture
 def parsed(servers):
     """The first answer for which a draft came in time to be judged."""
-    if servers.backend == "triton":
+    if servers.backend not in JUDGING:
         pytest.skip("PARSE needs FlashInfer")
 
     def ask(prompt, fields):

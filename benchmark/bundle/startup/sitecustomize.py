@@ -5,6 +5,7 @@ machine does have is found first.
 """
 
 import importlib.machinery
+import os
 import pkgutil
 import sys
 from types import ModuleType
@@ -16,9 +17,13 @@ _OPERATORS = {
     "sgl_kernel.rmsnorm": "flashinfer.norm:rmsnorm",
     "sgl_kernel.fused_add_rmsnorm": "flashinfer.norm:fused_add_rmsnorm",
     "sgl_kernel.utils.is_arch_support_pdl": "sglang.kernels.jit.utils:is_arch_support_pdl",
+    "sgl_kernel.merge_state_v2": "sglang.kernels.ops.attention.merge_state:merge_state_triton",
+    "sgl_kernel.flash_ops": "sgl_kernel.flash_ops:",
     # A strong reference is as right, and only keeps a prefill graph's memory from being shared.
     "sgl_kernel.weak_ref_tensor": "torch:detach",
 }
+# The real modules of FlashAttention 3.
+_PARTS = os.path.join(os.path.dirname(__file__), "../../../sgl_kernel_parts")
 
 
 class _Missing(type):
@@ -53,7 +58,8 @@ class _Finder:
         return _Module(spec.name)
 
     def exec_module(self, module):
-        pass
+        if module.__name__ == "sgl_kernel":
+            module.__path__.append(_PARTS)
 
 
 sys.meta_path.append(_Finder())
