@@ -21,11 +21,12 @@ class Loop:
         self._rng, self._noise = random.Random(0), noise
         self._late_s = [0.0] * lag  # work that has yet to delay a turn
 
-    def run(self, turns, work_s, told=1.0, batch=4, step_s=STEP_S):
+    def run(self, turns, work_s, told=1.0, batch=4, step_s=STEP_S, announced=False):
         """Gives the users' slowdown. The allowance is `told` this share of what the work costs."""
         own_s = lost_s = 0.0
-        for _ in range(turns):
-            self.allowance.note_turn(self.now, True, batch, is_asked=True)
+        for turn in range(turns):
+            is_coming = announced and not turn
+            self.allowance.note_turn(self.now, True, batch, is_asked=True, is_user_coming=is_coming)
             self._late_s.append(work_s * self.allowance.has_credit)
             if self._late_s[-1]:
                 self.allowance.note_work(told * work_s)
@@ -139,11 +140,10 @@ def test_drafting_makes_way_for_an_announced_user_but_not_for_ever():
     allowance = Allowance(Options(), 0, STEP_S)
 
     def has_credit_at(now):
-        allowance.note_turn(now, False, None, is_asked=True)
+        allowance.note_turn(now, False, None, is_asked=True, is_user_coming=now == 5.0)
         return allowance.has_credit
 
     assert has_credit_at(1.0)
-    allowance.is_user_announced = True
     assert [has_credit_at(now) for now in (5.0, 5.02, 5.04)] == [False, False, True]
 
 
@@ -161,8 +161,7 @@ def test_drafting_makes_way_briefly_for_users_who_may_come_straight_back(step_s,
 def test_the_wait_for_an_announced_first_token_neither_rests_targets_nor_earns_credit():
     loop = Loop(tenant_slowdown=0.1)
     loop.run(40, 0.0, step_s=0.002)
-    loop.allowance.is_user_announced = True
-    loop.run(1, 0.0, batch=0, step_s=0.002)
+    loop.run(1, 0.0, batch=0, step_s=0.002, announced=True)
     credit_s = loop.allowance.credit_s
     assert 0 < credit_s < loop.allowance.bank_s
     loop.run(5, 0.0, batch=0, step_s=0.002)
@@ -193,6 +192,5 @@ def test_quick_users_who_leave_and_come_back_cost_no_credit():
 def test_drafting_makes_way_until_an_announced_user_has_a_first_token_and_no_longer():
     loop = Loop(tenant_slowdown=0.1)
     loop.run(500, 0.0, step_s=0.002)
-    loop.allowance.is_user_announced = True
-    assert loop.run(5, 0.001, batch=0, step_s=0.002) == 0
+    assert loop.run(5, 0.001, batch=0, step_s=0.002, announced=True) == 0
     assert loop.run(1, 0.001, step_s=0.002) > 0

@@ -154,9 +154,8 @@ def test_an_announced_user_does_not_wait_for_our_last_step_to_be_read(lag):
     [target] = connected(drafter, [2])
     target.ask()
     assert drafter.turn()
-    drafter.allowance.is_user_announced = True
     for drafter.users in (0, 1):
-        assert not drafter.turn()
+        assert not drafter.turn(is_user_coming=not drafter.users)
         assert len(drafter.device.unread) == lag
     drafter.run_all()
     assert len(target.trees) == 2

@@ -208,12 +208,12 @@ class ToyDrafter:
     def _text_of(self, entry):
         return self.targets[self.sessions.session_of[entry].id].texts[self.reqs["id"][entry]]
 
-    def turn(self):
+    def turn(self, **news):
         """Gives the work that it did for targets."""
         device, drafts, done = self.device, self.scheduler, len(self.device.work)
         device.clock += 1e-6
         now, users = device.clock, self.users
-        self.allowance.note_turn(now, users > 0, self.decoded, is_asked=drafts.is_asked)
+        self.allowance.note_turn(now, users > 0, self.decoded, is_asked=drafts.is_asked, **news)
         if not ((drafts.is_unfinished and users and self.users_join) or drafts.leaves_unread):
             drafts.finish_pass()
             drafts.collect()

@@ -65,7 +65,7 @@ def test_a_drafter_gets_the_whole_of_each_text_once_its_users_have_left():
     play(target, 40)
     early = skipped[:8].tolist()  # of the requests that outlast these rounds
     play(target, 40)
-    assert (skipped > 500).all()
+    assert min(skipped[entry] for entry in target.planner.requests.arrived_as) > 500
     assert skipped[:8].tolist() == early
     target.drafters["0"].users = target.drafters["0"].users[:0]
     play(target, 40)

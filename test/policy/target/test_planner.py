@@ -109,6 +109,24 @@ def test_the_fixed_modes_never_wait_and_always_wait():
     assert play(Target(scenario(options={"mode": "ordinary"})), 40)[1] > 0.8
 
 
+@pytest.mark.parametrize(
+    ("mode", "begins"), [("ordinary", ["ask", "plan"]), ("parallel", ["plan"])]
+)
+def test_a_target_that_keeps_waiting_asks_once_and_before_it_plans(mode, begins):
+    target, events = Target(gpu_scenario(8, options={"mode": mode})), []
+    play(target, 10)
+    send, propose = target.network.send, target.planner.known.propose
+
+    def sending(next_step_s=None, due_s=0.0):
+        events.extend(["ask"] * bool(due_s and not next_step_s))
+        send(next_step_s, due_s)
+
+    target.network.send = sending
+    target.planner.known.propose = lambda *args: (events.append("plan"), propose(*args))
+    play(target, 5)
+    assert events == 5 * begins
+
+
 @contextlib.contextmanager
 def paused(target, drafter):
     with mock.patch.object(drafter.sessions.capacity, "requests", 0):

@@ -43,7 +43,7 @@ class Allowance:
     def __init__(self, options: Options, lag: int, step_s: float) -> None:
         """With the overlap scheduler, work delays the loop up to `lag` turns later."""
         self.options, self._lag = options, lag
-        self.has_users = self.is_user_announced = False
+        self.has_users = False
         self.busy_share = self._long_share = 0.0
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
@@ -171,7 +171,14 @@ class Allowance:
         self._look_s = blend(self._look_s, min(seconds, 2 * self._look_s or math.inf), 0.1)
 
     def note_turn(
-        self, now: float, has_users: bool, decoded: int | None, *, is_asked: bool, turns: int = 1
+        self,
+        now: float,
+        has_users: bool,
+        decoded: int | None,
+        *,
+        is_asked: bool,
+        turns: int = 1,
+        is_user_coming: bool = False,
     ) -> None:
         """`decoded` is the size of the last turn's step: 0 for a prefill, and None for no step.
 
@@ -203,13 +210,13 @@ class Allowance:
         if not self._disturbed_turns:
             self._recent_work_s = 0.0
         self._idle_s = 0.0 if self.has_users else self._idle_s + turn_s
-        if self.is_user_announced:
+        if is_user_coming:
             self._kept_s = ARRIVAL_S
         elif self.has_users and not has_users:
             self._kept_s = min(ARRIVAL_S, RETURN_STEPS * self.step_s)
         else:  # it ends with their first token, or short answers would leave no time for drafts
             self._kept_s = 0.0 if decoded else max(0.0, self._kept_s - turn_s)
-        self.has_users, self.is_user_announced, self._worked_s = has_users, False, 0.0
+        self.has_users, self._worked_s = has_users, 0.0
 
     def _spend(self, lost_s: float, earned_s: float) -> None:
         self.taken_s += lost_s

@@ -73,6 +73,7 @@ class Planner:
         self._rounds = 0
         self.is_paced = False  # its drafters rest for rounds at a time
         self._wanted = np.zeros(0, bool)  # the latest round's requests that drafters are asked for
+        self._due_s = 0.0  # of the last round's wait, if nothing has been drafted ahead since
         self._benefit: float | None = None  # tokens that drafts have lately brought a round
         self._chosen_sizes = collections.deque[int](maxlen=_RECENT_ROUNDS)
 
@@ -152,12 +153,15 @@ class Planner:
         none = np.zeros(len(entries), np.int64)
         self._heed_rests(round_)
         if round_.wants_drafts:
+            verifies = has_gap and round_.options.state == "on"
+            if verifies and self._due_s:  # it will wait again, so drafters begin while it plans
+                self._ask(round_, entries[self._wanted], ahead=False)
+                self._network.send(due_s=self._due_s)
             if head:
                 requests.plant(HEAD, head.entries, head.lengths, head.forest)
                 self.head.seconds = head.seconds
             self.known.propose(entries, round_.options)
             ahead = requests.count_trees(entries)
-            verifies = has_gap and round_.options.state == "on"
             plan = self._wait(self._plan(round_, grammars), grammars, may_wait=verifies)
             verified = plan.choice.counts if verifies else none
             plan = plan._replace(verified=verified, ahead=ahead)
@@ -180,6 +184,7 @@ class Planner:
             wanted = (
                 wanted & ~(is_ready & self.drafters.held_by(scarce, entries)) if scarce else wanted
             )
+        self._due_s = plan.due_s * (not (wanted & is_ready).any())
         if self.is_paced:  # its time brings most where no outcome but the next token is in doubt
             wanted = wanted & (plan.verified == 0)
         requests.ask(entries[~wanted], 0)
@@ -337,9 +342,10 @@ class Planner:
         latest, in_time = started_at + wait.MAX_WAIT_STEPS * round_.plain_s, set(seen.drafters)
         asked = np.zeros(len(round_.entries), bool)
         asked[seen.awaited] = True
-        self._ask(round_, round_.entries[asked], ahead=False)
-        patience_s = wait.patience_s(seen)
-        network.send(due_s=wait.due_s(seen))
+        patience_s, due_s = wait.patience_s(seen), wait.due_s(seen)
+        if not self._due_s:
+            self._ask(round_, round_.entries[asked], ahead=False)
+            network.send(due_s=due_s)
         while seen and self._is_worth_waiting(round_, seen):
             deadline = min(latest, improved_at + patience_s)
             if (left_s := deadline - network.now()) <= 0:
@@ -360,7 +366,7 @@ class Planner:
             drafter.breaker.note_wait(in_time=True)
         waited_s = network.now() - started_at
         self._note_benefit(plan.choice.profit - round_.rate * waited_s)
-        return plan._replace(waited_s=waited_s)
+        return plan._replace(waited_s=waited_s, due_s=due_s)
 
     def _is_worth_waiting(self, round_: Round, seen: wait.Outlook) -> bool:
         if round_.options.mode == "ordinary" and (seen.any_empty or round_.share is not None):

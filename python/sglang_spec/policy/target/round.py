@@ -64,6 +64,7 @@ class Plan(NamedTuple):
     lengths: Array  # of the texts that the drafts follow
     ahead: int = 0  # requests whose remote drafts were there when the round began
     waited_s: float | None = None  # None if it did not wait
+    due_s: float = 0.0  # that it meant to wait
     step_s: float = 0.0  # that its step should take
     shows_interference: bool = False  # its step's time tells whether drafting slows a step
 

@@ -97,11 +97,15 @@ class DraftService:
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
         seen = time.monotonic(), self._rides, self._announcements.take()
-        now, rides, allowance.is_user_announced = self._ranks.share(seen)
+        now, rides, is_user_coming = self._ranks.share(seen)
         for ride in rides:
             self._drafts.note_ride(*ride)
-        is_asked = self._drafts.is_asked
-        allowance.note_turn(now, bool(users), self._decoded, is_asked=is_asked, turns=self._turns)
+        allowance.note_turn(
+            *(now, bool(users), self._decoded),
+            is_asked=self._drafts.is_asked,
+            turns=self._turns,
+            is_user_coming=is_user_coming,
+        )
         self._decoded, self._rides, self._turns, self.is_between_steps = None, [], 0, False
         has_worked = False
         with survived(self._stats, lambda: self.flush("error")):
