@@ -17,9 +17,11 @@ from .rig import Rig, Run, generate
 TOKENS = 256
 _MOST_RUNS = 60
 _ANSWERS = 30  # a first token's time varies by a tenth, so a median needs many
+_TURN = 10  # answers, after which the other server is timed
 # The mean of each sixth of an exponential distribution, so that a short run has the busy share.
 _PAUSES = 1.41, 0.29, 0.88, 2.79, 0.09, 0.54
 _SHARE_ERROR = 0.04  # by which the users' busy share may be off while the target decodes
+_random = random.Random(0)
 
 
 class Users(NamedTuple):
@@ -67,8 +69,8 @@ def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
     """The list grows meanwhile."""
     waits: list[Waits] = []
     # In a fixed order, the long pause might always fall into the target's prefill.
-    stop, shuffled = threading.Event(), random.Random(0).sample
-    pauses = (pause for _ in itertools.count() for pause in shuffled(_PAUSES, len(_PAUSES)))
+    stop = threading.Event()
+    pauses = (pause for _ in itertools.count() for pause in _random.sample(_PAUSES, len(_PAUSES)))
 
     def keep_asking() -> None:
         pause_s = 0.0
@@ -87,29 +89,32 @@ def asking(rig: Rig, server: Server, users: Users) -> Iterator[list[Waits]]:
         asked.result()
 
 
-def _on_stock(rig: Rig, users: Users) -> list[Waits]:
+def _on_stock(rig: Rig, users: Users, answers: int) -> list[Waits]:
     with asking(rig, rig.small, users) as waits:
-        for _ in range(10 * _ANSWERS):  # not for ever, since the asking may have failed
-            time.sleep(0.5 * (len(waits) < _ANSWERS // 2))
+        for _ in range(100 * answers):  # not for ever, since the asking may have failed
+            time.sleep(0.1 * (len(waits) < answers))
     return waits
 
 
 def beside(rig: Rig, drafter: Server, users: Users, run: Callable[[], Run]) -> tuple[Run, Slowdown]:
-    """The stock server is timed just before and after, because the machine drifts.
+    """The stock server and the drafter take turns, because the machine drifts.
 
-    The run is repeated until it has met several of the users' answers, and their busy share.
+    The run is repeated until it has met many of the users' answers, and their busy share.
     """
-    pauses, runs, during = users.busy_share < 1, list[Run](), list[Waits]()
-    usual = _on_stock(rig, users)
-    with asking(rig, drafter, users) as waits:
-        while len(runs) < _MOST_RUNS:
-            runs.append(run())
-            # While the target only reads its prompts, there is little to draft.
-            during = [w for w in waits if 2 * w.during(runs) > w.ended_at - w.sent_at]
-            is_off = pauses and abs(_busy_share(waits, runs) - users.busy_share) > _SHARE_ERROR
-            if len(during) >= _ANSWERS and not is_off:
-                break
-    usual += _on_stock(rig, users)
+    pauses, runs, waits, during = users.busy_share < 1, list[Run](), list[Waits](), list[Waits]()
+    usual = _on_stock(rig, users, _TURN // 2)
+    is_over = False
+    while not is_over:
+        with asking(rig, drafter, users) as latest:
+            met = list[Waits]()
+            while len(met) < _TURN and len(runs) < _MOST_RUNS:
+                runs.append(run())
+                # While the target only reads its prompts, there is little to draft.
+                met = [w for w in latest if 2 * w.during(runs) > w.ended_at - w.sent_at]
+        waits, during = waits + latest, during + met
+        is_off = pauses and abs(_busy_share(waits, runs) - users.busy_share) > _SHARE_ERROR
+        is_over = len(runs) == _MOST_RUNS or (len(during) >= _ANSWERS and not is_off)
+        usual += _on_stock(rig, users, _TURN // (1 + is_over))
     speedups, lengths, began, ended = zip(*runs, strict=True)
     result = Run(statistics.harmonic_mean(speedups), statistics.mean(lengths), began[0], ended[-1])
     ours, theirs = _medians(during), _medians(usual)
