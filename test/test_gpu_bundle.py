@@ -2,6 +2,7 @@
 
 import os
 import random
+import struct
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from benchmark.bundle import build, contents, stages
+from benchmark.bundle import build, contents, flash_attention, stages
 from support.served import eventually
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -31,6 +32,18 @@ def test_a_compiled_package_is_for_one_python():
     assert contents.runs_on(compiled, PYTHON)
     assert not contents.runs_on(compiled, other)
     assert contents.runs_on(pure, other)
+
+
+def test_only_the_kernels_that_are_launched_travel_and_the_library_keeps_its_layout():
+    def fat_binary(*images):
+        body = b"".join(struct.pack("<4xIQ", 16, len(image)) + image for image in images)
+        return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
+
+    used = fat_binary(b"flash_fwd_hdim128_bf16_paged_split_sm90_cu", b"for another GPU")
+    unused = b"flash_fwd_hdim128_bf16_paged_softcap_sm90_cu", b"for another GPU"
+    library = bytearray(b"code" + fat_binary(*unused) + used + b"data")
+    flash_attention.blank_unused(library)
+    assert library == b"code" + fat_binary(*(bytes(len(x)) for x in unused)) + used + b"data"
 
 
 @pytest.fixture
