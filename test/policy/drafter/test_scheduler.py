@@ -161,20 +161,6 @@ def test_an_announced_user_does_not_wait_for_our_last_step_to_be_read(lag):
     assert len(target.trees) == 2
 
 
-def test_the_rest_of_a_pass_waits_for_users_who_may_come_straight_back_but_not_for_ever():
-    drafter, target = with_users(2, profile=flat_until(256, 0.001, 4e-6), draft_priority=False)
-    while not drafter.scheduler.is_unfinished:
-        for text in target.texts.values():
-            text.extend(random_text(random.Random(0), 1))
-        target.ask()
-        drafter.turn()
-    drafter.users = 0
-    assert not drafter.turn()
-    drafter.device.clock += 0.03
-    assert drafter.turn()
-    assert not drafter.scheduler.is_unfinished
-
-
 def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in_them():
     drafter, target = with_users(1, length=60, profile=flat_until(4, 0.012, 0.003))
     rides = [work for work in drafter.device.work if hasattr(work, "sources")][:40]

@@ -124,10 +124,9 @@ class DraftScheduler:
 
     @property
     def leaves_unread(self) -> bool:
-        """For a user who is expected. Their prefill can be prepared while our last steps run, and
-        must not queue behind the rest of a pass."""
+        """A user's prefill can be prepared while our last steps run, if we do not wait for them."""
         is_running = self._device.lag and any(own.launched_at for own in self._in_flight)
-        return bool((is_running or self._unlaunched) and self.allowance.makes_way)
+        return bool(is_running and self.allowance.makes_way)
 
     @property
     def passes_to_collect(self) -> int:
