@@ -132,7 +132,7 @@ def compare(servers, record_property):
         record_property("logprob_error", round(error, 3))
         assert error <= ROUNDING
         assert agreement >= LEAST_AGREEMENT
-        assert telling >= BATCH, counters
+        assert telling >= BATCH, str({name: count for name, count in counters.items() if count})
 
     return run
 

@@ -169,13 +169,18 @@ def test_the_wait_for_an_announced_first_token_neither_rests_targets_nor_earns_c
 
 
 def test_a_slower_host_leaves_less_of_the_allowance_to_drafts():
-    def slowdown(look_s):
+    def slowdown(look_s, is_late=False):
         loop = Loop(tenant_slowdown=0.1)
+        for _ in range(30):
+            loop.allowance.note_launch(is_late=is_late)
         loop.allowance.note_look(look_s)
         return loop.run(20_000, 0.001, step_s=0.002)
 
     assert slowdown(1e-4) == pytest.approx(0.08, abs=0.002)
     assert slowdown(3e-4) == pytest.approx(0.06, abs=0.002)
+    # A device that has to wait for the host hides none of its time.
+    assert slowdown(1e-4, is_late=True) == pytest.approx(0.065, abs=0.002)
+    assert slowdown(3e-4, is_late=True) == pytest.approx(0.0225, abs=0.002)
 
 
 def test_quick_users_who_leave_and_come_back_cost_no_credit():

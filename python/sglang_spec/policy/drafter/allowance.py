@@ -25,7 +25,8 @@ BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
 # Even with nothing to draft, each turn costs the host something that no pause can show. On a slow
 # host as on a fast one, that is about this share of a turn that looks for work and finds none.
-PRESENCE = 0.2
+# A device that takes longer than the host hides most of it.
+PRESENCE, HIDDEN_PRESENCE = 0.5, 0.2
 QUICK_S = 0.005  # of a step of the users, beside which the host's own work counts
 QUIET_TURNS = 16
 SHORT, RESTED, OVERDRAFT, LEAST_PASS = 0.75, 0.4, 0.5, 0.15  # of a full bank
@@ -48,6 +49,7 @@ class Allowance:
         self.users_s = self.taken_s = 0.0  # running totals
         self.step_s = step_s  # of the users, without drafting
         self.credit_s = self._look_s = 0.0
+        self._host_bound = 0.0  # the share of the users' steps for which the device has to wait
         self._usual_price = 1.0
         self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
         self._first_token_s, self._idle_s = 0.0, math.inf
@@ -65,7 +67,8 @@ class Allowance:
 
     @property
     def _net_share(self) -> float:
-        return max(self.share / 2, self.share - PRESENCE * self._look_s / self.step_s)
+        presence = HIDDEN_PRESENCE + (PRESENCE - HIDDEN_PRESENCE) * self._host_bound
+        return max(self.share / 4, self.share - presence * self._look_s / self.step_s)
 
     @property
     def is_quick(self) -> bool:
@@ -169,6 +172,10 @@ class Allowance:
     def note_look(self, seconds: float) -> None:
         """A turn has looked for work beside the users, and found none."""
         self._look_s = blend(self._look_s, min(seconds, 2 * self._look_s or math.inf), 0.1)
+
+    def note_launch(self, *, is_late: bool) -> None:
+        """Of a plain step of the users. It `is_late` if the device had ended their last one."""
+        self._host_bound += 0.2 * (is_late - self._host_bound)
 
     def note_turn(
         self,

@@ -66,6 +66,8 @@ class DraftService:
         self._decoded: int | None = None  # the size of the users' last step
         # What drafts have added to their steps since: the host's time, and the device's.
         self._rides: list[tuple[float, float]] = []
+        self._step_end: Any = None  # the event behind the first quiet turn's step
+        self._is_late: bool | None = None  # the second's was launched only after that
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
         self._turns = 0  # since the last one that was not quiet
         self._quiet_turns, self._deaf_turns = 0, 0.0  # that may be, and that need not listen
@@ -96,8 +98,11 @@ class DraftService:
         if self._is_quiet():
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
-        seen = time.monotonic(), self._rides, self._announcements.take()
-        now, rides, is_user_coming = self._ranks.share(seen)
+        seen = time.monotonic(), self._rides, self._announcements.take(), self._is_late
+        now, rides, is_user_coming, is_late = self._ranks.share(seen)
+        if is_late is not None:
+            allowance.note_launch(is_late=is_late)
+        self._step_end = self._is_late = None
         for ride in rides:
             self._drafts.note_ride(*ride)
         allowance.note_turn(
@@ -177,7 +182,13 @@ class DraftService:
                     host_s = time.monotonic() - started_at - self._runner.launch_s
                     self._rides.append((host_s, ridden[1]))
                     return output
-        return forward(batch)
+        output = forward(batch)
+        if self._turns == 1:
+            self._step_end = self._scheduler.device_module.Event()
+            self._step_end.record()
+        elif self._turns == 2 and self._step_end:
+            self._is_late = self._step_end.query()
+        return output
 
     def _obey_owner(self, now: float) -> bool:
         """Returns whether a pause has begun or ended."""
