@@ -26,6 +26,7 @@ class Loop(service.DraftService):
         self._ranks = SimpleNamespace(share=lambda told: (self.now, *told[1:]))
         self._announcements = SimpleNamespace(take=lambda: False)
         self._rides, self._decoded, self._turns, self._quiet_turns = [], None, 0, 0
+        self._is_late = None
 
     def _serve(self, _users, _now):
         self.looks += 1
