@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .contents import Files
 
-# The last that was built for the machine's torch. Its `flash_attn.py` is that of SGLang 0.5.23's.
+# It was built for the machine's torch. Its `flash_attn.py` is that of SGLang 0.5.23's.
 WHEEL = "sglang-kernel==0.4.4"
 _LIBRARY = "flash_ops.abi3.so"
 _SOURCES = re.compile(
