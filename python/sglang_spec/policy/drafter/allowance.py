@@ -6,9 +6,9 @@ their steps earns drafting `tenant_slowdown` seconds of credit, and what they lo
 price of their time rises while the credit is below half of what may be saved up, and falls above.
 
 A message or a step costs time however little it brings. Beside quick steps that eats the credit,
-and a higher price would only buy less for the same overhead. There the price stays below what
-drafting brings on average, and a drafter whose credit runs low *rests*: with its drafts it tells
-its targets for how long they should ask for nothing.
+and a higher price would only buy less for the same overhead. There each pass has a budget, and
+the price is the one that has lately filled it. A drafter whose credit runs low *rests*: with its
+drafts it tells its targets for how long they should ask for nothing.
 """
 
 import math
@@ -21,6 +21,7 @@ BANK_S, BANK_STEPS = 0.15, 16  # credit is saved up over so much of the users' t
 # The price's logarithm: between a full bank and an empty one, and its drift over a bank's time.
 PRICE_RANGE, PRICE_DRIFT = 3.0, 1.5
 _PRICES = 0.01, 1000.0  # the bounds of the usual one, in tokens for a step of the users
+PASS_MEMORY_S = 0.05  # of a pass's price, so that the next does not buy what that one left
 BUSY_MEMORY_S, LONG_MEMORY_S = 4.0, 60.0
 EXPECTED_SHARE = 0.01  # with users for this much of the last minute, the next may come any time
 # Even with nothing to draft, each turn costs the host something that no pause can show. On a slow
@@ -50,8 +51,7 @@ class Allowance:
         self.step_s = step_s  # of the users, without drafting
         self.credit_s = self._look_s = 0.0
         self._host_bound = 0.0  # the share of the users' steps for which the device has to wait
-        self._usual_price = 1.0
-        self._worth, self._cost_s = 1.0, 0.0  # of recent drafting: in tokens, and to the users
+        self._usual_price, self._pass_price = 1.0, 0.0
         self._first_token_s, self._idle_s = 0.0, math.inf
         self._kept_s = 0.0  # for which the server is still kept free for a user who is expected
         self._last_prefill_s = 0.0  # the last turn, if it was one
@@ -73,6 +73,11 @@ class Allowance:
     @property
     def is_quick(self) -> bool:
         return self.step_s < QUICK_S
+
+    @property
+    def is_scarce(self) -> bool:
+        """Drafting has only the passes that ride in its users' quick steps."""
+        return self.has_users and self.is_quick
 
     @property
     def expects_users(self) -> bool:
@@ -112,14 +117,14 @@ class Allowance:
 
     @property
     def rest_s(self) -> float:
-        if not (self.is_quick and self.share and self.has_users):
+        if not (self.is_scarce and self.share):
             return 0.0
         return max(0.0, (RESTED * self.bank_s - self.credit_s) / self._net_share)
 
     @property
     def quiet_turns(self) -> int:
         """That need not be noted one by one. Beside quick steps even that costs some percent."""
-        if self.makes_way or not (self.is_quick and self.has_users and self._size is not None):
+        if self.makes_way or not (self.is_scarce and self._size is not None):
             return 0
         if self._disturbed_turns:
             return self._disturbed_turns - 1
@@ -128,9 +133,8 @@ class Allowance:
     @property
     def price(self) -> float:
         """Tokens that a second of the users' time must bring."""
-        factor = math.exp(PRICE_RANGE * (0.5 - self.fullness))
-        mean = self._worth / max(self._cost_s, 1e-9) if self.is_quick else math.inf
-        return self.has_users * min(factor * self._usual_price / self.step_s, mean)
+        usual = math.exp(PRICE_RANGE * (0.5 - self.fullness)) * self._usual_price / self.step_s
+        return self.has_users * (self._pass_price if self.is_quick else usual)
 
     @property
     def longest_s(self) -> float:
@@ -145,7 +149,7 @@ class Allowance:
     def pass_s(self) -> float:
         """For the rows of one pass. Were they to cause a long rest, the next pass's time would go
         to catching up with the tokens that the target has decoded meanwhile."""
-        if not (self.has_users and self.is_quick):
+        if not self.is_scarce:
             return math.inf
         return max(self.credit_s - RESTED * self.bank_s, LEAST_PASS * self.bank_s)
 
@@ -159,9 +163,9 @@ class Allowance:
         """The overlap scheduler sends a prefill's token only once it has launched the next step."""
         return self._lag > 0 and self._last_prefill_s > 0 and self.has_users
 
-    def note_worth(self, tokens: float) -> None:
-        """Of the rows of a step, or of a prefill."""
-        self._worth += tokens * self.has_users
+    def note_pass(self, price: float) -> None:
+        """At which its rows were chosen."""
+        self._pass_price = price
 
     def note_work(self, seconds: float) -> None:
         """Something was done for a target. `seconds` is what it would cost if none was hidden."""
@@ -194,6 +198,7 @@ class Allowance:
         turn_s, self._turn_at = now - (self._turn_at or now), now
         self.busy_share += min(1.0, turn_s / BUSY_MEMORY_S) * (self.has_users - self.busy_share)
         self._long_share += min(1.0, turn_s / LONG_MEMORY_S) * (self.has_users - self._long_share)
+        self._pass_price *= math.exp(-turn_s / PASS_MEMORY_S)
         if self.has_users:
             # Ending their requests takes time that is not ours.
             lost_s = self._measure(turn_s, turns, decoded) if has_users else self._worked_s / 2
@@ -201,8 +206,6 @@ class Allowance:
             # Their later tokens must not pay for what their wait for the first one has earned.
             earned_s = 0.0 if self.makes_way else self._net_share * (turn_s - lost_s)
             self._spend(lost_s, earned_s)
-            fading = math.exp(-max(0.0, lost_s) / (4 * self.bank_s or 1.0))
-            self._worth, self._cost_s = fading * self._worth, fading * self._cost_s + lost_s
             # A high price ends every ask at once, so it must be able to fall without any.
             if (is_asked or self._usual_price > 1) and self.bank_s:
                 drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)

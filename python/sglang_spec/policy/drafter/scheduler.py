@@ -215,10 +215,13 @@ class DraftScheduler:
         terms["most_unread"] = MOST_UNREAD if may_read else MAX_COUNT
         # The step that is on the device has only just begun.
         terms["ends_at"] = now + bare_s + (bare_s + self._rows_s) * self.is_working
-        terms["is_scarce"] = has_users and allowance.is_quick
+        terms["is_scarce"] = allowance.is_scarce
         terms["ends_at"] += terms["is_scarce"] * self._device.lag * bare_s  # until it is read
         self._weigh_accounts(now)
-        self._picks = self._pick()
+        is_pass = allowance.is_scarce and not self._is_alone
+        self._picks = self._pick(MOST_PASS_STEPS if is_pass else 1)
+        if is_pass and len(self._picks):
+            allowance.note_pass(float(terms["clearing_price"]))
         self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
         self._device.borrow(int(self._slots))
         self._is_readers_turn = True
@@ -236,15 +239,20 @@ class DraftScheduler:
         pays = saved_s > max(0.0, self._bare_s - self._device.queued_step_s)
         return width if pays and width <= free else 0
 
-    def _pick(self) -> Array:
-        self._terms[0]["last_step"] = self.steps.count
+    def _pick(self, most_steps: int) -> Array:
+        """The rows of the first of so many steps."""
+        terms = self._terms[0]
+        terms["last_step"] = self.steps.count
+        terms["later_steps"] = min(most_steps, terms["most_s"] / max(terms["fixed_s"], 1e-9)) - 1
         return choice.choose(self._reqs.facts, self._reqs.nodes, self._weights, self._terms)
 
     def _choose_prefill(self, free: int) -> bool:
         """Each text's last token is left for a draft step, which finds what follows it."""
         reqs, allowance = self._reqs, self.allowance
         more_s = max(0.0, self._rows.alone.row_s - self._rows.token_s)
-        entries = _far_behind(reqs.facts, more_s, self._cost.key_s, self._rows.prefill_s(1))
+        # Where few requests can have drafts, catching up with all would waste many rounds' credit.
+        least_s = math.inf if allowance.is_scarce else self._rows.prefill_s(1)
+        entries = _far_behind(reqs.facts, more_s, self._cost.key_s, least_s)
         if not len(entries):
             return False
         unread = reqs["length"] - reqs["cached"]
@@ -327,10 +335,10 @@ class DraftScheduler:
             terms["ends_at"] += terms["step_s"] + rows_s
             self._slots -= len(step.tokens)
             terms["most_rows"] = min(terms["most_rows"], self._slots)
-            terms["most_s"] -= rows_s + terms["fixed_s"]
+            terms["most_s"] -= max(rows_s, terms["fixed_s"])  # the host and the device overlap
             if len(steps) == most_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
                 break
-            picks = self._pick()
+            picks = self._pick(most_steps - len(steps))
         self._in_flight.append(_Pass(steps, now, rows_s))
         self._device.load(steps)
 
@@ -343,9 +351,7 @@ class DraftScheduler:
     def _count(self, picks: Array) -> float:
         """Returns their time."""
         sessions = self._sessions
-        worth, seconds = _charge(self._reqs.facts, picks, sessions.served, sessions.rows_drafted)
-        self.allowance.note_worth(worth)
-        return seconds
+        return _charge(self._reqs.facts, picks, sessions.served, sessions.rows_drafted)
 
     def forget(self) -> None:
         """Call once all requests are dropped."""
@@ -407,12 +413,9 @@ def _end_asks(facts: Facts) -> None:
 
 
 @compiled
-def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> tuple[float, float]:
-    """To the requests' accounts. Returns the tokens that they should bring, and their time."""
-    worth = 0.0
+def _charge(facts: Facts, picks: choice.Picks, seconds: Floats, rows: Ints) -> float:
+    """To the requests' accounts. Returns their time."""
     for pick in picks:
-        # What follows the text of a request that is being verified is an outcome, and no draft.
-        worth += pick.worth if pick.node else facts[pick.entry].outcomes == 0
         seconds[facts[pick.entry].account] += pick.seconds
         rows[facts[pick.entry].account] += pick.rows
-    return worth, picks["seconds"].sum()
+    return float(picks["seconds"].sum())

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from sglang_spec.policy.drafter.choice import Picks
+from sglang_spec.policy.drafter.choice import USUAL_CHANCES, Picks
 from sglang_spec.protocol.arena import Texts
 from sglang_spec.protocol.arrays import Array
 from sglang_spec.protocol.compiled import Ints, IntTable, Record, array_of, compiled, inner, record
@@ -26,8 +26,6 @@ from sglang_spec.protocol.slots import SlotTable, take
 MOST_ROWS = 256  # of a step. Each has a vocabulary of logits.
 LANES = 2 * MOST_ROWS
 MASKED_WIDTHS = 4, 8
-# That a target picks a drafter's first candidate, its second, and so on.
-_USUAL_CHANCES = (0.72, 0.12, 0.045, 0.02)
 
 # `written` positions of one `version` of a text stand in it.
 _LANE = record(version="i8", written="i8", used_in="i8")
@@ -243,7 +241,7 @@ def _add_children(req: Record, nodes: Array, parent: int, step: int, first_candi
     nodes[parent].child, req.has_stepped = req.size, True
     for rank in range(CANDIDATES):
         child = nodes[req.size + rank]
-        child.token, child.confidence, child.parent = UNKNOWN, _USUAL_CHANCES[rank], parent
+        child.token, child.confidence, child.parent = UNKNOWN, USUAL_CHANCES[rank], parent
         child.child, child.slot, child.is_pending = 0, 0, False
         child.step, child.candidate = step, first_candidate + rank
     req.size += CANDIDATES

@@ -21,6 +21,7 @@ from sglang_spec.protocol.remote_reqs import Facts, is_ready
 MAX_WAIT_STEPS = 10  # no drafter's word about its own speed makes us wait longer than this
 HOPED = 0.85  # the most that a drafter's first choice is taken to be right
 START_STEPS = 1.0  # of the drafter's, that pass before its first one for us begins
+ROW_WORTH = 0.55  # the most tokens that waiting adds for each row, where a drafter has few to give
 SLACK_REQUESTS = 64  # whose rows take about as long as a step of a drafter's users
 
 
@@ -62,7 +63,12 @@ def outlook(
     now, *later = round_.budget.forecast(plan.drafts, awaited, hit_rate, steps).tolist()
     best = max(range(steps), key=lambda step: later[step] - round_.rate * step_s * step)
     wait_s = left_s + step_s * (best + 1)
-    return Outlook(later[best] - now, wait_s, awaited, prompt, any_empty)
+    gain = later[best] - now
+    if all(drafter.link.limit == "users" for drafter in prompt):  # it passes requests over
+        held = (requests["length"][entries] - requests["skipped"][entries]).mean()
+        rows = sum((round_.plain_s + wait_s) / max(1e-9, d.link.key_s * held) for d in prompt)
+        gain = min(gain, ROW_WORTH * rows)
+    return Outlook(gain, wait_s, awaited, prompt, any_empty)
 
 
 @compiled
