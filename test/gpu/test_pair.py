@@ -45,9 +45,7 @@ def servers(request, tmp_path_factory):
     flags = ["--dtype", "bfloat16", "--max-total-tokens", "4096"]
     flags += ["--max-running-requests", str(BATCH)]
     if backend != "cpu":
-        request.getfixturevalue("device")
-        if backend == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
-            pytest.skip("FlashAttention 3 needs an Ampere, Ada or Hopper GPU")
+        request.getfixturevalue("fa3_device" if backend == "fa3" else "device")
         flags += ["--attention-backend", backend, "--cuda-graph-max-bs-decode", str(BATCH)]
         flags += ["--cuda-graph-max-bs-prefill", "64"]
     elif torch.cuda.is_available() or not is_asynchronous("cpu"):

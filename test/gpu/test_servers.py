@@ -47,15 +47,15 @@ def assert_agrees_with_prefill(server, case):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_drafts_are_accepted_and_the_answers_are_the_models(drafter, setup, tmp_path):
+def test_drafts_are_accepted_and_the_answers_are_the_models(drafter, setup, tmp_path, request):
     from families.answers import CHAINS, TREES
     from families.servers import target_of
     from support import tiny_models
     from support.served import at_once
 
     flags = SETUPS[setup]
-    if "fa3" in flags and torch.cuda.get_device_capability()[0] not in (8, 9):
-        pytest.skip("FlashAttention 3 needs an Ampere, Ada or Hopper GPU")
+    if "fa3" in flags:
+        request.getfixturevalue("fa3_device")
     if "--tp-size" in flags and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     model = tiny_models.qwen3_moe(tmp_path)

@@ -20,13 +20,15 @@ class Loop(service.DraftService):
         self._scheduler = SimpleNamespace(waiting_queue=[], running_batch=self.batch)
         self._allowance, self._stats = Allowance(Options(), 2, STEP_S), None
         idle = dict.fromkeys(("is_working", "has_riders", "is_riding"), False)
-        self._drafts = SimpleNamespace(is_asked=True, **idle)
+        self._drafts = SimpleNamespace(is_asked=True, note_users_step=lambda: None, **idle)
         self._network = SimpleNamespace(has_mail=lambda: False)
         self._runner = SimpleNamespace(now=lambda: self.now)
         self._ranks = SimpleNamespace(share=lambda told: (self.now, *told[1:]))
         self._announcements = SimpleNamespace(take=lambda: False)
         self._rides, self._decoded, self._turns, self._quiet_turns = [], None, 0, 0
-        self._is_late = None
+        self.is_host_bound = False
+        event = SimpleNamespace(record=lambda: None, query=lambda: self.is_host_bound)
+        self._probe = service.tenants.LaunchProbe(lambda: event)
 
     def _serve(self, _users, _now):
         self.looks += 1
@@ -37,7 +39,8 @@ class Loop(service.DraftService):
         before = self.looks
         for _ in range(count):
             self.turn()
-            self.batch.reqs, self._decoded = [None] * decoded, decoded
+            self.batch.reqs, mode = [None] * decoded, SimpleNamespace(is_decode=lambda: decoded > 0)
+            self.forward(SimpleNamespace(batch_size=decoded, forward_mode=mode), lambda _: None)
             self.now += STEP_S
         return self.looks - before
 
@@ -58,3 +61,10 @@ def test_a_prefill_is_never_timed_together_with_a_decode_step(loop):
     """Its time would be taken for what drafting has cost the users."""
     loop.batch.reqs, loop._decoded, loop._turns = [], 0, 0
     assert loop.steps(1, 4) == 1
+
+
+@pytest.mark.parametrize("is_host_bound", [False, True])
+def test_the_allowance_learns_whether_the_device_waits_for_the_host(loop, is_host_bound):
+    loop.is_host_bound = is_host_bound
+    loop.steps(30 * QUIET_TURNS, 4)
+    assert loop._allowance._host_bound == pytest.approx(int(is_host_bound), abs=0.01)

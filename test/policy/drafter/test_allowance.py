@@ -30,7 +30,6 @@ class Loop:
             self._late_s.append(work_s * self.allowance.has_credit)
             if self._late_s[-1]:
                 self.allowance.note_work(told * work_s)
-                self.allowance.note_worth(1.0)
             step, lost = step_s * self._rng.lognormvariate(0, self._noise), self._late_s.pop(0)
             self.now, own_s, lost_s = self.now + step + lost, own_s + step, lost_s + lost
         return lost_s / own_s

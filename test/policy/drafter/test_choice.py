@@ -104,6 +104,21 @@ def test_scarce_rows_go_to_the_likeliest_nodes_and_the_others_wait(limit):
     assert offer.facts["is_asked"].sum() == 6
 
 
+@pytest.mark.parametrize(("later_steps", "requests"), [(0, 24), (4, 8)])
+def test_a_pass_that_is_too_short_for_all_outcomes_goes_deep_for_some(later_steps, requests):
+    """During a verify a request's first row brings no draft, and its next two bring most."""
+    drafter, rng = ToyDrafter(FREE_ROWS, requests=32), random.Random(0)
+    target = ToyTarget(drafter)
+    target.open(*(random_text(rng, 1) for _ in range(32)))
+    target.ask(depth=8, floor=0.01, outcomes=4)
+    drafter.deliver()
+    terms = np.zeros(1, choice.TERMS)
+    names = ["step_s", "row_s", "most_rows", "most_s", "most_unread", "is_scarce", "later_steps"]
+    terms[names] = 1.0, 1e-4, 256, 24.5e-4, 32, True, later_steps
+    picks = choice.choose(drafter.reqs.facts, drafter.reqs.nodes, np.ones(1), terms)
+    assert (len(picks), picks["total_s"].sum()) == (requests, pytest.approx(24e-4))
+
+
 def test_a_row_must_bring_what_its_time_is_worth():
     offer = Offer()
     assert offer.chances(price=3000.0) == [chance for chance in offer.chances() if chance > 0.3]

@@ -161,6 +161,36 @@ def test_an_announced_user_does_not_wait_for_our_last_step_to_be_read(lag):
     assert len(target.trees) == 2
 
 
+def interrupted():
+    """A drafter whose users have left after two steps of a pass, and its target."""
+    drafter, target = with_users(2, profile=flat_until(256, 0.001, 4e-6), lag=1)
+    drafter.run_all()
+    for text in target.texts.values():
+        text.extend([VOCABULARY + 1])
+    target.ask(depth=6, floor=1e-6, branch=False)
+    assert len(drafter.turn() + drafter.turn()) == 2
+    drafter.users = 0
+    assert not drafter.turn()
+    return drafter, target
+
+
+def test_when_users_leave_in_a_pass_its_target_gets_what_there_is_and_nothing_more_runs():
+    drafter, target = interrupted()
+    assert [max(map(len, tree)) for tree in target.trees.values()] == [2, 2]
+    assert (drafter.scheduler.is_asked, drafter.scheduler.is_unfinished) == (False, True)
+
+
+@pytest.mark.parametrize("users", [0, 1], ids=["none returns", "one returns"])
+def test_the_rest_of_such_a_pass_waits_for_a_returning_users_first_token(users):
+    drafter, _ = interrupted()
+    drafter.users, kind = users, "shared" if users else "alone"
+    before = drafter.steps(kind)
+    drafter.allowance.note_turn(drafter.device.clock, users > 0, None, is_asked=False)
+    drafter.decoded, drafter.device.clock = 0 if users else None, drafter.device.clock + 0.002
+    assert not drafter.turn()
+    assert len(drafter.run_all()) == drafter.steps(kind) - before == 4
+
+
 def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in_them():
     drafter, target = with_users(1, length=60, profile=flat_until(4, 0.012, 0.003))
     rides = [work for work in drafter.device.work if hasattr(work, "sources")][:40]
@@ -168,12 +198,18 @@ def test_where_only_a_few_rows_are_free_drafts_keep_to_those_and_read_prompts_in
     assert max(len(step.tokens) for step in rides) == 3
 
 
-def test_texts_that_have_run_far_ahead_are_caught_up_with_by_one_prefill():
+@pytest.mark.parametrize("users", [0, 2])
+def test_texts_that_have_run_far_ahead_are_caught_up_with_by_one_prefill_unless_time_is_scarce(
+    users,
+):
     drafter = ToyDrafter(flat_until(256, 0.001, 4e-6, key_s=3e-8), slots=20_000)
     [target] = connected(drafter, [16], length=1000)
     target.ask()
     drafter.run_all()
-    for more, chunks in ((2, []), (12, [16 * 11])):
+    drafter.users = users
+    for _ in range(200):
+        drafter.turn()
+    for more, chunks in ((2, []), (12, [] if users else [16 * 11])):
         for text in target.texts.values():
             text.extend([VOCABULARY + 1] * more)  # which no tree has
         target.ask()

@@ -53,7 +53,7 @@ def play_a_round(target, rng):
     target.ask(*terms, rng.random() < 0.8, outcomes, outcomes and pending, rng.choice([0, 0.01]))
 
 
-def play(seed, lag, users, masks):
+def play(seed, lag, users, masks, leaving=0.0):
     rng = random.Random(seed)
     drafter = ToyDrafter(
         DEAR_KEYS,
@@ -77,6 +77,7 @@ def play(seed, lag, users, masks):
             drafter.flush()
         play_a_round(target, rng)
         for _ in range(rng.choice([1, 2, 3, 8])):
+            drafter.users = 0 if leaving and rng.random() < leaving else users
             drafter.turn()
             if not drafter.device.free_slots():  # the service then drops its largest request
                 drafter.scheduler.finish_pass()
@@ -107,6 +108,12 @@ def test_rows_read_their_own_text_and_path_and_every_slot_comes_back(
     assert min(seen[kind] for kind in ("paths", "nodes")) > 100
     assert min(seen["prefills"], seen["shared" if users else "alone"]) > 10
     assert seen["passed"] > 100 if lag or users else not seen["passed"]
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_that_also_holds_where_users_leave_in_the_middle_of_a_pass(lag, pytestconfig):
+    seeds = range(first := pytestconfig.getoption("--seed"), first + 8)
+    assert sum(play(seed, lag, 2, True, leaving=0.1)["interrupted"] for seed in seeds) > 10
 
 
 @pytest.mark.parametrize("lag", [0, 1])

@@ -72,7 +72,7 @@ class ToyDevice:
         self.table = np.zeros((LANES, MAX_CONTEXT + m.MAX_PATH), np.int32)
         self._positions, self._states = np.full((2, len(reqs.kv.table)), -1)
         self.unborrowed = np.arange(1, len(reqs.kv.table))
-        self.unread, self._last_tokens = collections.deque(), None
+        self.unread, self.ranked, self._last_tokens = collections.deque(), [], None
         self.work, self.seen = [], collections.Counter()
         self.queued_step_s = cost.time([0], [0])
         self.stall_s = self.mask_s = 0.0  # that each step, or each masked one, takes longer
@@ -94,7 +94,7 @@ class ToyDevice:
         self._positions[slots], self.unborrowed = -1, np.concatenate((self.unborrowed, slots))
 
     def load(self, steps):
-        self.unread.append([])
+        self._last_step = steps[-1]
         self.seen.update(passes=1)
 
     def launch(self, step):
@@ -116,7 +116,9 @@ class ToyDevice:
             assert step.their_positions[row] == len(slots) - 1 + self._text_of(entry).skipped
         states = self._states[step.slots]
         self._last_tokens = RANKED[states]
-        self.unread[-1].append((SCORES[states], self._last_tokens))
+        self.ranked.append((SCORES[states], self._last_tokens))
+        if step is self._last_step:
+            self._copy_out()
         self.seen.update(rows=len(tokens), passed=int(passed.sum()), masked=len(step.contexts) > 0)
 
     def _read_by(self, step, row):
@@ -143,7 +145,14 @@ class ToyDevice:
             self._check(entry, slots)
         self.seen.update(prefills=1)
 
+    def _copy_out(self):
+        self.unread.append(self.ranked)
+        self.ranked = []
+
     def read(self):
+        if not self.unread:
+            self._copy_out()
+            self.seen.update(interrupted=1)
         return tuple(map(np.concatenate, zip(*self.unread.popleft(), strict=True)))
 
     def _begin(self, work):
@@ -222,6 +231,10 @@ class ToyDrafter:
             self.answer()
             if drafts.run():
                 self.allowance.note_work(device.clock - now)
+        elif not users:
+            if drafts.interrupt():
+                self.answer()
+            device.clock += 0.001  # it naps
         self.decoded = users or None
         if users:
             drafts.note_users_step()
@@ -259,6 +272,7 @@ class ToyDrafter:
         self.sessions.drop_all("flush")
         self.scheduler.forget()
         self.device.unread.clear()
+        self.device.ranked.clear()
         self.device.table[:, :512] = 0
         self.device.give_back()
 

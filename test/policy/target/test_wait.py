@@ -3,8 +3,9 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from policy.simulated import PLAIN_S, play, scenario
+from policy.simulated import PLAIN_S, gpu_scenario, play, profile, scenario
 from policy.simulation.scenario import Workload
 from policy.simulation.target import Target
 
@@ -40,6 +41,23 @@ def test_a_drafter_with_users_has_up_to_a_step_of_slack_for_our_rows(crowded, ba
     drafter = SimpleNamespace(link=SimpleNamespace(step_s=0.002), crowded=crowded)
     seen = Outlook(1.0, 0.006, range(batch), [drafter], True)
     assert due_s(seen) == pytest.approx(0.006 + slack_s)
+
+
+@pytest.mark.parametrize(("batch", "is_waited_for"), [(8, True), (96, False)])
+def test_a_busy_drafter_is_waited_for_only_if_it_has_rows_for_much_of_the_batch(
+    batch, is_waited_for
+):
+    drafter = profile([1, 256, 1024], [0.0015, 0.0015, 0.003], per_key_s=3e-8)
+    workload, options = Workload(batch, ((1000, 600),)), {"prompt_keep": 1.0, "lookup": "off"}
+    server = profile([1, 256, 1024], [0.02, 0.02, 0.03])
+    target = Target(
+        gpu_scenario(target=server, drafter=drafter, workload=workload, options=options)
+    )
+    play(target, 30)
+    target.drafters["0"].users = np.full(4, 1000)
+    play(target, 10)
+    speed, waits = play(target, 30)
+    assert (waits > 0.5, speed > 1.05 * batch / 0.02) == (is_waited_for, True)
 
 
 def test_a_drafters_prefill_is_never_waited_for():

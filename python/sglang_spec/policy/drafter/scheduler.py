@@ -56,7 +56,8 @@ class Device(Protocol):
         """Returns once it has run."""
 
     def read(self) -> tuple[Array, Array]:
-        """The scores and tokens of all rows of the oldest pass that is unread."""
+        """The scores and tokens of all rows of the oldest pass that is unread, or of as many of
+        its steps as have been launched."""
 
     def now(self) -> float: ...
 
@@ -126,14 +127,14 @@ class DraftScheduler:
     def leaves_unread(self) -> bool:
         """A user's prefill can be prepared while our last steps run, if we do not wait for them."""
         is_running = self._device.lag and any(own.launched_at for own in self._in_flight)
-        return bool(is_running and self.allowance.makes_way)
+        return bool((is_running or self._unlaunched) and self.allowance.makes_way)
 
     @property
     def passes_to_collect(self) -> int:
         # A user who arrives would wait for both steps, and beside a slow one the host hides little.
         is_slow = self._least_step_s >= QUICK_S and not self.allowance.has_users
         may_queue = self._device.lag and not (is_slow and self.allowance.expects_users)
-        return len(self._in_flight) - (may_queue and self._has_launched)
+        return len(self._in_flight) - (self.is_unfinished or (may_queue and self._has_launched))
 
     @property
     def queued_s(self) -> float:
@@ -305,6 +306,17 @@ class DraftScheduler:
         self._streak += 1
         return True
 
+    def interrupt(self) -> bool:
+        """Call while it makes way for users. A pass whose steps can ride no further ends its asks
+        with what it has, and its other steps wait. Returns whether there was such a pass."""
+        steps = self._in_flight[-1].steps if self._unlaunched else []
+        if launched := steps[: -len(self._unlaunched)]:
+            self._in_flight.insert(-1, _Pass(launched, 0.0, 0.0))
+            self._in_flight[-1] = _Pass(steps[len(launched) :], 0.0, 0.0)
+            self.collect()
+            _end_asks(self._reqs.facts)
+        return bool(launched)
+
     def finish_pass(self) -> None:
         """Runs alone what is left of it."""
         while self._unlaunched:
@@ -318,7 +330,9 @@ class DraftScheduler:
     def ride(self, users: int) -> tuple[Step, float] | None:
         """For the users' step that is about to be launched, with the time that it adds to that."""
         room = self._device.most_rows - users
-        if 0 < sum(self._picks["rows"].tolist()) <= room:
+        if self._unlaunched and self.allowance.owes_first_token:
+            return None
+        if not self._unlaunched and 0 < sum(self._picks["rows"].tolist()) <= room:
             self._lay_out(0.0, MOST_PASS_STEPS if self.allowance.is_quick else 1)
         fits = self._unlaunched and len(self._unlaunched[0][0].tokens) <= room
         return self._next_step("shared") if fits else None

@@ -129,6 +129,9 @@ class DraftRunner:
             runner.forward(to_forward(batch, runner)).logits_output.next_token_logits[0, 0].item()
 
     def read(self) -> tuple[Array, Array]:
+        if not self._unread:
+            with self._alone():
+                self._copy_out()
         scores, tokens, copied = self._unread.popleft()
         copied.synchronize()
         return np.ascontiguousarray(scores.numpy()), np.ascontiguousarray(tokens.numpy())
@@ -240,8 +243,12 @@ class DraftRunner:
         scores, self._last_tokens = candidates.rank(logits, draws, aliases=aliases)
         self._ranked.append((scores, self._last_tokens))
         if step is self._steps[-1]:
-            ranked, self._ranked = self._ranked, []
-            scores, tokens = map(torch.cat, zip(*ranked, strict=True)) if ranked[1:] else ranked[0]
-            copied = self._scheduler.device_module.Event()
-            self._unread.append((async_d2h(scores), async_d2h(tokens), copied))
-            copied.record()
+            self._copy_out()
+
+    def _copy_out(self) -> None:
+        """Begins to copy what has been ranked to the host."""
+        ranked, self._ranked = self._ranked, []
+        scores, tokens = map(torch.cat, zip(*ranked, strict=True)) if ranked[1:] else ranked[0]
+        copied = self._scheduler.device_module.Event()
+        self._unread.append((async_d2h(scores), async_d2h(tokens), copied))
+        copied.record()

@@ -66,8 +66,7 @@ class DraftService:
         self._decoded: int | None = None  # the size of the users' last step
         # What drafts have added to their steps since: the host's time, and the device's.
         self._rides: list[tuple[float, float]] = []
-        self._step_end: Any = None  # the event behind the first quiet turn's step
-        self._is_late: bool | None = None  # the second's was launched only after that
+        self._probe = tenants.LaunchProbe(scheduler.device_module.Event)
         self._users: set[Any] = set()  # whose demand `slots.reserved` is
         self._turns = 0  # since the last one that was not quiet
         self._quiet_turns, self._deaf_turns = 0, 0.0  # that may be, and that need not listen
@@ -98,11 +97,10 @@ class DraftService:
         if self._is_quiet():
             return
         users, allowance = tenants.active_requests(self._scheduler), self._allowance
-        seen = time.monotonic(), self._rides, self._announcements.take(), self._is_late
+        seen = time.monotonic(), self._rides, self._announcements.take(), self._probe.take()
         now, rides, is_user_coming, is_late = self._ranks.share(seen)
         if is_late is not None:
             allowance.note_launch(is_late=is_late)
-        self._step_end = self._is_late = None
         for ride in rides:
             self._drafts.note_ride(*ride)
         allowance.note_turn(
@@ -143,6 +141,8 @@ class DraftService:
         has_worked = self._obey_owner(now)
         is_short = self._reserve_for(users)
         if ((drafts.is_unfinished and users) or drafts.leaves_unread) and not (is_due or is_short):
+            if not users and drafts.interrupt():
+                self._network.send(now)
             return has_worked
         drafts.finish_pass()
         if drafts.collect():
@@ -183,11 +183,7 @@ class DraftService:
                     self._rides.append((host_s, ridden[1]))
                     return output
         output = forward(batch)
-        if self._turns == 1:
-            self._step_end = self._scheduler.device_module.Event()
-            self._step_end.record()
-        elif self._turns == 2 and self._step_end:
-            self._is_late = self._step_end.query()
+        self._probe.note_launch(self._turns)
         return output
 
     def _obey_owner(self, now: float) -> bool:

@@ -1,6 +1,7 @@
 """What the drafter's own users are doing, read from SGLang's scheduler."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from sglang_spec.srt.releases.current import is_paused
@@ -40,3 +41,25 @@ def is_suspended(scheduler: Any) -> bool:
     """The owner has paused the engine, or given its memory away, as for a weight update."""
     updater = scheduler.weight_updater
     return is_paused(scheduler) or bool(updater.offload_tags) or updater._session is not None
+
+
+class LaunchProbe:
+    """Finds out whether the device has to wait for the host, between two plain steps."""
+
+    def __init__(self, new_event: Callable[[], Any]) -> None:
+        self._new_event = new_event
+        self._step_end: Any = None
+        self._is_late: bool | None = None
+
+    def note_launch(self, quiet_turns: int) -> None:
+        """Of a step with no rows of ours, after so many turns in which we did nothing."""
+        if quiet_turns == 1:
+            self._step_end = self._new_event()
+            self._step_end.record()
+        elif quiet_turns == 2 and self._step_end:
+            self._is_late = self._step_end.query()
+
+    def take(self) -> bool | None:
+        """None if there were no two such steps since the last call."""
+        is_late, self._step_end, self._is_late = self._is_late, None, None
+        return is_late
