@@ -43,6 +43,22 @@ def test_16_targets_with_256_requests_get_equal_shares(counts):
     assert rows.min() > 0.85 * rows.max()
 
 
+def test_beside_users_a_target_that_takes_drafts_at_any_price_does_not_shut_another_out():
+    drafter = ToyDrafter(flat_until(256, 0.001, 4e-6, key_s=1e-6), slots=20_000, requests=64)
+    targets, rng = connected(drafter, [24, 24], length=30), random.Random(0)
+    drafter.users = 2
+    for turn in range(1200):
+        for target, floor in zip(targets, (0.0, 0.05), strict=True):
+            if turn % 20 == 0:
+                for text in target.texts.values():
+                    text.extend(random_text(rng, 1))
+                target.ask(depth=8, floor=floor, branch=False)
+        drafter.turn()
+    sessions = drafter.sessions
+    insistent, modest = (sessions.rows_drafted[s.account] for s in sessions.sessions.values())
+    assert modest > 0.5 * insistent > 0
+
+
 def test_what_one_target_does_not_want_goes_to_the_others():
     drafter = crowded()
     modest, greedy = contend(drafter, connected(drafter, [1, 100]), rounds=5)

@@ -67,20 +67,22 @@ def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> Arr
     """`weights` are by account. An ask is met once nothing more is worth its time."""
     terms = all_terms[0]
     picks = _open_nodes(facts, arena, weights, terms)
-    price = least = _clearing_price(picks, facts, terms) if terms.is_scarce else terms.price
+    price = least = _clearing_price(picks, terms) if terms.is_scarce else terms.price
     terms.clearing_price = least
     for _ in range(3):  # the price and the rows that pay depend on each other
         worth = seconds = 0.0
         for pick in picks:
-            if _appraise(pick, facts[pick.entry], terms, price) > 0:
+            if _appraise(pick, price) > 0:
                 worth, seconds = worth + pick.worth, seconds + pick.seconds
         price = max(least, LEAST_SHARE * worth / (terms.step_s + seconds))
     is_paying = np.zeros(len(facts), np.bool_)
     for pick in picks:
-        is_paying[pick.entry] |= _appraise(pick, facts[pick.entry], terms, least) > 0
-        _appraise(pick, facts[pick.entry], terms, price)
+        insists = facts[pick.entry].floor == 0  # on drafts at any price, but not before others'
+        is_paying[pick.entry] |= insists or _appraise(pick, least) > 0
+        pick.profit = max(_appraise(pick, price), MIN_WORTH * insists)
     picks = _best(picks, facts, arena, terms)
     is_worth_a_step = picks["profit"].sum() >= terms.price * terms.fixed_s
+    is_worth_a_step |= (facts["floor"][picks["entry"]] == 0).any()
     for entry, req in enumerate(facts):
         is_open = is_paying[entry] and (is_worth_a_step or req.floor == 0)
         if req.is_asked and not (is_open or _is_busy(req, arena[entry], terms)):
@@ -89,13 +91,13 @@ def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> Arr
 
 
 @inner
-def _clearing_price(picks: Array, facts: Array, terms: Record) -> float:
+def _clearing_price(picks: Array, terms: Record) -> float:
     """The highest at which the rows that pay would fill the pass, or else the least."""
     low, high = _PRICES
     for _ in range(_HALVINGS):
         price, seconds = np.sqrt(low * high), 0.0
         for pick in picks:
-            seconds += (_appraise(pick, facts[pick.entry], terms, price) > 0) * pick.total_s
+            seconds += (_appraise(pick, price) > 0) * pick.total_s
         low, high = (price, high) if seconds > terms.most_s else (low, price)
     cleared: float = max(low, terms.price)
     return cleared
@@ -165,9 +167,8 @@ def _is_open(req: Record, node: Record, terms: Record) -> bool:
 
 
 @inner
-def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
-    """Gives it its profit. An ask with no floor takes drafts at any price."""
-    least = MIN_WORTH + terms.price * terms.fixed_s if req.floor == 0 else -np.inf
+def _appraise(pick: Record, price: float) -> float:
+    """Its profit with as much of its chain as pays, whose time it is given."""
     profit: float = pick.worth - price * pick.seconds
     reach, row_s, pick.total_s = pick.reach, pick.seconds / pick.rows, pick.seconds
     for _ in range(pick.chain):
@@ -175,7 +176,6 @@ def _appraise(pick: Record, req: Record, terms: Record, price: float) -> float:
         if reach < price * row_s:
             break
         profit, pick.total_s = profit + reach - price * row_s, pick.total_s + row_s
-    pick.profit = profit = max(least, profit)
     return profit
 
 

@@ -29,7 +29,8 @@ BACKLOG_S = 1.0  # of prefill that one target may have queued
 TREE_SLOTS = 16  # kept free for each request's drafts
 MEMORY_S = 1.0  # for which a measured step, a limit or an account's use counts as current
 NEVER_S = 10.0  # the step time of a drafter that may not draft
-_MOST_WEIGHT, _MOST_OWED_STEPS = 16.0, 16  # of an account that has had little
+_MOST_WEIGHT, _MOST_OWED_PASSES = 16.0, 16  # of an account that has had little
+_OWED_WEIGHT = 4.0  # that of one which has had less than half of the mean
 
 
 class Device(Protocol):
@@ -265,9 +266,10 @@ class DraftScheduler:
         entries, counts = entries[: len(counts)][counts > 0], counts[counts > 0]
         worth = PROMPT_WORTH * (counts / (unread[entries] - 1)).sum()
         pays = worth >= allowance.price * self._rows.prefill_s(counts.sum())
-        if (
-            pays or (reqs["floor"][entries] == 0).any()
-        ) and allowance.fullness >= 0.3 * allowance.has_users:
+        # A target that never rests keeps the credit low, which must not leave others unread.
+        is_owed = self._weights[reqs["account"][entries[0]]] > _OWED_WEIGHT
+        has_credit = allowance.fullness >= 0.3 * allowance.has_users
+        if is_owed or (has_credit and (pays or (reqs["floor"][entries] == 0).any())):
             self._prefill = entries, counts
         return self._prefill is not None
 
@@ -278,8 +280,9 @@ class DraftScheduler:
         if len(sessions) > 1 or now - self._weighed_at > MEMORY_S:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
-            # One that has lately been idle starts no further behind than a few steps.
-            least = max(1e-9, served[accounts].max() - _MOST_OWED_STEPS * self._rows_s)
+            # One that has lately been idle starts no further behind than a few passes.
+            pass_s = self._rows_s * (MOST_PASS_STEPS if self.allowance.is_scarce else 1)
+            least = max(1e-9, served[accounts].max() - _MOST_OWED_PASSES * pass_s)
             own = served[accounts] = np.maximum(served[accounts], least)
             self._weights[accounts] = np.minimum((own.mean() / own) ** 2, _MOST_WEIGHT)
 
