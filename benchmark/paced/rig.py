@@ -17,6 +17,7 @@ from sglang_spec.cli import cores, launch
 from sglang_spec.cli.client import Client
 from sglang_spec.cli.errors import CommandError
 from sglang_spec.cli.servers import HOST, Server, free_port
+from sglang_spec.policy.drafter.steps import MOST_ROWS
 
 from . import model
 from .device import DRAFTER, local_rival
@@ -89,7 +90,8 @@ class Rig:
         if is_real:  # several servers share the GPU's memory
             most = batch or max(args.batches) + is_small * max(args.users)
             tokens = most * (args.prompt + args.tokens + 64) + 8192
-            sizes = f"{_REAL} --max-running-requests {most} --max-total-tokens {tokens}"
+            running = MOST_ROWS if is_small else most  # draft rows need its larger graphs
+            sizes = f"{_REAL} --max-running-requests {running} --max-total-tokens {tokens}"
             sizes += f" --attention-backend {args.backend}"
             if is_small:
                 sizes += " --cuda-graph-max-bs-prefill 2048"

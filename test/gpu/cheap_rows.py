@@ -33,7 +33,8 @@ def load():
         original(self, model, contexts, DISCOUNT * rate, *args, **kwargs)
 
     def widest(self, _free):
-        return max(self._device.masked_widths, default=0)
+        asked, widths = self._reqs["is_asked"].sum(), self._device.masked_widths
+        return max((width for width, most in widths.items() if asked <= most), default=0)
 
     def narrowed(self, entries, contexts, kv_limits):
         is_shared = self.options.num_steps == SHARING_STEPS

@@ -16,6 +16,7 @@ from families.answers import CHAINS, TREES
 from families.servers import drafter_of, target_flags
 from sglang_spec.cli.servers import HOST, free_port
 from sglang_spec.config.parse import Judging
+from sglang_spec.policy.drafter.steps import MASKED_WIDTHS
 from sglang_spec.verify.device import is_asynchronous
 from sglang_spec.verify.judging import Suffix
 from support import plugins, tiny_models
@@ -44,6 +45,9 @@ def servers(request, tmp_path_factory):
     backend, folder = request.param, tmp_path_factory.mktemp(request.param)
     flags = ["--dtype", "bfloat16", "--max-total-tokens", "4096"]
     flags += ["--max-running-requests", str(BATCH)]
+    # A masked step must hold every request, or most would get no draft in time.
+    rows = str(min(MASKED_WIDTHS) * BATCH)
+    roomy = ["--max-running-requests", rows, "--cuda-graph-max-bs-decode", rows]
     if backend != "cpu":
         request.getfixturevalue("fa3_device" if backend == "fa3" else "device")
         flags += ["--attention-backend", backend, "--cuda-graph-max-bs-decode", str(BATCH)]
@@ -55,7 +59,8 @@ def servers(request, tmp_path_factory):
     if backend in JUDGING:
         ours += ["--spectre-parse", "request", "--spectre-parse-gap", "8"]
     env = plugins.environment(folder, "gpu.cheap_rows")
-    drafter = drafter_of(draft_model, f"zmq://{HOST}:{free_port()}", folder, *flags, env=env)
+    link = f"zmq://{HOST}:{free_port()}"
+    drafter = drafter_of(draft_model, link, folder, *flags, *roomy, env=env)
     ours += [*target_flags(drafter, folder), *flags]
     target = Served(model, ours, log=folder / "target.log", env=env)
     plain = Served(model, [*flags, "--spectre-invariant-sampling"], log=folder / "plain.log")
@@ -179,8 +184,12 @@ def test_packed_steps(servers, compare, count, settings):
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_seeded_sampling(servers, compare, sampling):
+    def guessed_the_noise(counters):
+        """Without the target's noise, few guesses would be right."""
+        return drafted(counters) and counters["source_tokens.remote.accepted"] > 4 * BATCH
+
     with servers.target.settings(**CHAINS):
-        compare(BATCH, drafted, sampling_seed=7, **SAMPLINGS[sampling])
+        compare(BATCH, guessed_the_noise, sampling_seed=7, **SAMPLINGS[sampling])
 
 
 def test_an_untrained_dspark_head(servers, compare):

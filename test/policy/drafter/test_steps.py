@@ -172,8 +172,8 @@ def widths_of_steps(requests, length, mask_s=0.0):
 
 @pytest.mark.parametrize(
     ("requests", "length", "width"),
-    [(8, 400, 8), (9, 400, 4), (40, 400, 4), (2, MAX_CONTEXT - 100, 0)],
-    ids=["few", "more", "more than a step holds", "no room for a tree"],
+    [(8, 400, 8), (9, 400, 4), (40, 400, 4), (40, 30, 0), (2, MAX_CONTEXT - 100, 0)],
+    ids=["few", "more", "more than a step holds", "so many short ones", "no room for a tree"],
 )
 def test_masked_steps_are_as_wide_as_the_requests_allow(requests, length, width):
     assert widths_of_steps(requests, length)[-1][0] == width

@@ -237,6 +237,9 @@ class DraftScheduler:
         width = max((w for w, most in widths.items() if len(lengths) <= most), default=min(widths))
         # About half of its rows are spare, and the others are spared their reading.
         saved_s = width / 2 * (lengths * self._cost.key_s - self._rows.alone.row_s).sum()
+        # Requests that one step cannot hold need further ones, twice as many as with plain rows.
+        steps = len(lengths) / widths[width]
+        saved_s -= (max(1.0, steps) - max(1.0, steps / 2)) * self._bare_s
         # Masks take the host longer, which shows in the steps' times once it cannot keep up.
         pays = saved_s > max(0.0, self._bare_s - self._device.queued_step_s)
         return width if pays and width <= free else 0
