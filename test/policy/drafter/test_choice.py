@@ -88,7 +88,7 @@ class Offer:
         usual |= {"most_rows": 256, "most_s": np.inf, "most_unread": 32}
         for name, value in (usual | changes).items():
             terms[name] = value
-        return choice.choose(self.facts, self.reqs.nodes, np.ones(1), terms)
+        return choice.choose(self.facts, self.reqs.nodes, np.ones(1), terms)[0]
 
     def chances(self, **changes):
         picks = self.picks(**changes)
@@ -115,7 +115,7 @@ def test_a_pass_that_is_too_short_for_all_outcomes_goes_deep_for_some(later_step
     terms = np.zeros(1, choice.TERMS)
     names = ["step_s", "row_s", "most_rows", "most_s", "most_unread", "is_scarce", "later_steps"]
     terms[names] = 1.0, 1e-4, 256, 24.5e-4, 32, True, later_steps
-    picks = choice.choose(drafter.reqs.facts, drafter.reqs.nodes, np.ones(1), terms)
+    picks = choice.choose(drafter.reqs.facts, drafter.reqs.nodes, np.ones(1), terms)[0]
     assert (len(picks), picks["total_s"].sum()) == (requests, pytest.approx(24e-4))
 
 

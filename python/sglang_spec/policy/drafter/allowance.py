@@ -133,8 +133,10 @@ class Allowance:
     @property
     def price(self) -> float:
         """Tokens that a second of the users' time must bring."""
-        usual = math.exp(PRICE_RANGE * (0.5 - self.fullness)) * self._usual_price / self.step_s
-        return self.has_users * (self._pass_price if self.is_quick else usual)
+        if self.is_quick:
+            return self.has_users * self._pass_price
+        urgency = math.exp(PRICE_RANGE * (0.5 - self.fullness))
+        return self.has_users * urgency * self._usual_price / self.step_s
 
     @property
     def longest_s(self) -> float:
@@ -207,7 +209,7 @@ class Allowance:
             earned_s = 0.0 if self.makes_way else self._net_share * (turn_s - lost_s)
             self._spend(lost_s, earned_s)
             # A high price ends every ask at once, so it must be able to fall without any.
-            if (is_asked or self._usual_price > 1) and self.bank_s:
+            if (is_asked or self._usual_price > 1) and self.bank_s and not self.is_quick:
                 drift = PRICE_DRIFT * min(1.0, self.share * turn_s / self.bank_s)
                 price = self._usual_price * math.exp(drift * (0.5 - self.fullness))
                 self._usual_price = min(max(price, _PRICES[0]), _PRICES[1])

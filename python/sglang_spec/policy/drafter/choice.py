@@ -45,7 +45,6 @@ PICK = record(
 Picks = Annotated[Array, array_of(PICK)]
 TERMS = record(
     price="f8",  # the least
-    clearing_price="f8",  # what `choose` has raised that to
     step_s="f8",  # with no row of ours
     fixed_s="f8",  # of that, what is ours to pay
     row_s="f8",
@@ -63,31 +62,33 @@ Terms = Annotated[Array, array_of(TERMS)]
 
 
 @compiled
-def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> Array:
-    """`weights` are by account. An ask is met once nothing more is worth its time."""
+def choose(facts: Facts, arena: Nodes, weights: Floats, all_terms: Terms) -> tuple[Array, float]:
+    """Returns the picks, and the price below which none was taken. `weights` are by account.
+
+    An ask is met once nothing more is worth its time.
+    """
     terms = all_terms[0]
     picks = _open_nodes(facts, arena, weights, terms)
     price = least = _clearing_price(picks, terms) if terms.is_scarce else terms.price
-    terms.clearing_price = least
     for _ in range(3):  # the price and the rows that pay depend on each other
         worth = seconds = 0.0
         for pick in picks:
             if _appraise(pick, price) > 0:
                 worth, seconds = worth + pick.worth, seconds + pick.seconds
         price = max(least, LEAST_SHARE * worth / (terms.step_s + seconds))
-    is_paying = np.zeros(len(facts), np.bool_)
+    is_paying, is_worth_a_step = np.zeros(len(facts), np.bool_), False
     for pick in picks:
         insists = facts[pick.entry].floor == 0  # on drafts at any price, but not before others'
         is_paying[pick.entry] |= insists or _appraise(pick, least) > 0
         pick.profit = max(_appraise(pick, price), MIN_WORTH * insists)
+        is_worth_a_step |= insists
     picks = _best(picks, facts, arena, terms)
-    is_worth_a_step = picks["profit"].sum() >= terms.price * terms.fixed_s
-    is_worth_a_step |= (facts["floor"][picks["entry"]] == 0).any()
+    is_worth_a_step |= picks["profit"].sum() >= terms.price * terms.fixed_s
     for entry, req in enumerate(facts):
-        is_open = is_paying[entry] and (is_worth_a_step or req.floor == 0)
+        is_open = is_paying[entry] and is_worth_a_step
         if req.is_asked and not (is_open or _is_busy(req, arena[entry], terms)):
             req.is_asked, req.is_unacknowledged = False, True
-    return picks[: len(picks) * is_worth_a_step]
+    return picks[: len(picks) * is_worth_a_step], least
 
 
 @inner

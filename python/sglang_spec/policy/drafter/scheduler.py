@@ -151,6 +151,11 @@ class DraftScheduler:
     def has_riders(self) -> bool:
         return bool(self._unlaunched) or len(self._picks) > 0
 
+    @property
+    def _pass_steps(self) -> int:
+        """The most, of a pass that rides."""
+        return MOST_PASS_STEPS if self.allowance.is_scarce else 1
+
     def collect(self) -> bool:
         """Takes in the passes that have ended, if any. One that has only just begun runs on."""
         count = self.passes_to_collect
@@ -193,8 +198,8 @@ class DraftScheduler:
             longest_s = min(longest_s, allowance.before_prefill_s - self._step_s)
         if not users or users >= self._device.most_rows:
             users = None
-        most_steps = min(options.max_draft_priority_steps, longest_s / self._step_s)
-        has_priority = options.draft_priority and self._streak < most_steps
+        longest_streak = min(options.max_draft_priority_steps, longest_s / self._step_s)
+        has_priority = options.draft_priority and self._streak < longest_streak
         riders = self._rows.beside(users or 0)
         may_read = not has_users or (options.draft_priority and not (users and riders.read_cheaply))
         is_readers_turn = self._is_readers_turn and may_read and (has_priority or not has_users)
@@ -220,10 +225,10 @@ class DraftScheduler:
         terms["is_scarce"] = allowance.is_scarce
         terms["ends_at"] += terms["is_scarce"] * self._device.lag * bare_s  # until it is read
         self._weigh_accounts(now)
-        is_pass = allowance.is_scarce and not self._is_alone
-        self._picks = self._pick(MOST_PASS_STEPS if is_pass else 1)
-        if is_pass and len(self._picks):
-            allowance.note_pass(float(terms["clearing_price"]))
+        most_steps = 1 if self._is_alone else self._pass_steps
+        self._picks, price = self._pick(most_steps)
+        if most_steps > 1 and len(self._picks):
+            allowance.note_pass(price)
         self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
         self._device.borrow(int(self._slots))
         self._is_readers_turn = True
@@ -244,8 +249,8 @@ class DraftScheduler:
         pays = saved_s > max(0.0, self._bare_s - self._device.queued_step_s)
         return width if pays and width <= free else 0
 
-    def _pick(self, most_steps: int) -> Array:
-        """The rows of the first of so many steps."""
+    def _pick(self, most_steps: int) -> tuple[Array, float]:
+        """The rows of the first of so many steps, and their price."""
         terms = self._terms[0]
         terms["last_step"] = self.steps.count
         terms["later_steps"] = min(most_steps, terms["most_s"] / max(terms["fixed_s"], 1e-9)) - 1
@@ -284,7 +289,7 @@ class DraftScheduler:
             served *= math.exp(max(-20.0, (self._weighed_at - now) / MEMORY_S))
             accounts, self._weighed_at = [session.account for session in sessions.values()], now
             # One that has lately been idle starts no further behind than a few passes.
-            pass_s = self._rows_s * (MOST_PASS_STEPS if self.allowance.is_scarce else 1)
+            pass_s = self._rows_s * self._pass_steps
             least = max(1e-9, served[accounts].max() - _MOST_OWED_PASSES * pass_s)
             own = served[accounts] = np.maximum(served[accounts], least)
             self._weights[accounts] = np.minimum((own.mean() / own) ** 2, _MOST_WEIGHT)
@@ -339,7 +344,7 @@ class DraftScheduler:
         if self._unlaunched and self.allowance.owes_first_token:
             return None
         if not self._unlaunched and 0 < sum(self._picks["rows"].tolist()) <= room:
-            self._lay_out(0.0, MOST_PASS_STEPS if self.allowance.is_quick else 1)
+            self._lay_out(0.0, self._pass_steps)
         fits = self._unlaunched and len(self._unlaunched[0][0].tokens) <= room
         return self._next_step("shared") if fits else None
 
@@ -358,7 +363,7 @@ class DraftScheduler:
             terms["most_s"] -= max(rows_s, terms["fixed_s"])  # the host and the device overlap
             if len(steps) == most_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
                 break
-            picks = self._pick(most_steps - len(steps))
+            picks, _ = self._pick(most_steps - len(steps))
         self._in_flight.append(_Pass(steps, now, rows_s))
         self._device.load(steps)
 

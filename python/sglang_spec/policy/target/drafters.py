@@ -152,7 +152,7 @@ class Drafters:
     def place(self, entries: Array, keep: str | float, time: TimeToRead, now: float) -> None:
         """Finds a drafter for each of these requests that lacks one, if one will have it."""
         requests, lengths = self.requests, self.requests["length"][entries]
-        held = lengths - requests["skipped"][entries]
+        held = requests.drafters_lengths(entries)
         is_cut = (held < compression.SHORT * lengths).any()
         for drafter in self:
             link, is_crowded = drafter.link, drafter.crowded > STAYING_ROUNDS

@@ -69,6 +69,11 @@ class RequestTable(RemoteReqs):
         room: Array = np.maximum(0, self["max_length"][entries] - self["length"][entries] - 1)
         return room
 
+    def drafters_lengths(self, entries: Array) -> Array:
+        """Of the texts as their drafters hold them, which may be excerpts."""
+        lengths: Array = self["length"][entries] - self["skipped"][entries]
+        return lengths
+
     def may_leave(self, entries: Array) -> Array:
         """Which of them a drafter may have, and could still help."""
         able: Array = (self.room(entries) > 0) & ~self["is_local"][entries]

@@ -65,7 +65,7 @@ def outlook(
     wait_s = left_s + step_s * (best + 1)
     gain = later[best] - now
     if all(drafter.link.limit == "users" for drafter in prompt):  # it passes requests over
-        held = (requests["length"][entries] - requests["skipped"][entries]).mean()
+        held = requests.drafters_lengths(entries).mean()
         rows = sum((round_.plain_s + wait_s) / max(1e-9, d.link.key_s * held) for d in prompt)
         gain = min(gain, ROW_WORTH * rows)
     return Outlook(gain, wait_s, awaited, prompt, any_empty)
