@@ -188,7 +188,8 @@ def test_seeded_sampling(servers, compare, sampling):
         """Without the target's noise, few guesses would be right."""
         return drafted(counters) and counters["source_tokens.remote.accepted"] > 4 * BATCH
 
-    with servers.target.settings(**CHAINS):
+    # This drafter is as slow as its target, which stops waiting for one that misses deadlines.
+    with servers.target.settings(**CHAINS, num_steps=3):
         compare(BATCH, guessed_the_noise, sampling_seed=7, **SAMPLINGS[sampling])
 
 
