@@ -105,6 +105,14 @@ def test_work_is_kept_short_only_where_a_user_may_come_at_any_time():
     assert loop.allowance.longest_s == math.inf
 
 
+@pytest.mark.parametrize(("lag", "share"), [(0, 0.05), (2, 0.1)], ids=["plain", "overlap"])
+def test_a_user_who_arrives_meets_no_more_work_on_average_than_the_limit_allows(lag, share):
+    loop = Loop(lag, tenant_slowdown=0.1)
+    loop.run(500, 0.0)
+    loop.allowance.note_turn(loop.now, False, 4, is_asked=True)
+    assert loop.allowance.longest_s / 2 == pytest.approx(share * STEP_S)
+
+
 @pytest.mark.parametrize("limit", [0.05, 0.3])
 @pytest.mark.parametrize(
     ("make", "users", "tenants"), [(scenario, 1, 1), (gpu_scenario, 1, 1), (gpu_scenario, 16, 8)]

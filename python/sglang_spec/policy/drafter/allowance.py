@@ -145,7 +145,9 @@ class Allowance:
             return self.bank_s * (1.0 if self.is_quick else 0.5)
         if not self.expects_users:
             return math.inf
-        return self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
+        longest_s = self.options.tenant_slowdown * max(self._first_token_s, self.step_s)
+        # With the overlap scheduler, the host prepares their prefill while the device ends ours.
+        return longest_s * (2 if self._lag else 1)
 
     @property
     def pass_s(self) -> float:
