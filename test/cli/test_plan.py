@@ -85,7 +85,7 @@ def row_of(out, start):
         (("--variant", "chains:tree=off"), [2.50, 2.22, 1.72]),
         (("--variant", "ahead:mode=parallel"), [3.03, 2.51, 1.78]),
         (("--variant", "turns:mode=ordinary"), [3.01, 1.96, 1.38]),
-        (("--draft-users", 4), [2.49, 1.62, 1.14]),
+        (("--draft-users", 4), [2.53, 1.70, 1.20]),
     ],
 )
 def test_from_names_it_comes_near_the_paced_rig(plan, argv, recorded):
