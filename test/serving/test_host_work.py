@@ -8,7 +8,7 @@ from serving.test_tenants import CHATS
 from families.answers import CHAINS
 from support.served import NO_END, at_once
 
-# With some 30% of room. The first two are a target's gap, and the others a drafter's shared step.
+# With up to 30% of room. The first two are a target's gap, and the others a drafter's shared step.
 CEILINGS = {"choose": 210, "load": 50, "turn": 330, "forward": 110}
 GROWTH = 1.3
 TOKENS = 12

@@ -101,7 +101,7 @@ class DraftScheduler:
         self._in_flight: collections.deque[_Pass] = collections.deque()
         self._unlaunched: list[tuple[Step, float]] = []  # each with the time of its rows
         self._has_launched = False  # the device's latest step has rows of ours
-        self._slots = 0  # that the chosen rows' pass may take
+        self._slots, self._pass_steps = 0, 1  # that the chosen rows' pass may take
         self._has_collected = False  # in this turn
         self._read_at = self._weighed_at = self._limited_at = -math.inf
         self._rows_s = 0.0  # of the device, that the latest rows took
@@ -150,11 +150,6 @@ class DraftScheduler:
     @property
     def has_riders(self) -> bool:
         return bool(self._unlaunched) or len(self._picks) > 0
-
-    @property
-    def _pass_steps(self) -> int:
-        """The most, of a pass that rides."""
-        return MOST_PASS_STEPS if self.allowance.is_scarce else 1
 
     def collect(self) -> bool:
         """Takes in the passes that have ended, if any. One that has only just begun runs on."""
@@ -224,10 +219,10 @@ class DraftScheduler:
         terms["ends_at"] = now + bare_s + (bare_s + self._rows_s) * self.is_working
         terms["is_scarce"] = allowance.is_scarce
         terms["ends_at"] += terms["is_scarce"] * self._device.lag * bare_s  # until it is read
+        self._pass_steps = MOST_PASS_STEPS if allowance.is_scarce and not self._is_alone else 1
         self._weigh_accounts(now)
-        most_steps = 1 if self._is_alone else self._pass_steps
-        self._picks, price = self._pick(most_steps)
-        if most_steps > 1 and len(self._picks):
+        self._picks, price = self._pick(self._pass_steps)
+        if self._pass_steps > 1 and len(self._picks):
             allowance.note_pass(price)
         self._slots = min(free, (1 + terms["is_scarce"]) * most_rows)
         self._device.borrow(int(self._slots))
@@ -310,7 +305,7 @@ class DraftScheduler:
             self._stats.count("drafter_steps", "prefill")
             self._count(picks)
         elif self._is_alone and self.has_riders:
-            self._lay_out(device.now(), 1)
+            self._lay_out(device.now())
             self.finish_pass()
         else:
             return False
@@ -344,11 +339,11 @@ class DraftScheduler:
         if self._unlaunched and self.allowance.owes_first_token:
             return None
         if not self._unlaunched and 0 < sum(self._picks["rows"].tolist()) <= room:
-            self._lay_out(0.0, self._pass_steps)
+            self._lay_out(0.0)
         fits = self._unlaunched and len(self._unlaunched[0][0].tokens) <= room
         return self._next_step("shared") if fits else None
 
-    def _lay_out(self, now: float, most_steps: int) -> None:
+    def _lay_out(self, now: float) -> None:
         """A pass that begins with the chosen rows. Its steps share the limits of the first."""
         picks, self._picks, terms, steps = self._picks, self._none, self._terms[0], []
         while len(picks):
@@ -361,9 +356,9 @@ class DraftScheduler:
             self._slots -= len(step.tokens)
             terms["most_rows"] = min(terms["most_rows"], self._slots)
             terms["most_s"] -= max(rows_s, terms["fixed_s"])  # the host and the device overlap
-            if len(steps) == most_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
+            if len(steps) == self._pass_steps or min(terms["most_rows"], terms["most_s"]) <= 0:
                 break
-            picks, _ = self._pick(most_steps - len(steps))
+            picks, _ = self._pick(self._pass_steps - len(steps))
         self._in_flight.append(_Pass(steps, now, rows_s))
         self._device.load(steps)
 
